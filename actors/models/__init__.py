@@ -1,0 +1,1 @@
+"""Models: one interface, its back ends, and the pool that retries and limits calls."""

@@ -1,0 +1,159 @@
+"""The interface between the agent and a model. Messages and tools have the shapes of Anthropic's Messages API."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from remit.protocol.errors import RemitError
+
+Block = dict[str, Any]
+Turn = dict[str, Any]
+"""`{"role": "user" or "assistant", "content": [Block, ...]}`. Two user turns may follow each other."""
+
+DEFAULT_MAX_TOKENS = 16_000
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """How a model is called. Settings merge as system, then agent, then run; `None` leaves a field as it was."""
+
+    max_tokens: int | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    thinking: dict[str, Any] | None = None
+    cache: Literal["5m", "1h", "off"] | None = None
+    extra: dict[str, Any] | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name in self.__slots__ if (value := getattr(self, name)) is not None}
+
+    def over(self, base: "Settings") -> "Settings":
+        return Settings(**(base.given() | self.given()))
+
+
+@dataclass(slots=True, eq=False)
+class Offer:
+    """All that a request holds besides its messages. It is reused unchanged, so `memo` can keep its encoded form."""
+
+    system: str
+    tools: Sequence[Block]
+    output_schema: dict[str, Any] | None = None
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """One model call.
+
+    `transcript` is shared with the agent and only ever grows; this request is its first `length` turns. `memo` lives
+    as long as that list, so a model can encode each turn once. `on_text` takes streamed text; `on_attempt` takes the
+    model's name before each try.
+    """
+
+    agent: str
+    run_id: str
+    offer: Offer
+    transcript: list[Turn]
+    length: int
+    memo: dict[Any, Any]
+    settings: Settings
+    max_tokens: int
+    on_text: Callable[[str], None]
+    on_attempt: Callable[[str], None]
+    deadline: float | None = None
+
+    @property
+    def system(self) -> str:
+        return self.offer.system
+
+    @property
+    def tools(self) -> Sequence[Block]:
+        return self.offer.tools
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        return self.offer.output_schema
+
+    @property
+    def messages(self) -> list[Turn]:
+        return self.transcript[: self.length]
+
+    @property
+    def last_text(self) -> str:
+        """The newest user text or tool result."""
+        for index in range(self.length - 1, -1, -1):
+            turn = self.transcript[index]
+            for block in reversed(turn["content"]) if turn["role"] == "user" else ():
+                if block["type"] == "text":
+                    return str(block["text"])
+                if block["type"] == "tool_result":
+                    return text_of(block["content"])
+        return ""
+
+
+class Reply(NamedTuple):
+    """`stop_reason` uses Anthropic's words. `input_tokens` includes cached tokens. `cost` is `None` if unpriced.
+
+    `detail` explains a refusal. `content` holds plain data only, since it is journaled and sent back as it is.
+    """
+
+    content: list[Block]
+    stop_reason: str
+    model: str = ""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    cost: float | None = None
+    detail: str = ""
+
+
+class ModelError(RemitError):
+    """A call failed. `transient` errors are retried; `overloaded` ones slow every caller of the endpoint.
+
+    `too_long` says that the request did not fit the context window, so that a shorter history may work.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        transient: bool = False,
+        overloaded: bool = False,
+        too_long: bool = False,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.transient = transient or overloaded
+        self.overloaded = overloaded
+        self.too_long = too_long
+        self.retry_after = retry_after
+
+
+class Model(ABC):
+    """A language model. Models with the same `endpoint` share one limiter."""
+
+    name: str = "model"
+    context_window: int = 200_000
+
+    @property
+    def endpoint(self) -> str:
+        return self.name
+
+    @abstractmethod
+    async def complete(self, request: Request) -> Reply:
+        """Make one attempt, passing text to `request.on_text` as it comes. Raise `ModelError` on failure."""
+
+    def worst_cost(self, input_tokens: int, output_tokens: int) -> float | None:
+        """The most that such a call can cost in US dollars, or `None` if the price is unknown."""
+        return None
+
+    def accepts(self, media_type: str) -> bool:
+        return False
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Release connections."""
+
+
+def text_of(content: str | Sequence[Block]) -> str:
+    return content if isinstance(content, str) else "".join([b["text"] for b in content if b["type"] == "text"])

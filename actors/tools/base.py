@@ -1,0 +1,92 @@
+"""The one interface behind functions, MCP servers, shell, files, skills, human input and sub-agents."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from remit.actors.models.base import Block
+from remit.protocol.errors import DefinitionError, RemitError
+from remit.protocol.messages import Media
+
+if TYPE_CHECKING:
+    from remit.actors.context import Context
+    from remit.actors.definition import Definition
+
+TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
+
+
+class ToolError(RemitError):
+    """Raise this in a tool to give the model exactly this text as an error result."""
+
+
+class ResultUnknown(ToolError):
+    """The call may or may not have taken effect. Unless the tool is idempotent, an identical call needs approval."""
+
+
+class ToolResult(NamedTuple):
+    """What a tool may return when text is not enough. Any other value is given to the model as text or JSON."""
+
+    text: str
+    is_error: bool = False
+    media: tuple[Media, ...] = ()
+    unknown: bool = False
+
+
+class Toolset:
+    """A source of tools. Like a definition it is immutable, and may serve many agents and systems."""
+
+    def members(self) -> Sequence[Definition]:
+        """The actors that these tools need. They are started and supervised with the agent."""
+        return ()
+
+    def declared(self) -> Sequence[Tool]:
+        """The tools that are known without starting anything."""
+        return ()
+
+    async def tools(self, ctx: Context) -> Sequence[Tool]:
+        """The tools on offer now. Asked once a contract; return the same object while they are unchanged."""
+        return self.declared()
+
+    async def instructions(self, ctx: Context) -> Mapping[str, str]:
+        """Text for the system prompt, by placeholder name. Asked once a conversation."""
+        return {}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Tool:
+    """One thing that a model can call.
+
+    `parse` checks the model's arguments, before any approval, and gives what `run` takes. `reads` and `writes` name
+    the resources that roles are matched against; `writes=None` means undeclared, and `()` read-only. A result is
+    published as an artifact of kind `evidence`, if that is set. A `replayed` tool has no effect of its own beyond
+    its calls on the context, so on resume it is run again rather than answered from the journal. `native` is a
+    provider-side tool's definition, sent as it is; such a tool is never run here.
+    """
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    run: Callable[[Context, Any], Awaitable[Any]]
+    parse: Callable[[dict[str, Any]], Any] = dict
+    approval: bool = False
+    idempotent: bool = False
+    timeout: float | None = None
+    serial: bool = False
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] | None = None
+    evidence: str | None = None
+    replayed: bool = False
+    native: Block | None = None
+
+    def __post_init__(self) -> None:
+        if not TOOL_NAME.fullmatch(self.name):
+            raise DefinitionError(
+                f"{self.name!r} cannot name a tool: use 1 to 128 ASCII letters, digits, '_' or '-', or pass name=."
+            )
+
+    @property
+    def spec(self) -> Block:
+        return self.native or {"name": self.name, "description": self.description, "input_schema": self.parameters}

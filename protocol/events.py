@@ -1,0 +1,152 @@
+"""What a run reports while it works: one closed union, told apart by `kind`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from remit.protocol.base import Message
+from remit.protocol.budget import Usage
+from remit.protocol.messages import Answer, ArtifactRef, Outcome, Question, Status, Transfer
+
+
+class BaseEvent(Message):
+    """`task_id` is a path in the task tree, such as `0.2.1`; for a model or tool call it is the call's own path."""
+
+    run_id: str
+    task_id: str
+    actor: str
+    time: float
+
+
+class RunStarted(BaseEvent):
+    kind: Literal["run_started"] = "run_started"
+    goal: str
+    conversation: str | None = None
+
+
+class TaskStarted(BaseEvent):
+    """`goal` is cut to its first 2,000 characters."""
+
+    kind: Literal["task_started"] = "task_started"
+    parent_id: str | None
+    sender: str
+    goal: str
+    acceptance: tuple[str, ...] = ()
+
+
+class TaskFinished(BaseEvent):
+    kind: Literal["task_finished"] = "task_finished"
+    status: Status
+    error: str | None = None
+
+
+class OwnerChanged(BaseEvent):
+    """`owns_run` is false inside a group that was delegated to: it owns its contract only."""
+
+    kind: Literal["owner_changed"] = "owner_changed"
+    owner: str
+    transfer: Transfer | None
+    owns_run: bool
+
+
+class ModelStarted(BaseEvent):
+    """Sent again when a call is retried: drop the text that the call has streamed so far."""
+
+    kind: Literal["model_started"] = "model_started"
+    model: str
+
+
+class TextDelta(BaseEvent):
+    kind: Literal["text_delta"] = "text_delta"
+    text: str
+
+
+class ModelFinished(BaseEvent):
+    kind: Literal["model_finished"] = "model_finished"
+    model: str
+    text: str
+    stop_reason: str
+    seconds: float
+    usage: Usage
+
+
+class ToolStarted(BaseEvent):
+    kind: Literal["tool_started"] = "tool_started"
+    tool: str
+    arguments: dict[str, Any]
+
+
+class ToolFinished(BaseEvent):
+    """A call that was refused, such as one to an unknown tool, finishes without having started."""
+
+    kind: Literal["tool_finished"] = "tool_finished"
+    tool: str
+    text: str
+    is_error: bool
+
+
+class Progress(BaseEvent):
+    kind: Literal["progress"] = "progress"
+    message: str
+    fraction: float | None = None
+
+
+class ArtifactPublished(BaseEvent):
+    kind: Literal["artifact_published"] = "artifact_published"
+    artifact: ArtifactRef
+
+
+class CaveatAdded(BaseEvent):
+    kind: Literal["caveat_added"] = "caveat_added"
+    text: str
+
+
+class QuestionAsked(BaseEvent):
+    kind: Literal["question_asked"] = "question_asked"
+    question: Question
+
+
+class QuestionAnswered(BaseEvent):
+    kind: Literal["question_answered"] = "question_answered"
+    answer: Answer
+
+
+class Steered(BaseEvent):
+    kind: Literal["steered"] = "steered"
+    text: str
+
+
+class EventsDropped(BaseEvent):
+    """The reader fell behind and missed text deltas or progress. No other kind is ever dropped."""
+
+    kind: Literal["events_dropped"] = "events_dropped"
+    count: int
+
+
+class RunFinished(BaseEvent):
+    """The last event of a stream. The outcome may be `waiting`."""
+
+    kind: Literal["run_finished"] = "run_finished"
+    outcome: Outcome
+
+
+Event = Annotated[
+    RunStarted
+    | TaskStarted
+    | TaskFinished
+    | OwnerChanged
+    | ModelStarted
+    | TextDelta
+    | ModelFinished
+    | ToolStarted
+    | ToolFinished
+    | Progress
+    | ArtifactPublished
+    | CaveatAdded
+    | QuestionAsked
+    | QuestionAnswered
+    | Steered
+    | EventsDropped
+    | RunFinished,
+    Field(discriminator="kind"),
+]

@@ -1,0 +1,36 @@
+"""How one actor's text is placed in another's prompt without being able to pose as anyone else."""
+
+import re
+from html import escape
+from typing import Any
+
+from pydantic_core import to_json
+
+from remit.protocol.messages import Contract
+
+_FRAME_TAG = re.compile(r"<(?=[\s/]*remit:)", re.IGNORECASE)
+
+
+def as_text(value: Any) -> str:
+    """Text as it is; anything else as JSON."""
+    return value if isinstance(value, str) else to_json(value, fallback=str, bytes_mode="base64").decode()
+
+
+def inert(text: str) -> str:
+    """The same text, except that nothing in it opens or closes a frame."""
+    return _FRAME_TAG.sub("&lt;", text) if "<" in text else text
+
+
+def frame(kind: str, source: str, text: str) -> str:
+    return f'<remit:note kind="{escape(kind)}" from="{escape(source)}">\n{inert(text)}\n</remit:note>'
+
+
+def prompt(contract: Contract) -> str:
+    """A contract as a user message. With nothing to add, that is the goal."""
+    parts = [frame(note.kind, note.source, note.text) for note in contract.context]
+    for ref in contract.artifacts:
+        parts.append(frame("artifact", ref.author, f"id {ref.id} ({ref.kind}): {ref.summary}"))
+    parts.append(inert(contract.goal))
+    if contract.acceptance:
+        parts.append(frame("acceptance criteria", contract.sender, "\n".join(f"- {c}" for c in contract.acceptance)))
+    return "\n\n".join(parts)

@@ -1,0 +1,156 @@
+"""Contracts, outcomes and what travels with them."""
+
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from remit.protocol.base import Message
+from remit.protocol.budget import Budget, Usage
+from remit.protocol.roles import EVERYTHING, Grant
+
+Status = Literal["completed", "failed", "escalated", "waiting", "cancelled"]
+
+
+class Note(Message):
+    """A piece of context and who said it. A role's `receives` is matched against `kind`."""
+
+    source: str
+    text: str
+    kind: str = "message"
+
+
+class Media(Message):
+    """An image, a PDF or another file, in a goal or a tool result."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    media_type: str
+    data: bytes = Field(repr=False)
+    name: str = ""
+
+
+class ArtifactRef(Message):
+    """What travels in place of an artifact: enough to decide whether to open it."""
+
+    id: str
+    kind: str
+    author: str
+    summary: str = ""
+
+
+class Artifact(ArtifactRef):
+    """A product of work, passed by reference and read on demand."""
+
+    content: Any = None
+
+    @property
+    def ref(self) -> ArtifactRef:
+        return ArtifactRef(id=self.id, kind=self.kind, author=self.author, summary=self.summary)
+
+
+class Contract(Message):
+    """One piece of work and its limits. `input` is the goal as a value, when it was not given as text."""
+
+    run_id: str
+    task_id: str
+    parent_id: str | None = None
+    sender: str
+    receiver: str
+    goal: str
+    input: Any = None
+    context: tuple[Note, ...] = ()
+    attachments: tuple[Media, ...] = ()
+    artifacts: tuple[ArtifactRef, ...] = ()
+    output_schema: dict[str, Any] | None = None
+    acceptance: tuple[str, ...] = ()
+    grant: Grant = EVERYTHING
+    budget: Budget | None = None
+    deadline: float | None = None
+
+
+class Handoff(Message):
+    """Returned by a peer to pass ownership on. `context` is what the sender chooses to tell the target."""
+
+    target: str
+    reason: str = ""
+    context: tuple[Note, ...] = ()
+
+    def __init__(self, target: str, reason: str = "", **fields: Any) -> None:
+        super().__init__(target=target, reason=reason, **fields)
+
+
+class Transfer(Message):
+    """One change of owner. Only a `handoff` adds depth; the other two are the supervisor's moves."""
+
+    source: str
+    target: str
+    reason: str = ""
+    move: Literal["handoff", "return", "proposal"] = "handoff"
+    depth: int = 0
+
+
+class Verdict(Message):
+    """A reviewer's request to pass or reject. A gate decides."""
+
+    verdict: Literal["pass", "fail", "escalate"]
+    failed_criteria: tuple[str, ...] = ()
+    evidence_refs: tuple[str, ...] = ()
+    confidence: float = Field(default=1.0, ge=0, le=1)
+    feedback: str = ""
+
+
+class Question(Message):
+    """Something that a run needs from a person. Give `id` to `System.answer`."""
+
+    id: str
+    kind: Literal["approval", "question", "review", "unknown_effect"]
+    actor: str
+    prompt: str
+    tool: str | None = None
+    arguments: dict[str, Any] | None = None
+    answer_schema: dict[str, Any] | None = None
+
+
+class Answer(Message):
+    """A person's reply to a `Question`."""
+
+    approve: bool | None = None
+    text: str | None = None
+
+
+class Failure(Message):
+    """Why a task did not complete, and where. `kind` is an exception's class name or a word such as `budget`."""
+
+    kind: str
+    message: str
+    task_id: str = ""
+    path: str = ""
+    traceback: str = Field(default="", repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.path} (task {self.task_id}): {self.message}" if self.path else self.message
+
+
+class Outcome(Message):
+    """How a contract or a run ended. `error` is one line; `failure` has the rest."""
+
+    status: Status
+    output: Any = None
+    error: str | None = None
+    failure: Failure | None = None
+    caveats: tuple[str, ...] = ()
+    artifacts: tuple[Artifact, ...] = ()
+    evidence_refs: tuple[str, ...] = ()
+    waiting: tuple[Question, ...] = ()
+    usage: Usage = Field(default_factory=Usage)
+    run_id: str = ""
+    task_id: str = ""
+    actor: str = ""
+    current_owner: str | None = None
+    final_owner: str | None = None
+    handoff_depth: int = 0
+    handoffs: tuple[Transfer, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "completed"
