@@ -1,0 +1,108 @@
+"""A system's models: names resolved once, and every call limited and retried."""
+
+import asyncio
+import logging
+import random
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+from remit.actors.models.base import Model, ModelError, Reply, Request
+from remit.actors.models.limiter import Limiter
+from remit.actors.models.names import ALIASES, OPENAI_PREFIX, is_known, unknown_model
+from remit.protocol.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from remit.actors.models.hosted import HostedModel
+
+__all__ = ["ModelPool", "is_known"]
+
+MAX_ATTEMPTS = 6
+FIRST_DELAY = 0.25
+MAX_WAIT = 300.0
+
+log = logging.getLogger("remit.models")
+
+
+class ModelPool:
+    """`max_calls` caps the calls in flight to each endpoint."""
+
+    def __init__(self, *, max_calls: int | None = None) -> None:
+        if max_calls is not None and max_calls < 1:
+            raise DefinitionError(f"The cap on model calls must be at least 1, or None for no cap; got {max_calls}.")
+        self._max_calls = max_calls
+        self._limiters: dict[str, Limiter] = {}
+        self._named: dict[str, Model] = {}
+        self._first_of_vendor: dict[type, HostedModel] = {}
+        self._given: WeakValueDictionary[int, Model] = WeakValueDictionary()
+
+    def resolve(self, spec: str | Model) -> Model:
+        if isinstance(spec, str):
+            return self._named.get(spec) or self._named.setdefault(spec, self._build(spec))
+        if id(spec) not in self._given:
+            if not isinstance(spec, Model):
+                raise DefinitionError(f"A model is a name such as 'sonnet' or a Model object, not {spec!r}.")
+            self._given[id(spec)] = spec
+        return spec
+
+    async def complete(self, model: Model, request: Request) -> Reply:
+        """Call the model, trying again after transient errors."""
+        endpoint = model.endpoint
+        limiter = self._limiters.get(endpoint) or self._limiters.setdefault(endpoint, Limiter(self._max_calls))
+        attempt = 0
+        while True:
+            attempt += 1
+            if not limiter.enter():
+                if request.deadline is not None and limiter.window == 0 and limiter.paused_until > request.deadline:
+                    raise ModelError(f"{model.name} is overloaded until after the deadline.", overloaded=True)
+                await limiter.wait(request.run_id)
+            try:
+                request.on_attempt(model.name)
+                return await model.complete(request)
+            except ModelError as error:
+                delay = _back_off(error, attempt, limiter, request.deadline)
+            finally:
+                limiter.leave()
+            await asyncio.sleep(delay)
+
+    async def aclose(self) -> None:
+        for limiter in self._limiters.values():
+            limiter.close()
+        self._limiters.clear()
+        for model in [*self._named.values(), *self._given.values()]:
+            await model.aclose()
+
+    def _build(self, name: str) -> Model:
+        if not is_known(name):
+            raise unknown_model(name)
+        if name in ALIASES:
+            return self.resolve(ALIASES[name])
+        from remit.actors.models.anthropic import AnthropicModel
+        from remit.actors.models.openai import OpenAIModel
+
+        vendor = OpenAIModel if name.startswith(OPENAI_PREFIX) else AnthropicModel
+        model = vendor(name.removeprefix(OPENAI_PREFIX))
+        model.connection = self._first_of_vendor.setdefault(vendor, model).connection
+        return model
+
+
+def _back_off(error: ModelError, attempt: int, limiter: Limiter, deadline: float | None) -> float:
+    """How long to wait before the next attempt. Raises if there is to be none."""
+    if not error.transient:
+        raise error
+    delay = max(error.retry_after or 0, FIRST_DELAY * 2 ** (attempt - 1) * random.uniform(1, 1.5))
+    if delay > MAX_WAIT:
+        reason = f"The server asks for a wait of {delay:.0f} s; the longest that is taken is {MAX_WAIT:.0f} s."
+        raise _given_up(error, reason)
+    if error.overloaded:
+        limiter.pause(delay)
+    if attempt == MAX_ATTEMPTS:
+        raise _given_up(error, f"Gave up after {attempt} attempts.")
+    if deadline is not None and asyncio.get_running_loop().time() + delay > deadline:
+        raise _given_up(error, f"A wait of {delay:.1f} s for the next attempt would pass the deadline.")
+    log.info("%s Trying again in %.1f s.", error, delay)
+    return delay
+
+
+def _given_up(error: ModelError, reason: str) -> ModelError:
+    message = f"{str(error).rstrip('.')}. {reason}"
+    return ModelError(message, transient=True, overloaded=error.overloaded, retry_after=error.retry_after)
