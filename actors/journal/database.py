@@ -1,0 +1,196 @@
+"""The journal's SQLite file: its format and its statements. Everything here blocks, and runs on one thread."""
+
+import sqlite3
+import threading
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from remit.actors.journal.encoding import pack, unpack_entry
+from remit.actors.journal.store import Entry, Shelf
+from remit.protocol.errors import JournalError
+
+APPLICATION_ID = int.from_bytes(b"Rmit")
+FORMAT = 1
+
+_SCHEMA = (
+    """CREATE TABLE logs (number INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE,
+        shelf TEXT, status TEXT, conversation BLOB, created REAL, entry BLOB)""",
+    "CREATE INDEX logs_by_age ON logs (shelf, created)",
+    "CREATE INDEX logs_by_status ON logs (shelf, status, created)",
+    "CREATE INDEX logs_by_conversation ON logs (shelf, conversation, created) WHERE conversation IS NOT NULL",
+    # A block is what one log gained in one commit.
+    "CREATE TABLE blocks (log INTEGER NOT NULL, position INTEGER NOT NULL, data BLOB NOT NULL, UNIQUE (log, position))",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT}",
+)
+_ADD_LOGS = "INSERT INTO logs (key) VALUES {} ON CONFLICT DO NOTHING"
+_DESCRIBE = """INSERT INTO logs (key, shelf, status, conversation, created, entry) VALUES {} ON CONFLICT (key) DO UPDATE
+    SET (shelf, status, conversation, created, entry) =
+        (excluded.shelf, excluded.status, excluded.conversation, excluded.created, excluded.entry)"""
+_ADD_BLOCKS = """INSERT INTO blocks
+    SELECT (SELECT number FROM logs WHERE key = column1), column2, column3 FROM (VALUES {})"""
+_BLOCKS = """SELECT key, position, data FROM (VALUES {})
+    CROSS JOIN logs ON key = column1 CROSS JOIN blocks ON log = number"""
+_DELETE_BLOCKS = "DELETE FROM blocks WHERE log IN (SELECT number FROM (VALUES {}) CROSS JOIN logs ON key = column1)"
+_DELETE_LOGS = "DELETE FROM logs WHERE key IN (VALUES {})"
+
+_FOREIGN = "is not a Remit journal, and was left as it is. Choose another path"
+_READ_ONLY = "cannot be opened for writing. Check that it is a file, and that it and its folder are not read-only"
+_CAUSES = {
+    sqlite3.SQLITE_FULL: "cannot grow: the disk is full. Free some space, then resume",
+    sqlite3.SQLITE_IOERR: "cannot be read or written. Check for a full disk, a quota or a failing device",
+    sqlite3.SQLITE_BUSY: "is locked by another program. Close that program, then resume",
+    sqlite3.SQLITE_CORRUPT: "is corrupt. Restore a backup, or move it away to start a new one",
+    sqlite3.SQLITE_CONSTRAINT: "was changed by another writer. Was its -claims file removed while in use?",
+    sqlite3.SQLITE_NOTADB: _FOREIGN,
+    sqlite3.SQLITE_READONLY: _READ_ONLY,
+    sqlite3.SQLITE_CANTOPEN: _READ_ONLY,
+}
+# Closing the descriptor that creates a file would drop the locks of a connection that another thread just made.
+_creating = threading.Lock()
+
+
+def key_of(shelf: Shelf, id: str) -> bytes:
+    return _bytes(f"{shelf}/{id}")
+
+
+def explain(path: Path, error: BaseException) -> JournalError:
+    """Any failure of the file as an error that names the cause and the way out."""
+    if isinstance(error, JournalError):
+        return error
+    if isinstance(error, OSError):
+        cause = "cannot be opened. Check that its folder can be written to, is not read-only and has space"
+    else:
+        cause = _CAUSES.get(_code(error), "cannot be used")
+    explained = JournalError(f"The journal {path} {cause} ({error}).")
+    explained.__cause__ = error
+    return explained
+
+
+class Database:
+    def __init__(self, path: Path, lock_timeout: float) -> None:
+        self._path = path
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with _creating, suppress(FileExistsError):
+            path.touch(0o600, exist_ok=False)
+        if Path(f"{path}-wal").exists() and path.stat().st_size:
+            # A connection that can write would fold another program's pending changes into its file.
+            with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", lock_timeout, uri=True)) as reader:
+                self._check_format(reader)
+        self._sql = sqlite3.connect(path, lock_timeout, isolation_level=None)
+        try:
+            self._prepare(time.monotonic() + lock_timeout)
+        except BaseException:
+            self._sql.close()
+            raise
+
+    def close(self) -> None:
+        self._sql.close()
+
+    def commit(
+        self, blocks: Sequence[tuple[bytes, int, list[bytes]]], entries: Sequence[tuple[bytes, Shelf, Entry, bytes]]
+    ) -> None:
+        """Store all or nothing: (key, position, encoded records) and (key, shelf, entry, encoded entry)."""
+        packed = [(key, position, pack(records)) for key, position, records in blocks]
+        lines = [
+            (key, shelf, entry.status, _optional_bytes(entry.conversation), entry.created, pack([encoded]))
+            for key, shelf, entry, encoded in entries
+        ]
+        with self._transaction():
+            self._for_rows(_DESCRIBE, lines)
+            self._for_rows(_ADD_LOGS, [(key,) for key, position, _ in blocks if position == 0])
+            self._for_rows(_ADD_BLOCKS, packed)
+
+    def blocks(self, keys: Collection[bytes]) -> dict[bytes, dict[int, bytes]]:
+        """By key and position, for those of the logs that exist."""
+        found: dict[bytes, dict[int, bytes]] = {}
+        for key, position, data in self._for_rows(_BLOCKS, [(key,) for key in keys]):
+            found.setdefault(key, {})[position] = data
+        return found
+
+    def entries(
+        self, shelf: Shelf, status: Collection[str] | None, conversation: str | None, limit: int | None
+    ) -> list[Entry]:
+        index, where = "age", "shelf = ?"
+        values: list[Any] = [shelf]
+        if status is not None:
+            index, where = "status", f"{where} AND status IN ({','.join('?' * len(status))})"
+            values += status
+        if conversation is not None:
+            index, where = "conversation", f"{where} AND conversation = ?"
+            values.append(_bytes(conversation))
+        query = f"SELECT entry FROM logs INDEXED BY logs_by_{index} WHERE {where}"
+        values.append(-1 if limit is None else limit)
+        rows = self._sql.execute(f"{query} ORDER BY created DESC, number DESC LIMIT ?", values).fetchall()
+        return [unpack_entry(entry) for (entry,) in rows]
+
+    def delete(self, keys: Collection[bytes]) -> None:
+        rows = [(key,) for key in keys]
+        with self._transaction():
+            self._for_rows(_DELETE_BLOCKS, rows)
+            self._for_rows(_DELETE_LOGS, rows)
+        self._sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()  # The WAL still holds the old pages.
+
+    def _prepare(self, deadline: float) -> None:
+        self._sql.execute("PRAGMA synchronous = FULL")
+        self._sql.execute("PRAGMA secure_delete = ON")
+        self._sql.execute("SELECT count(*) FROM sqlite_master").fetchall()  # Rolls back a creation that was killed.
+        if not self._path.stat().st_size:
+            self._path.chmod(0o600)  # SQLite gives its side files the same mode.
+            with self._transaction():
+                if not self._path.stat().st_size:
+                    for statement in _SCHEMA:
+                        self._sql.execute(statement)
+        self._check_format(self._sql)
+        while True:
+            try:
+                self._sql.execute("PRAGMA journal_mode = WAL").fetchall()
+                return
+            except sqlite3.OperationalError as error:  # SQLite does not wait for this lock by itself.
+                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.005)
+
+    def _check_format(self, sql: sqlite3.Connection) -> None:
+        [(application, version)] = sql.execute("SELECT * FROM pragma_application_id, pragma_user_version")
+        if application != APPLICATION_ID:
+            raise JournalError(f"The file {self._path} {_FOREIGN}.")
+        if version > FORMAT:
+            raise JournalError(
+                f"The journal {self._path} is from a newer version: it has format {version}, "
+                f"and this Remit reads {FORMAT}. Upgrade Remit."
+            )
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        self._sql.execute("BEGIN IMMEDIATE")
+        with self._sql:
+            yield
+
+    def _for_rows(self, statement: str, rows: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Run a statement on many rows at once. `executemany` would queue for the GIL again after every row."""
+        results = []
+        start = 0
+        while start < len(rows):
+            count = min(128, 1 << (len(rows) - start).bit_length() - 1)  # Few sizes, so that all stay prepared.
+            marks = ",".join([f"({','.join('?' * len(rows[0]))})"] * count)
+            values = list(chain.from_iterable(rows[start : start + count]))
+            results += self._sql.execute(statement.format(marks), values).fetchall()
+            start += count
+        return results
+
+
+def _code(error: BaseException) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _optional_bytes(text: str | None) -> bytes | None:
+    return None if text is None else _bytes(text)

@@ -1,0 +1,327 @@
+"""The journal in a SQLite file. The loop gathers work into a batch while one thread commits the batch before."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from remit.actors.journal.claims import Claims
+from remit.actors.journal.database import Database, explain, key_of
+from remit.actors.journal.encoding import encode, unpack
+from remit.actors.journal.store import Entry, Log, Record, Shelf, Store
+from remit.protocol.errors import Busy, JournalError
+
+T = TypeVar("T")
+
+
+class SqliteStore(Store):
+    """A journal file that the processes of one machine can share.
+
+    `lock_timeout` is how many seconds a commit waits for another program's write lock.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, lock_timeout: float = 10.0) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self._lock_timeout = lock_timeout
+        self._writer: _Writer | None = None
+
+    async def open(self) -> None:
+        if self._writer is None:
+            self._writer = _Writer(self.path, self._lock_timeout)
+        try:
+            await self._writer.call(self._writer.connect)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            await writer.close()
+
+    async def claim(self, shelf: Shelf, id: str) -> Log:
+        writer = self._opened()
+        log = writer.take(shelf, id)
+        try:
+            batch = writer.gathering()
+            batch.claimed.append(log)
+            await batch.finished()
+            log.check()
+        except BaseException:
+            log.give_up()
+            raise
+        return log
+
+    async def read(self, shelf: Shelf, id: str) -> list[Record]:
+        writer, key = self._opened(), key_of(shelf, id)
+        return await writer.call(lambda: writer.records(shelf, id, writer.database.blocks([key]).get(key, {})))
+
+    async def entries(
+        self,
+        shelf: Shelf,
+        *,
+        status: Collection[str] | None = None,
+        conversation: str | None = None,
+        limit: int | None = None,
+    ) -> list[Entry]:
+        writer = self._opened()
+        return await writer.call(lambda: writer.database.entries(shelf, status, conversation, limit))
+
+    async def delete(self, shelf: Shelf, ids: Collection[str]) -> None:
+        writer = self._opened()
+        logs = []
+        try:
+            for id in set(ids):
+                logs.append(writer.take(shelf, id))
+            for log in logs:
+                log.batch = writer.gathering()  # Held until that batch is done, even if the caller is cancelled.
+            await writer.call(lambda: writer.database.delete([log.key for log in logs]))
+        finally:
+            for log in logs:
+                log.give_up()
+
+    def _opened(self) -> _Writer:
+        if self._writer is None:
+            raise JournalError(f"The journal {self.path} is not open. Use it inside its System, or await open().")
+        return self._writer
+
+
+class _SqliteLog(Log):
+    __slots__ = ("batch", "broken", "entry", "error", "held", "id", "key", "position", "shelf", "ticket", "writer")
+
+    def __init__(self, writer: _Writer, shelf: Shelf, id: str, key: bytes, ticket: int) -> None:
+        self.writer, self.shelf, self.id, self.key, self.ticket = writer, shelf, id, key, ticket
+        self.records = []
+        self.position = 0  # Of the next block. Only the thread uses it.
+        self.broken = False  # It lost a record. Only the thread uses it.
+        self.entry: tuple[Entry, bytes] | None = None  # Kept back until there is a record.
+        self.batch: _Batch | None = None  # The last one with work of this log's.
+        self.error: JournalError | None = None
+        self.held = True
+
+    def append(self, record: Record) -> None:
+        data = encode(record)
+        self.records.append(record)
+        if batch := self._join():
+            batch.records.setdefault(self, []).append(data)
+            if self.entry:
+                batch.entries[self], self.entry = self.entry, None
+
+    def describe(self, entry: Entry) -> None:
+        if not self.records:
+            self.entry = entry, encode(entry)
+        elif batch := self._join():
+            batch.entries[self] = entry, encode(entry)
+
+    async def flush(self) -> None:
+        if self.batch and not self.batch.done:
+            await self.batch.finished()
+        self.check()
+
+    async def release(self) -> None:
+        self.give_up()
+        await self.flush()
+
+    def check(self) -> None:
+        if self.error:
+            raise JournalError(*self.error.args) from self.error.__cause__
+
+    def give_up(self) -> None:
+        """The next holder must find all that this one wrote, so the lock stays until that is committed."""
+        if self.held:
+            self.held = False
+            if self.batch and not self.batch.done:
+                self.batch.released.append(self)
+            else:
+                self.writer.drop(self)
+
+    def _join(self) -> _Batch | None:
+        if not self.held and not self.error:
+            self.error = JournalError(f"The {self.shelf} {self.id!r} was released, so nothing more is stored for it.")
+        if self.error:
+            return None
+        self.batch = self.writer.gathering()
+        return self.batch
+
+
+class _Batch:
+    """What the thread does in one go: one commit, one read for all new claims, then any other calls."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.records: dict[_SqliteLog, list[bytes]] = {}
+        self.entries: dict[_SqliteLog, tuple[Entry, bytes]] = {}
+        self.claimed: list[_SqliteLog] = []
+        self.calls: list[Callable[[], None]] = []
+        self.released: list[_SqliteLog] = []
+        self.waiters: list[asyncio.Future[None]] = []
+        self.done = False
+        self._loop = loop
+
+    def finished(self) -> asyncio.Future[None]:
+        """A future for each waiter, so that cancelling one leaves the others waiting."""
+        self.waiters.append(waiter := self._loop.create_future())
+        return waiter
+
+    def finish(self) -> None:
+        self.done = True
+        for waiter in self.waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        # An idle log still points here, and must not keep the other logs alive.
+        for work in (self.records, self.entries, self.claimed, self.calls, self.released, self.waiters):
+            work.clear()
+
+
+class _Writer:
+    """A store between `open` and `close`."""
+
+    database: Database
+    _claims: Claims
+
+    def __init__(self, path: Path, lock_timeout: float) -> None:
+        self._path, self._lock_timeout = path, lock_timeout
+        self._loop = asyncio.get_running_loop()
+        self._thread = ThreadPoolExecutor(1, "remit-journal")
+        self._logs: set[_SqliteLog] = set()
+        self._next: _Batch | None = None
+        self._working = False
+        self._connected = False
+
+    def take(self, shelf: Shelf, id: str) -> _SqliteLog:
+        if not self._connected:
+            raise JournalError(f"The journal {self._path} is not open yet. Await open() first.")
+        key = key_of(shelf, id)
+        try:
+            ticket = self._claims.take(key)
+        except OSError as error:
+            raise explain(self._path, error) from error
+        if ticket is None:
+            raise Busy(f"The {shelf} {id!r} is in use, here or in another process. Try again when that has finished.")
+        self._logs.add(log := _SqliteLog(self, shelf, id, key, ticket))
+        return log
+
+    def drop(self, log: _SqliteLog) -> None:
+        self._logs.remove(log)
+        self._claims.drop(log.ticket)
+
+    def gathering(self) -> _Batch:
+        if self._next is None:
+            self._next = _Batch(self._loop)
+            if not self._working:
+                self._working = True
+                self._loop.call_soon(self._submit)
+        return self._next
+
+    async def call(self, function: Callable[[], T]) -> T:
+        """Run a function on the thread, after all that was appended so far."""
+        outcome: list[Any] = []
+
+        def attempt() -> None:
+            try:
+                outcome.extend((function(), None))
+            except Exception as error:
+                outcome.extend((None, explain(self._path, error)))
+
+        batch = self.gathering()
+        batch.calls.append(attempt)
+        await batch.finished()
+        result: T = outcome[0]
+        if outcome[1]:
+            raise outcome[1]
+        return result
+
+    async def close(self) -> None:
+        unsaved = [log for log in self._logs if log.batch and not log.batch.done and not log.error]
+        for log in list(self._logs):
+            log.give_up()
+        last = self.gathering()
+        last.calls.append(self._disconnect)
+        last.finished().add_done_callback(self._stop)  # Happens even if the caller is cancelled.
+        await last.finished()
+        for log in unsaved:
+            log.check()
+
+    def _stop(self, _: object) -> None:
+        self._thread.shutdown()
+        if self._connected:
+            self._claims.close()
+
+    def _submit(self) -> None:
+        batch, self._next = self._next, None
+        if batch:
+            self._thread.submit(self._work, batch)
+        else:
+            self._working = False
+
+    def _finish(self, batch: _Batch) -> None:
+        for log in batch.released:
+            self.drop(log)
+        batch.finish()
+        self._loop.call_soon(self._submit)  # After the tasks just woken, so that their next records share a commit.
+
+    # The rest runs on the thread.
+
+    def connect(self) -> None:
+        if not self._connected:
+            self.database = Database(self._path, self._lock_timeout)
+            try:
+                self._claims = Claims.open(Path(f"{self._path}-claims"))
+            except OSError:
+                self.database.close()
+                raise
+            self._connected = True
+
+    def records(self, shelf: Shelf, id: str, blocks: dict[int, bytes]) -> list[Record]:
+        try:
+            if blocks.keys() != set(range(len(blocks))):
+                raise JournalError("it is corrupt: records are missing. Restore a backup, or delete this log.")
+            return unpack(blocks[position] for position in range(len(blocks)))
+        except JournalError as error:
+            raise JournalError(f"The {shelf} {id!r} in {self._path} cannot be read: {error}") from error
+
+    def _disconnect(self) -> None:
+        if self._connected:
+            self.database.close()
+
+    def _work(self, batch: _Batch) -> None:
+        try:
+            self._or_fail([*batch.records, *batch.entries], partial(self._commit, batch))
+            self._or_fail(batch.claimed, partial(self._load, batch.claimed))
+            for call in batch.calls:
+                call()
+        finally:
+            self._loop.call_soon_threadsafe(self._finish, batch)
+
+    def _or_fail(self, logs: list[_SqliteLog], work: Callable[[], None]) -> None:
+        try:
+            if logs:
+                work()
+        except Exception as error:
+            explained = explain(self._path, error)
+            for log in logs:
+                log.error = log.error or explained
+                log.broken = True
+
+    def _commit(self, batch: _Batch) -> None:
+        # A log may have joined this batch before the last one failed. Storing more of it would leave a gap.
+        blocks = [(log.key, log.position, records) for log, records in batch.records.items() if not log.broken]
+        entries = [(log.key, log.shelf, *entry) for log, entry in batch.entries.items() if not log.broken]
+        if blocks or entries:
+            self.database.commit(blocks, entries)
+        for log in batch.records:
+            log.position += 1
+
+    def _load(self, logs: list[_SqliteLog]) -> None:
+        found = self.database.blocks([log.key for log in logs])
+        for log in logs:
+            if blocks := found.get(log.key):
+                log.position = len(blocks)
+                try:
+                    log.records = self.records(log.shelf, log.id, blocks)
+                except JournalError as error:
+                    log.error = error

@@ -1,0 +1,181 @@
+"""What every store must do. Subclass `StoreSuite` and give it a `store` fixture that yields an open, empty store."""
+
+import asyncio
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import pytest
+from pydantic import BaseModel
+
+from remit.actors.journal.store import Entry, Record
+from remit.protocol.errors import Busy, CodecError
+from remit.protocol.messages import Media
+
+
+class Invoice(BaseModel):
+    total: Decimal
+    lines: list[str]
+
+
+@dataclass
+class Parcel:
+    invoice: Invoice
+
+
+def record(value, step="0"):
+    return Record("step", step, "clerk", 1.5, 7, value)
+
+
+def entry(id, status="running", conversation=None, created=1.0, title="a title"):
+    return Entry(id, status, "desk", "clerk", conversation, title, created, created)
+
+
+async def write(store, id, *values, shelf="run", **described):
+    log = await store.claim(shelf, id)
+    for value in values:
+        log.append(record(value))
+    log.describe(entry(id, **described))
+    await log.release()
+
+
+async def values(store, id, shelf="run"):
+    return [record.value for record in await store.read(shelf, id)]
+
+
+async def listed(store, shelf="run", **filters):
+    return [entry.id for entry in await store.entries(shelf, **filters)]
+
+
+class StoreSuite:
+    async def test_a_new_claim_goes_on_where_the_last_ended(self, store):
+        await write(store, "a", 1, 2)
+        log = await store.claim("run", "a")
+        assert log.records == [record(1), record(2)]
+        log.append(record(3))
+        assert log.records == [record(1), record(2), record(3)]
+        await log.flush()
+        assert await values(store, "a") == [1, 2, 3]
+
+    async def test_values_keep_their_types(self, store):
+        stored = [
+            Parcel(Invoice(total=Decimal("1.10"), lines=["tea"])),
+            Media(media_type="image/png", data=bytes(range(256))),
+            {"when": datetime(2020, 1, 2, tzinfo=UTC), 3: (1, {2})},
+            "long " * 50_000,
+            None,
+        ]
+        await write(store, "a", *stored)
+        assert await values(store, "a") == stored
+
+    @pytest.mark.parametrize("id", ["a b.c/*>'\"%", "é\n\0☃", "\ud800", "x" * 300])
+    async def test_any_text_can_be_an_id(self, store, id):
+        await write(store, id, 1, conversation=id, title=id)
+        assert await values(store, id) == [1]
+        assert await store.entries("run", conversation=id) == [entry(id, conversation=id, title=id)]
+
+    async def test_shelves_are_apart(self, store):
+        held = await store.claim("run", "a")
+        await write(store, "a", "said", shelf="conversation", status="idle")
+        assert (await values(store, "a"), await listed(store)) == ([], [])
+        assert (await values(store, "a", "conversation"), await listed(store, "conversation")) == (["said"], ["a"])
+        await held.release()
+
+    async def test_one_of_many_claims_wins(self, store):
+        claims = await asyncio.gather(*(store.claim("run", "a") for _ in range(5)), return_exceptions=True)
+        [log] = [claim for claim in claims if not isinstance(claim, Busy)]
+        await log.release()
+        await write(store, "a", 1)
+
+    async def test_releasing_twice_leaves_the_next_holder_alone(self, store):
+        first = await store.claim("run", "a")
+        await first.release()
+        await store.claim("run", "a")
+        await first.release()
+        with pytest.raises(Busy):
+            await store.claim("run", "a")
+
+    async def test_a_log_with_no_record_leaves_no_trace(self, store):
+        await write(store, "a")
+        assert (await values(store, "a"), await listed(store)) == ([], [])
+
+    async def test_a_log_may_be_described_before_its_first_record(self, store):
+        log = await store.claim("run", "a")
+        log.describe(entry("a"))
+        log.append(record(1))
+        await log.flush()
+        assert await store.entries("run") == [entry("a")]
+
+    async def test_a_value_that_cannot_be_stored_appends_nothing(self, store):
+        if not store.durable:
+            pytest.skip("values are kept by reference")
+        log = await store.claim("run", "a")
+        with pytest.raises(CodecError, match="object cannot be stored"):
+            log.append(record([object()]))
+        log.append(record(1))
+        await log.release()
+        assert log.records == await store.read("run", "a") == [record(1)]
+
+    async def test_a_value_is_stored_as_it_was_when_appended(self, store):
+        if not store.durable:
+            pytest.skip("values are kept by reference")
+        log = await store.claim("run", "a")
+        log.append(record(items := [1]))
+        items.append(2)
+        await log.release()
+        assert await values(store, "a") == [[1]]
+
+    async def test_listings_filter_and_put_the_newest_first(self, store):
+        await write(store, "b", 1, status="waiting", conversation="c", created=2.0)
+        await write(store, "a", 1, status="running", conversation="c", created=1.0)
+        await write(store, "d", 1, status="running", created=3.0)
+        await write(store, "d", status="completed", created=3.0)
+        assert await listed(store) == ["d", "b", "a"]
+        assert await listed(store, limit=2) == ["d", "b"]
+        assert await listed(store, status=["running", "waiting"]) == ["b", "a"]
+        assert await listed(store, status={"running", "waiting"}, limit=1) == ["b"]
+        assert await listed(store, conversation="c") == ["b", "a"]
+        assert await listed(store, conversation="c", status=["running"]) == ["a"]
+        assert await listed(store, status=[]) == await listed(store, limit=0) == []
+
+    async def test_delete_removes_all_or_none(self, store):
+        for id in "abc":
+            await write(store, id, id)
+        held = await store.claim("run", "b")
+        with pytest.raises(Busy):
+            await store.delete("run", ["a", "b"])
+        assert await values(store, "a") == ["a"]
+        await held.release()
+        await store.delete("run", ["a", "b", "a", "unknown"])
+        assert (await listed(store), await values(store, "a")) == (["c"], [])
+        await write(store, "a", "anew")
+        assert await values(store, "a") == ["anew"]
+
+    async def test_many_logs_at_once_keep_their_order(self, store):
+        async def run(id):
+            log = await store.claim("run", id)
+            for step in range(6):
+                log.append(record([id, step]))
+                if step % 2:
+                    await log.flush()
+            await log.release()
+
+        ids = [str(number) for number in range(150)]
+        await asyncio.gather(*map(run, ids))
+        for id in ids:
+            assert await values(store, id) == [[id, step] for step in range(6)]
+
+    async def test_a_cancelled_flush_does_not_disturb_another(self, store):
+        log = await store.claim("run", "a")
+        log.append(record(1))
+        cancelled, other = asyncio.create_task(log.flush()), asyncio.create_task(log.flush())
+        await asyncio.sleep(0)
+        cancelled.cancel()
+        await other
+        assert await values(store, "a") == [1]
+
+    async def test_close_stores_what_is_pending_and_gives_up_claims(self, store):
+        (await store.claim("run", "a")).append(record(1))
+        await store.close()
+        await store.open()
+        assert (await store.claim("run", "a")).records == [record(1)]
