@@ -135,10 +135,14 @@ class Model(ABC):
 
     name: str = "model"
     context_window: int = 200_000
+    ready: bool = True
 
     @property
     def endpoint(self) -> str:
         return self.name
+
+    async def prepare(self) -> None:  # noqa: B027
+        """Do slow set-up off the loop. Until `ready`, await this before reading `context_window` or `worst_cost`."""
 
     @abstractmethod
     async def complete(self, request: Request) -> Reply:

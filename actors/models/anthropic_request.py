@@ -1,0 +1,135 @@
+"""The body of a Messages API request. Each turn and each offer is encoded once, and cache breakpoints are spliced in.
+
+There are at most four breakpoints: after tools and system, where a prefix shared with siblings ends, where the previous
+request ended (the API looks back only 20 blocks by itself), and at the end.
+"""
+
+from typing import Any, NamedTuple
+
+from remit.actors.models.base import Block, Request, Turn
+from remit.actors.models.hosted import encode, encode_fields
+from remit.actors.models.output_format import output_format
+
+_CACHE_CONTROL = {"5m": {"type": "ephemeral"}, "1h": {"type": "ephemeral", "ttl": "1h"}}
+_THINKING = ("thinking", "redacted_thinking")
+_SPLIT_NOTE = "remit_split"
+
+
+class Cut(NamedTuple):
+    """Where a shared prefix ends: `offset` characters into a text block, or after the whole block if that is 0."""
+
+    turn: int
+    block: int
+    offset: int
+
+    def apply(self, turn: Turn) -> list[Block]:
+        """The turn's blocks, with the prefix ending at the one numbered `block`."""
+        blocks = list(turn["content"])
+        if self.offset:
+            whole = blocks[self.block]
+            halves = whole["text"][: self.offset], whole["text"][self.offset :]
+            blocks[self.block : self.block + 1] = [whole | {"text": half} for half in halves]
+        return blocks
+
+
+class EncodedOffer(NamedTuple):
+    fields: bytes
+    format: dict[str, Any] | None
+    has_mcp: bool
+
+
+class History:
+    """A transcript's encoded turns.
+
+    Thinking is signed over the exact blocks before it, so a text that was split must be split again in every later
+    request, also by another process. The cut is therefore noted on thinking blocks, which are journaled, and the note
+    is taken off again here.
+    """
+
+    __slots__ = ("cut", "opening", "turns")
+
+    def __init__(self) -> None:
+        self.turns: list[bytes] = []
+        self.cut: Cut | None = None
+        self.opening = True
+
+    @classmethod
+    def of(cls, request: Request) -> "History":
+        history: History | None = request.memo.get(cls)
+        if history is None or history.opening:
+            replies = [turn for turn in request.messages if turn["role"] == "assistant"]
+            if history is None or not replies:
+                history = request.memo[cls] = cls()
+                notes = (block[_SPLIT_NOTE] for turn in replies for block in turn["content"] if _SPLIT_NOTE in block)
+                history.cut = next((Cut(*note) for note in notes), None)
+            history.opening = not replies
+        for index in range(len(history.turns), request.length):
+            history.turns.append(history.encode_turn(request.transcript, index))
+        return history
+
+    def split(self, transcript: list[Turn], cut: Cut) -> None:
+        self.cut = cut
+        self.turns[cut.turn] = self.encode_turn(transcript, cut.turn)
+
+    def note_split(self, content: list[Block]) -> list[Block]:
+        if not self.cut or not self.cut.offset:
+            return content
+        return [block | {_SPLIT_NOTE: list(self.cut)} if block["type"] in _THINKING else block for block in content]
+
+    def encode_turn(self, transcript: list[Turn], index: int, control: object = None) -> bytes:
+        """With `control`, the end of the shared prefix becomes a breakpoint."""
+        turn = transcript[index]
+        if self.cut and self.cut.turn == index:
+            blocks = self.cut.apply(turn)
+            if control:
+                blocks[self.cut.block] = blocks[self.cut.block] | {"cache_control": control}
+        else:
+            blocks = [{key: block[key] for key in block if key != _SPLIT_NOTE} for block in turn["content"]]
+        return encode({"role": turn["role"], "content": blocks})
+
+
+def encode_offer(request: Request) -> EncodedOffer:
+    offer, lifetime = request.offer, request.settings.cache or "5m"
+    encoded: EncodedOffer | None = offer.memo.get((EncodedOffer, lifetime))
+    if encoded is None:
+        servers = [tool["server"] for tool in offer.tools if tool.get("type") == "mcp_toolset"]
+        tools = [{key: tool[key] for key in tool if key != "server"} for tool in offer.tools]
+        system: list[Block] = [{"type": "text", "text": offer.system}] if offer.system.strip() else []
+        if (blocks := system or tools) and lifetime != "off":
+            blocks[-1]["cache_control"] = _CACHE_CONTROL[lifetime]
+        fields = {"tools": tools, "system": system, "mcp_servers": servers}
+        encoded = offer.memo[EncodedOffer, lifetime] = EncodedOffer(
+            encode_fields({name: value for name, value in fields.items() if value}),
+            output_format(offer.output_schema) if offer.output_schema else None,
+            bool(servers),
+        )
+    return encoded
+
+
+def build_body(model: str, request: Request, offer: EncodedOffer, history: History) -> bytes:
+    settings = request.settings
+    extra = {name: value for name, value in (settings.extra or {}).items() if name != "betas"}
+    config = {name: value for name, value in (("effort", settings.effort), ("format", offer.format)) if value}
+    config |= extra.pop("output_config", {})
+    fields = {"model": model, "thinking": settings.thinking, "output_config": config or None} | extra
+    fields |= {"max_tokens": request.max_tokens, "stream": True}
+    turns = history.turns[: request.length]
+    if settings.cache != "off":
+        _add_breakpoints(turns, request, history, _CACHE_CONTROL[settings.cache or "5m"])
+    given = encode_fields({name: value for name, value in fields.items() if value is not None})
+    return b'{%b%b"messages":[%b]}' % (given, offer.fields, b",".join(turns))
+
+
+def _add_breakpoints(turns: list[bytes], request: Request, history: History, control: object) -> None:
+    if history.opening and history.cut:
+        turns[history.cut.turn] = history.encode_turn(request.transcript, history.cut.turn, control)
+    ending = b',"cache_control":%b}]}' % encode(control)
+    ends_found, following = 0, "assistant"
+    for index in range(len(turns) - 1, -1, -1):
+        role = request.transcript[index]["role"]
+        if role == "user" and following == "assistant":
+            if not turns[index].endswith(ending):
+                turns[index] = turns[index].removesuffix(b"}]}") + ending
+            if (ends_found := ends_found + 1) == 2:
+                return
+        following = role

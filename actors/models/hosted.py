@@ -1,0 +1,205 @@
+"""What the Anthropic and OpenAI back ends share: a lazy client, streamed posts, prices and the meaning of errors."""
+
+import asyncio
+import inspect
+import json
+import re
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from email.utils import parsedate_to_datetime
+from functools import cached_property
+from importlib import import_module
+from typing import Any, ClassVar
+
+from remit.actors.models.base import Model, ModelError
+from remit.actors.models.connection import Connection
+from remit.actors.models.prices import Listing, find_listing
+from remit.protocol.errors import DefinitionError
+
+IMAGE_TYPES = frozenset({"image/jpeg", "image/png", "image/gif", "image/webp"})
+CONNECT_SECONDS = 10
+IDLE_SECONDS = 300
+
+_TOO_LONG = re.compile(r"(prompt|input) is too long|context[ _](length|size|window|limit)", re.IGNORECASE)
+_SPEND_CAP = re.compile(r"spend_limit_reached|insufficient_quota")
+_OVERLOADED = re.compile(r"overloaded|rate_limit|throttling", re.IGNORECASE)
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def encode(value: object) -> bytes:
+    # A lone surrogate, as from a file name that is not UTF-8, would make the whole request invalid.
+    return _to_json(value).encode(errors="replace")
+
+
+def encode_fields(fields: Mapping[str, object]) -> bytes:
+    """The members of a JSON object, each followed by a comma, to be joined with others."""
+    return encode(fields)[1:-1] + b"," if fields else b""
+
+
+class HostedModel(Model):
+    """A model behind a vendor's SDK. With no `client`, the SDK's environment variables fill in key and address."""
+
+    sdk: ClassVar[str]
+    client_class: ClassVar[str]
+    path: ClassVar[str]
+    price_lists: ClassVar[tuple[str, ...]]
+    ready = False
+
+    def __init__(
+        self,
+        name: str,
+        client: Any = None,
+        *,
+        api_key: str | None = None,
+        base_url: str | None = None,
+        context_window: int | None = None,
+    ) -> None:
+        if not name.strip():
+            raise DefinitionError(f"{type(self).__name__} needs the name of a model.")
+        if client is not None and not inspect.iscoroutinefunction(getattr(client, "post", None)):
+            raise DefinitionError(f"client= takes an async client such as {self.client_class}, not {client!r}.")
+        if client is not None and (api_key or base_url):
+            raise DefinitionError("Give either client=, or api_key= and base_url=: a client has its own.")
+        self.name = name
+        self.connection = Connection(lambda: self._connect(api_key, base_url))
+        self._client = client
+        self._address = str(client.base_url) if client is not None else base_url or self.sdk
+        if context_window is not None:
+            self.context_window = context_window
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    @property
+    def endpoint(self) -> str:
+        # Rate limits are set for each model, and a fallback must not wait out the pause of the model it replaces.
+        return f"{self._address} {self.name}"
+
+    @cached_property
+    def context_window(self) -> int:  # type: ignore[override]
+        return (self._listing and self._listing.context_window) or Model.context_window
+
+    async def prepare(self) -> None:
+        if not self.ready:
+            await asyncio.to_thread(getattr, self, "_listing")
+            self.ready = True
+
+    def worst_cost(self, input_tokens: int, output_tokens: int) -> float | None:
+        # No input costs more than input that is written to the cache for an hour.
+        written = {"cache_write_tokens": input_tokens, "cache_write_1h_tokens": input_tokens}
+        return self._cost(input_tokens=input_tokens, output_tokens=output_tokens, **written)
+
+    async def aclose(self) -> None:
+        await self.connection.aclose()
+
+    @cached_property
+    def _listing(self) -> Listing | None:
+        return find_listing(self.name, self.price_lists)
+
+    def _cost(self, **tokens: int) -> float | None:
+        return self._listing.cost(**tokens) if self._listing else None
+
+    def _connect(self, api_key: str | None, base_url: str | None) -> Any:
+        try:
+            sdk = import_module(self.sdk)
+        except ImportError as error:
+            raise ModelError(f"{self.name} needs the {self.sdk} package: pip install 'remit[{self.sdk}]'.") from error
+        try:
+            return getattr(sdk, self.client_class)(
+                api_key=api_key,
+                base_url=base_url,
+                timeout=sdk.Timeout(None, connect=CONNECT_SECONDS, read=IDLE_SECONDS),
+                http_client=sdk.DefaultAioHttpClient(),
+            )
+        except self._sdk_error() as error:
+            raise self._explain(error) from error
+
+    @abstractmethod
+    def _sdk_error(self) -> type[Exception]:
+        """The base class of the SDK's exceptions."""
+
+    def _borrow(self) -> Any:
+        return self.connection.client() if self._client is None else nullcontext(self._client)
+
+    async def _stream(self, client: Any, body: bytes, headers: dict[str, str], take: Callable[[Any], None]) -> None:
+        """Post the request and hand over each event as plain data."""
+        # The SDK copies a `body` on every call. Only a user's client gets one: Bedrock, Vertex and middleware edit it.
+        payload = {"content": body} if self._client is None else {"body": json.loads(body)}
+        try:
+            events = await client.post(
+                self.path,
+                cast_to=object,
+                options={"max_retries": 0, "headers": headers},
+                stream=True,
+                stream_cls=import_module(self.sdk).AsyncStream[object],
+                **payload,
+            )
+            async with events:
+                async for event in events:
+                    take(event)
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise ModelError(f"{self.name} sent a stream that cannot be read: {error}.", transient=True) from error
+        except self._sdk_error() as error:
+            raise self._explain(error) from error
+        except TypeError as error:
+            if "authentication method" not in str(error):
+                raise
+            raise self._key_error("There is no API key") from None
+
+    def _ended_early(self) -> ModelError:
+        return ModelError(f"The reply from {self.name} ended before it was complete.", transient=True)
+
+    def _key_error(self, problem: str) -> ModelError:
+        return ModelError(f"{problem} for {self.name}. Set {self.sdk.upper()}_API_KEY to a valid key.")
+
+    def _explain(self, error: Any) -> ModelError:
+        sdk = import_module(self.sdk)
+        if isinstance(error, sdk.APIConnectionError):
+            cause = " ".join(str(error.__cause__ or "").split()) or error.message
+            return ModelError(
+                f"The connection to {self.name} at {error.request.url.host} failed: {cause}", transient=True
+            )
+        if not isinstance(error, sdk.APIError):
+            return self._key_error("There is no API key") if "api_key" in str(error) else ModelError(str(error))
+        status = getattr(error, "status_code", 200)
+        if status == 401:
+            return self._key_error("The server refused the API key")
+        body = error.body.get("error", error.body) if isinstance(error.body, dict) else None
+        text = " ".join(str(body.get("message", body) if isinstance(body, dict) else error.message).split())[:500]
+        codes = " ".join(str(getattr(error, name, "")) for name in ("type", "code", "error_code"))
+        if status == 200:
+            overloaded = bool(_OVERLOADED.search(codes))
+            return ModelError(f"The reply from {self.name} broke off: {text}", transient=True, overloaded=overloaded)
+        message = f"{self.name} answered {status}: {text}"
+        headers = error.response.headers
+        if _SPEND_CAP.search(codes) or headers.get("x-should-retry") == "false":
+            return ModelError(message)
+        return ModelError(
+            message,
+            transient=status in (408, 409) or status >= 500 or headers.get("x-should-retry") == "true",
+            overloaded=status in (429, 529),
+            too_long=status == 413 or (status == 400 and bool(_TOO_LONG.search(f"{codes} {text}"))),
+            retry_after=_retry_after(headers),
+        )
+
+
+def parse_arguments(text: str, model: str, *, cut_off: bool) -> dict[str, Any]:
+    """A tool call's arguments. Those of a reply that was cut off are never used, so they may be incomplete."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(text or "{}"), dict):
+            return arguments
+    if cut_off:
+        return {}
+    raise ModelError(f"{model} sent tool arguments that are not a JSON object: {text[:80]!r}.", transient=True)
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    with suppress(KeyError, ValueError):
+        return float(headers["retry-after-ms"]) / 1000
+    with suppress(KeyError, ValueError):
+        return float(headers["retry-after"])
+    with suppress(KeyError, ValueError):
+        return parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
+    return None

@@ -1,0 +1,132 @@
+"""Lets sibling calls write a long shared prefix to the prompt cache once.
+
+A cache entry can be read only after the reply that writes it has begun, so calls that start together would each pay to
+write it. The first goes ahead, and the others wait for its first stream event.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
+from contextlib import asynccontextmanager
+from os.path import commonprefix
+from typing import Any
+
+from remit.actors.models.anthropic_request import Cut, History
+from remit.actors.models.base import Request, Turn
+from remit.actors.models.hosted import encode
+
+LONG_PREFIX = 4096
+"""Bytes: about 1,024 tokens, below which many models cache nothing."""
+GATHER_ITERATIONS = 10
+WARM_SECONDS = 270
+REMEMBERED = 1024
+
+
+class Siblings:
+    def __init__(self) -> None:
+        self._gathering: dict[Hashable, _Group] = {}
+        self._writing: dict[Hashable, asyncio.Event] = {}
+        self._warm_until: dict[int, float] = {}
+        self._last_cuts: dict[int, tuple[Cut, int]] = {}
+
+    @asynccontextmanager
+    async def turn(self, request: Request, offer: bytes, history: History) -> AsyncIterator[Callable[[], None]]:
+        """Wait until this call may go. Yields a function to call at its first stream event."""
+        prefixes: list[int] = []
+        claimed: list[Hashable] = []
+        run = (asyncio.get_running_loop(), request.run_id)
+
+        def release() -> None:
+            while claimed:
+                self._writing.pop(claimed.pop()).set()
+
+        def started() -> None:
+            for prefix in prefixes:
+                _remember(self._warm_until, prefix, time.monotonic() + WARM_SECONDS)
+            release()
+
+        try:
+            if history.opening and request.settings.cache != "off":
+                prefixes += [hash(offer)] if len(offer) >= LONG_PREFIX else []
+                if shared := await self._shared_prefix(run, request.messages, offer, history):
+                    history.split(request.transcript, shared[0])
+                    prefixes.append(shared[1])
+            for prefix in prefixes:
+                if self._warm_until.get(prefix, 0) > time.monotonic():
+                    continue
+                if writing := self._writing.get((run, prefix)):
+                    await writing.wait()
+                else:
+                    self._writing[run, prefix] = asyncio.Event()
+                    claimed.append((run, prefix))
+            yield started
+        finally:
+            release()
+
+    async def _shared_prefix(
+        self, run: Hashable, turns: list[Turn], offer: bytes, history: History
+    ) -> tuple[Cut, int] | None:
+        """Where this call's messages part from those of its siblings, and a hash of all before that."""
+        start = b"".join(history.turns)[:LONG_PREFIX]
+        if len(start) < LONG_PREFIX:
+            return None
+        family = hash((offer, start))
+        group = self._gathering.setdefault((run, family), _Group())
+        group.members.append(turns)
+        arrived = 0
+        try:
+            while arrived < len(group.members):
+                arrived = len(group.members)
+                for _ in range(GATHER_ITERATIONS):
+                    await asyncio.sleep(0)
+        finally:
+            if self._gathering.get((run, family)) is group:
+                del self._gathering[run, family]
+                if len(group.members) > 1 and (cut := _common_cut(group.members)):
+                    group.shared = cut, _hash_prefix(offer, turns, cut)
+                    _remember(self._last_cuts, family, group.shared)
+        # A call that a limit on concurrency held back comes alone, and can still read what the others wrote.
+        last = self._last_cuts.get(family)
+        return group.shared or (last if last and _hash_prefix(offer, turns, last[0]) == last[1] else None)
+
+
+class _Group:
+    def __init__(self) -> None:
+        self.members: list[list[Turn]] = []
+        self.shared: tuple[Cut, int] | None = None
+
+
+def _common_cut(members: Sequence[list[Turn]]) -> Cut | None:
+    cut = None
+    for turn_index, turns in enumerate(zip(*members, strict=False)):
+        for block_index, blocks in enumerate(zip(*(turn["content"] for turn in turns), strict=False)):
+            if any(block != blocks[0] for block in blocks):
+                offset = _natural_break(commonprefix([block.get("text", "") for block in blocks]))
+                return Cut(turn_index, block_index, offset) if offset else cut
+            cut = Cut(turn_index, block_index, 0)
+        if len({len(turn["content"]) for turn in turns}) > 1:
+            break
+    return cut
+
+
+def _natural_break(text: str) -> int:
+    """An offset near the end, after a line or a word if there is one, that leaves neither side blank. Else 0."""
+    text = text.rstrip()
+    near_end = max(0, len(text) - 400)
+    offset = text.rfind("\n", near_end) + 1 or text.rfind(" ", near_end) + 1 or len(text) - 1
+    return offset if offset > 0 and text[:offset].strip() else 0
+
+
+def _hash_prefix(offer: bytes, turns: list[Turn], cut: Cut) -> int:
+    """0 if the cut does not fit these turns."""
+    blocks = turns[cut.turn]["content"] if cut.turn < len(turns) else []
+    if cut.block >= len(blocks) or (cut.offset and not blocks[cut.block].get("text", "")[cut.offset :].strip()):
+        return 0
+    return hash((offer, encode([turns[: cut.turn], cut.apply(turns[cut.turn])[: cut.block + 1]])))
+
+
+def _remember(recent: dict[int, Any], key: int, value: object) -> None:
+    recent.pop(key, None)
+    recent[key] = value
+    if len(recent) > REMEMBERED:
+        recent.pop(next(iter(recent)), None)
