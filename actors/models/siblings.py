@@ -6,9 +6,9 @@ write it. The first goes ahead, and the others wait for its first stream event.
 
 import asyncio
 import time
+from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
-from os.path import commonprefix
 from typing import Any
 
 from remit.actors.models.anthropic_request import Cut, History
@@ -101,12 +101,17 @@ def _common_cut(members: Sequence[list[Turn]]) -> Cut | None:
     for turn_index, turns in enumerate(zip(*members, strict=False)):
         for block_index, blocks in enumerate(zip(*(turn["content"] for turn in turns), strict=False)):
             if any(block != blocks[0] for block in blocks):
-                offset = _natural_break(commonprefix([block.get("text", "") for block in blocks]))
+                offset = _natural_break(_common_start([block.get("text", "") for block in blocks]))
                 return Cut(turn_index, block_index, offset) if offset else cut
             cut = Cut(turn_index, block_index, 0)
         if len({len(turn["content"]) for turn in turns}) > 1:
             break
     return cut
+
+
+def _common_start(texts: list[str]) -> str:
+    first, last = min(texts), max(texts)
+    return first[: bisect_left(range(len(first)), True, key=lambda end: not last.startswith(first[: end + 1]))]
 
 
 def _natural_break(text: str) -> int:

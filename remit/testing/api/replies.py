@@ -1,0 +1,147 @@
+"""What the stand-in can be told to send, and its form on the wire for each vendor."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from remit.testing.api.prompt import Json, Signer, count_tokens, prompt_blocks
+
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    529: "overloaded_error",
+}
+_FINISH_REASONS = {"end_turn": "stop", "tool_use": "tool_calls", "max_tokens": "length", "refusal": "content_filter"}
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A reply with a chosen stop reason, or one whose stream fails after its content.
+
+    `content` is text, a pydantic object, a `ToolCall`, a content block, or a list of these. `breaks` sends an error
+    event, drops the connection, or ends the body cleanly but early.
+    """
+
+    content: Any = ()
+    _: KW_ONLY
+    stop_reason: str | None = None
+    stop_details: Json | None = None
+    breaks: Literal["error", "drop", "early_end"] | None = None
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An HTTP error. `code` is the API's error code, such as `enforced_spend_limit_reached`."""
+
+    status: int
+    message: str = "An injected fault."
+    _: KW_ONLY
+    retry_after: float | str | None = None
+    code: str | None = None
+
+    def body(self) -> Json:
+        error: Json = {"type": _ERROR_TYPES.get(self.status, "api_error"), "message": self.message}
+        if self.code:
+            error |= {"code": self.code, "details": {"error_code": self.code}}
+        return {"type": "error", "error": error}
+
+
+def build_message(answer: Answer, body: Json, usage: Json, *, thinking: bool) -> Json:
+    items = answer.content if type(answer.content) in (list, tuple) else [answer.content]
+    blocks = [_block(item) for item in items]
+    if thinking:
+        blocks.insert(0, {"type": "thinking", "thinking": "Let me think."})
+    if answer.stop_reason == "pause_turn":
+        blocks.append({"type": "server_tool_use", "id": _new_id("srvtoolu"), "name": "web_search", "input": {}})
+    signer = Signer(body)
+    for role, block, _ in prompt_blocks(body):
+        signer.add(role, block)
+    for block in blocks:
+        if block["type"] == "thinking":
+            block["signature"] = signer.sign(block["thinking"])
+        elif block["type"] == "redacted_thinking":
+            block["data"] = signer.sign("")
+        signer.add("assistant", block)
+    calls_tools = any(block["type"] == "tool_use" for block in blocks)
+    return {
+        "id": _new_id("msg"),
+        "type": "message",
+        "role": "assistant",
+        "model": body["model"],
+        "content": blocks,
+        "stop_reason": answer.stop_reason or ("tool_use" if calls_tools else "end_turn"),
+        "stop_sequence": None,
+        "stop_details": answer.stop_details,
+        "usage": usage | {"output_tokens": count_tokens(blocks)},
+    }
+
+
+def message_events(message: Json, *, complete: bool) -> Iterator[Json]:
+    opening = {"content": [], "stop_reason": None, "stop_details": None}
+    yield {"type": "message_start", "message": message | opening | {"usage": message["usage"] | {"output_tokens": 1}}}
+    yield {"type": "ping"}
+    for index, block in enumerate(message["content"]):
+        start, deltas = dict(block), []
+        if (kind := block["type"]) in ("text", "thinking"):
+            start[kind] = ""
+            deltas = [{"type": f"{kind}_delta", kind: piece} for piece in _pieces(block[kind])]
+        if "signature" in block:
+            start["signature"] = ""
+            deltas.append({"type": "signature_delta", "signature": block["signature"]})
+        if "input" in block:
+            start["input"] = {}
+            deltas = [{"type": "input_json_delta", "partial_json": piece} for piece in _arguments(block, message)]
+        yield {"type": "content_block_start", "index": index, "content_block": start}
+        yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
+        yield {"type": "content_block_stop", "index": index}
+    if complete:
+        stop = {key: message[key] for key in ("stop_reason", "stop_sequence", "stop_details")}
+        yield {"type": "message_delta", "delta": stop, "usage": {"output_tokens": message["usage"]["output_tokens"]}}
+        yield {"type": "message_stop"}
+
+
+def chat_chunks(message: Json, *, complete: bool) -> Iterator[Json]:
+    base = {"id": message["id"], "object": "chat.completion.chunk", "created": 0, "model": message["model"]}
+    deltas: list[Json] = [{"role": "assistant"}]
+    deltas += [{"content": piece} for block in message["content"] for piece in _pieces(block.get("text", ""))]
+    for index, block in enumerate(block for block in message["content"] if block["type"] == "tool_use"):
+        call = {"index": index, "id": block["id"], "type": "function", "function": {"name": block["name"]}}
+        pieces = [{"index": index, "function": {"arguments": piece}} for piece in _arguments(block, message)]
+        deltas += [{"tool_calls": [part]} for part in (call, *pieces)]
+    yield from (base | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas)
+    if complete:
+        reason = _FINISH_REASONS.get(message["stop_reason"], message["stop_reason"])
+        yield base | {"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]}
+        read, written = message["usage"]["input_tokens"], message["usage"]["output_tokens"]
+        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        yield base | {"choices": [], "usage": usage}
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex[:24]}"
+
+
+def _block(item: Any) -> Json:
+    if isinstance(item, dict):
+        return dict(item)
+    if isinstance(item, str | BaseModel):
+        return {"type": "text", "text": item if isinstance(item, str) else item.model_dump_json()}
+    return {"type": "tool_use", "id": _new_id("toolu"), "name": item.name, "input": dict(item.arguments)}
+
+
+def _pieces(text: str) -> list[str]:
+    return [piece for piece in (text[: len(text) // 2], text[len(text) // 2 :]) if piece]
+
+
+def _arguments(block: Json, message: Json) -> list[str]:
+    pieces = _pieces(json.dumps(block["input"]))
+    cut_off = message["stop_reason"] == "max_tokens" and block is message["content"][-1]
+    return pieces[:1] if cut_off else pieces

@@ -1,0 +1,189 @@
+"""The requests that the APIs refuse with a 400, as pure functions. They follow the vendors' documentation."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from remit.testing.api.prompt import THINKING, Json, Signer, blocks_of, prompt_blocks
+
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
+_ALWAYS_THINKS = re.compile(r"claude-(opus-5-\d|sonnet-5-\d|fable-5-\d)")
+_TAKES_THINKING_BUDGET = re.compile(r"claude-\w+-4-[56]")
+_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_FIELDS = {
+    "text": {"text", "citations"},
+    "thinking": {"thinking", "signature"},
+    "redacted_thinking": {"data"},
+    "tool_use": {"id", "name", "input", "caller", "toolset_name"},
+    "tool_result": {"tool_use_id", "content", "is_error", "status", "toolset_name"},
+}
+_ONLY_FROM = dict.fromkeys(("tool_use", *THINKING), "assistant") | dict.fromkeys(
+    ("tool_result", "document", "image"), "user"
+)
+_UNSUPPORTED_KEYWORDS = {"oneOf", "not", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+_UNSUPPORTED_KEYWORDS |= {"minLength", "maxLength", "maxItems"}
+
+
+class InvalidRequest(ValueError):
+    """The API would answer this request with a 400."""
+
+
+def check_request(body: Json) -> None:
+    """Raise `InvalidRequest` if the Messages API would refuse this body. Only `messages` is required."""
+    _require(body.get("messages"), "messages: at least one message is required")
+    _check_parameters(body)
+    _check_tools(body)
+    _check_messages(body["messages"])
+    _check_breakpoints(body)
+    _check_thinking(body)
+
+
+def check_chat_request(body: Json) -> None:
+    """The same for OpenAI's chat completions."""
+    _require(body.get("messages"), "messages: at least one message is required")
+    _require(body.get("tools") != [], "tools: must not be empty")
+    for tool in body.get("tools", ()):
+        name = tool["function"]["name"]
+        _require(_NAME.fullmatch(name) and len(name) <= 64, f"tools: invalid function name {name!r}")
+    unanswered: set[str] = set()
+    for index, message in enumerate(body["messages"]):
+        at, parts = f"messages.{index}", {part["type"] for part in blocks_of(message.get("content"))}
+        allowed = {"text", "image_url", "file", "input_audio"} if message["role"] == "user" else {"text"}
+        _require(parts <= allowed, f"{at}: content of type {sorted(parts - allowed)} is not allowed here")
+        if message["role"] == "tool":
+            _require(message["tool_call_id"] in unanswered, f"{at}: a tool message must answer an open tool call")
+            unanswered.remove(message["tool_call_id"])
+            continue
+        _require(not unanswered, f"{at}: tool calls have no tool message: {sorted(unanswered)}")
+        unanswered = {call["id"] for call in message.get("tool_calls", ())}
+        _require(all(len(call_id) <= 40 for call_id in unanswered), f"{at}: a tool call id is over 40 characters")
+    _require(not unanswered, f"messages: tool calls have no tool message: {sorted(unanswered)}")
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise InvalidRequest(message)
+
+
+def _check_parameters(body: Json) -> None:
+    model = body.get("model", "")
+    for name in ("temperature", "top_p", "top_k"):
+        _require(name not in body, f"{name}: not supported")
+    _require(0 <= body.get("max_tokens", 1) <= 128_000, "max_tokens: must be between 0 and 128000")
+    thinking = body.get("thinking", {}).get("type")
+    _require(thinking != "enabled" or _TAKES_THINKING_BUDGET.match(model), "thinking.type: use `adaptive`")
+    if _ALWAYS_THINKS.match(model):
+        _require(thinking != "disabled", f"thinking.type: {model} does not take `disabled`")
+        _require(body.get("tool_choice", {}).get("type") not in ("any", "tool"), "tool_choice: cannot be forced")
+    config = body.get("output_config", {})
+    _require(config.get("effort", "low") in ("low", "medium", "high", "xhigh", "max"), "output_config.effort: unknown")
+    strict = [tool["input_schema"] for tool in body.get("tools", ()) if tool.get("strict")]
+    _require(len(strict) <= 20, "tools: at most 20 may be strict")
+    schemas = strict + ([config["format"]["schema"]] if "format" in config else [])
+    fields = [field for schema in schemas for field in _strict_fields(schema, schema, ())]
+    _require(sum(optional for optional, _ in fields) <= 24, "schema: more than 24 optional parameters")
+    _require(sum(union for _, union in fields) <= 16, "schema: more than 16 parameters with union types")
+
+
+def _strict_fields(node: Json, root: Json, path: tuple[str, ...]) -> Iterator[tuple[bool, bool]]:
+    """Check a schema that is to be enforced. Yields, for each field, whether it is optional and whether a union."""
+    _require(not (bad := node.keys() & _UNSUPPORTED_KEYWORDS), f"schema: {sorted(bad)} is not supported")
+    _require(node.get("minItems", 0) <= 1, "schema: minItems must be 0 or 1")
+    if ref := node.get("$ref"):
+        _require(ref.startswith("#/$defs/") and ref not in path, f"schema: {ref} is external or recursive")
+        yield from _strict_fields(root["$defs"][ref.removeprefix("#/$defs/")], root, (*path, ref))
+    if node.get("type") == "object":
+        _require(node.get("additionalProperties") is False, "schema: objects need `additionalProperties: false`")
+    properties = node.get("properties", {})
+    for name, field in properties.items():
+        yield name not in node.get("required", ()), "anyOf" in field or isinstance(field.get("type"), list)
+    for child in [*properties.values(), *node.get("anyOf", ()), *node.get("allOf", ()), node.get("items")]:
+        yield from _strict_fields(child, root, path) if child else ()
+
+
+def _check_tools(body: Json) -> None:
+    names: set[str] = set()
+    for index, tool in enumerate(body.get("tools", ())):
+        at = f"tools.{index}"
+        if tool.get("type") == "mcp_toolset":
+            servers = [server["name"] for server in body.get("mcp_servers", ())]
+            _require("server" not in tool, f"{at}.server: Extra inputs are not permitted")
+            _require(tool["mcp_server_name"] in servers, f"{at}: names no entry of mcp_servers")
+            continue
+        _require(_NAME.fullmatch(tool["name"]), f"{at}.name: must match ^{_NAME.pattern}$")
+        _require(tool["name"] not in names, f"{at}.name: tool names must be unique")
+        names.add(tool["name"])
+        if tool.get("type", "custom") == "custom":
+            schema = tool.get("input_schema", {})
+            _require(not schema.keys() & {"oneOf", "anyOf", "allOf"}, f"{at}: no oneOf, anyOf or allOf at the root")
+            _require(schema.get("type") == "object", f"{at}.input_schema.type: must be 'object'")
+
+
+def _check_messages(messages: list[Json]) -> None:
+    calls: list[str] = []
+    seen: set[str] = set()
+    roles = [None, *(message["role"] for message in messages), None]
+    for index, message in enumerate(messages):
+        at, role, blocks = f"messages.{index}", message["role"], blocks_of(message["content"])
+        _require(role in ("user", "assistant", "system"), f"{at}.role: unknown")
+        _require(message.keys() == {"role", "content"}, f"{at}: Extra inputs are not permitted")
+        _require(blocks, f"{at}: content must not be empty")
+        if role == "system":
+            placed = roles[index] == "user" and roles[index + 2] in (None, "assistant")
+            _require(placed, f"{at}: a system message must follow a user turn and not precede one")
+        for position, block in enumerate(blocks):
+            _check_block(block, role, f"{at}.content.{position}")
+        results = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
+        _require(set(calls) <= set(results), f"{at}: `tool_use` ids have no `tool_result` right after: {calls}")
+        _require(sorted(calls) == sorted(results), f"{at}: a `tool_result` has no matching `tool_use`: {results}")
+        _require(all(b["type"] == "tool_result" for b in blocks[: len(results)]), f"{at}: results must come first")
+        calls = [block["id"] for block in blocks if block["type"] == "tool_use"]
+        _require(seen.isdisjoint(calls) and len(set(calls)) == len(calls), f"{at}: `tool_use` ids must be unique")
+        seen.update(calls)
+    _require(not calls, f"messages: `tool_use` ids have no `tool_result` right after: {calls}")
+    paused = blocks_of(messages[-1]["content"])[-1]["type"].endswith(("_tool_use", "_tool_result"))
+    _require(roles[-2] != "assistant" or paused, "messages: prefill is not supported; end with a user message")
+
+
+def _check_block(block: Any, role: str, at: str) -> None:
+    kind = block["type"]
+    _require(_ONLY_FROM.get(kind, role) == role, f"{at}: a `{kind}` block is not allowed in a {role} message")
+    if kind in _FIELDS:
+        extra = block.keys() - _FIELDS[kind] - ({"type"} if kind in THINKING else {"type", "cache_control"})
+        _require(not extra, f"{at}: Extra inputs are not permitted: {sorted(extra)}")
+    if kind == "text":
+        _require(block["text"].strip(), f"{at}: text content blocks must be non-empty")
+        _require(role == "assistant" or not block.get("citations"), f"{at}: only assistant text has citations")
+    elif kind == "tool_use":
+        _require(_NAME.fullmatch(block["id"]), f"{at}.id: must match ^{_NAME.pattern}$")
+        _require(isinstance(block["input"], dict), f"{at}.input: must be an object")
+    elif kind == "tool_result":
+        content = blocks_of(block.get("content") or None)
+        only_text = content and all(inner["type"] == "text" for inner in content)
+        _require(only_text or not block.get("is_error"), f"{at}: an error result must hold text, and only text")
+        for position, inner in enumerate(content):
+            _check_block(inner, role, f"{at}.content.{position}")
+    elif kind == "image" and block["source"]["type"] == "base64":
+        _require(block["source"]["media_type"] in _IMAGE_TYPES, f"{at}: media_type must be one of {_IMAGE_TYPES}")
+        _require(len(block["source"]["data"]) <= 10 * 2**20, f"{at}: the image exceeds 10 MB")
+
+
+def _check_breakpoints(body: Json) -> None:
+    for position, block in enumerate(blocks_of(body.get("system") or None)):
+        _check_block(block, "system", f"system.{position}")
+    controls = [control for _, _, control in prompt_blocks(body)]
+    top = body.get("cache_control")
+    lifetimes = [control.get("ttl", "5m") for control in (*controls, top) if control]
+    _require(len(lifetimes) <= 4, f"A maximum of 4 blocks with cache_control may be provided. Found {len(lifetimes)}.")
+    _require(not (top and controls[-1]) or lifetimes[-1] == lifetimes[-2], "cache_control: differs from the last block")
+    _require(lifetimes == sorted(lifetimes), "cache_control: a ttl of 1h must not come after one of 5m")
+
+
+def _check_thinking(body: Json) -> None:
+    if body.get("thinking", {}).get("block_binding", {}).get("prefix_mismatch_behavior") == "drop_block":
+        return
+    signer = Signer(body)
+    for role, block, _ in prompt_blocks(body):
+        if block.get("type") in THINKING and (problem := signer.problem(block)):
+            raise InvalidRequest(f"messages: {problem}")
+        signer.add(role, block)

@@ -1,0 +1,210 @@
+"""The stand-in's HTTP server."""
+
+import json
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, Self
+
+from remit.testing.api.prompt import CacheLookup, Json, PromptCache, blocks_of, count_tokens
+from remit.testing.api.replies import Answer, Fault, build_message, chat_chunks, message_events
+from remit.testing.api.rules import InvalidRequest, check_chat_request, check_request
+
+MESSAGES, CHAT = "/v1/messages", "/v1/chat/completions"
+
+
+@dataclass
+class ApiRequest:
+    """A request as it arrived, with header names in lower case. The last three fields say how it was answered."""
+
+    path: str
+    headers: dict[str, str]
+    body: Json
+    status: int = 0
+    error: str = ""
+    usage: Json = field(default_factory=dict)
+
+    @property
+    def messages(self) -> list[Json]:
+        return [message for message in self.body["messages"] if message["role"] != "system"]
+
+    @property
+    def system(self) -> str:
+        first = self.body["messages"][0]
+        return _text(first["content"] if first["role"] == "system" else self.body.get("system"))
+
+    @property
+    def last_text(self) -> str:
+        """The newest user text or tool result."""
+        newest = next(message for message in reversed(self.messages) if message["role"] != "assistant")
+        last = blocks_of(newest["content"])[-1]
+        return _text(last.get("content") if last["type"] == "tool_result" else [last])
+
+
+class ApiStandIn:
+    """Serves `/v1/messages` and streamed `/v1/chat/completions` on 127.0.0.1, for as long as its `with` block lasts.
+
+    `replies` is a script, or a function that gets each valid `ApiRequest` on that request's own thread. A reply is an
+    `Answer`, a `Fault`, or just an answer's content. `thinking` starts each reply with a signed thinking block.
+    `latency` is the time to the first event, during which what a request writes to the cache cannot yet be read.
+    An exception in the function, or a script that runs out, is raised when the block ends.
+    """
+
+    def __init__(
+        self,
+        replies: Callable[[ApiRequest], Any] | Iterable[Any] = lambda request: "OK",
+        *,
+        api_key: str | None = None,
+        thinking: bool = False,
+        latency: float = 0,
+        context_window: int = 1_000_000,
+    ) -> None:
+        self.requests: list[ApiRequest] = []
+        self.url = ""
+        self._script = deque(() if callable(replies) else replies)
+        self._reply = replies if callable(replies) else self._next_in_script
+        self._api_key = api_key
+        self._thinking = thinking
+        self._latency = latency
+        self._context_window = context_window
+        self._cache = PromptCache()
+        self._failures: list[Exception] = []
+
+    @property
+    def refused(self) -> list[str]:
+        """Why each request that broke one of the API's rules was refused."""
+        return [request.error for request in self.requests if request.error]
+
+    def __enter__(self) -> Self:
+        self._server = _Server(self)
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        self._thread = threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._server.shutdown()
+        self._thread.join()
+        for connection in list(self._server.connections):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        self._server.server_close()
+        if self._failures:
+            raise self._failures[0]
+
+    def _next_in_script(self, request: ApiRequest) -> Any:
+        if not self._script:
+            raise AssertionError(f"The script has no reply left for {request.last_text[:80]!r}.")
+        return self._script.popleft()
+
+    def _answer(self, request: ApiRequest) -> Fault | tuple[Answer, Json]:
+        self.requests.append(request)
+        key = request.headers.get("x-api-key") or request.headers.get("authorization", "").removeprefix("Bearer ")
+        if not key or self._api_key not in (None, key):
+            return Fault(401, "invalid x-api-key")
+        if request.path not in (MESSAGES, CHAT):
+            return Fault(404, f"The stand-in serves only {MESSAGES} and {CHAT}.")
+        try:
+            lookup = self._admit(request)
+        except (InvalidRequest, LookupError, TypeError, AttributeError) as error:
+            request.error = str(error) if isinstance(error, InvalidRequest) else f"Malformed request: {error!r}"
+            return Fault(400, request.error)
+        try:
+            reply = self._reply(request)
+            if isinstance(reply, Fault):
+                return reply
+            answer = reply if isinstance(reply, Answer) else Answer(reply)
+            message = build_message(answer, request.body, lookup.usage, thinking=self._thinking)
+        except Exception as error:
+            self._failures.append(error)
+            return Fault(400, f"The stand-in could not reply: {error!r}")
+        time.sleep(self._latency)
+        self._cache.store(lookup)
+        request.usage = message["usage"]
+        return answer, message
+
+    def _admit(self, request: ApiRequest) -> CacheLookup:
+        body = request.body
+        for name in ("model", "messages", "max_tokens" if request.path == MESSAGES else "stream"):
+            if name not in body:
+                raise InvalidRequest(f"{name}: Field required")
+        if "mcp_servers" in body and "mcp-client" not in request.headers.get("anthropic-beta", ""):
+            raise InvalidRequest("mcp_servers: needs the mcp-client beta header")
+        (check_request if request.path == MESSAGES else check_chat_request)(body)
+        if (size := count_tokens(body)) > self._context_window:
+            raise InvalidRequest(f"prompt is too long: {size} tokens > {self._context_window} maximum")
+        return self._cache.look_up(body) if request.path == MESSAGES else CacheLookup({"input_tokens": size}, {})
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+    def __init__(self, stand_in: ApiStandIn) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.stand_in = stand_in
+        self.connections: set[socket.socket] = set()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self) -> None:
+        self.server.connections.add(self.connection)
+        with suppress(ConnectionError):  # a cancelled call hangs up
+            super().handle()
+        self.server.connections.discard(self.connection)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+    def do_POST(self) -> None:
+        try:
+            body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))))
+            json.dumps(body, ensure_ascii=False).encode()  # refuses lone surrogates, as the API does
+        except ValueError as error:
+            return self._send_json(400, Fault(400, f"The request body is not valid JSON: {error}").body())
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        request = ApiRequest(self.path.partition("?")[0], headers, body)
+        reply = self.server.stand_in._answer(request)
+        request.status = reply.status if isinstance(reply, Fault) else 200
+        if isinstance(reply, Fault):
+            self._send_json(reply.status, reply.body(), reply.retry_after)
+        elif body.get("stream"):
+            self._send_stream(request.path, *reply)
+        else:
+            self._send_json(200, reply[1])
+
+    def _send_json(self, status: int, value: Json, retry_after: object = None) -> None:
+        data = json.dumps(value).encode()
+        self.send_response(status)
+        self.send_header("content-type", "application/json")
+        self.send_header("content-length", str(len(data)))
+        if retry_after is not None:
+            self.send_header("retry-after", str(retry_after))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def _send_stream(self, path: str, answer: Answer, message: Json) -> None:
+        events = list((message_events if path == MESSAGES else chat_chunks)(message, complete=not answer.breaks))
+        if answer.breaks == "error":
+            events.append(Fault(529, "Overloaded").body())
+        names = [f"event: {event['type']}\n" if path == MESSAGES else "" for event in events]
+        text = "".join(f"{name}data: {json.dumps(event)}\n\n" for name, event in zip(names, events, strict=True))
+        data = (text + ("data: [DONE]\n\n" if path == CHAT and not answer.breaks else "")).encode()
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream")
+        self.send_header("transfer-encoding", "chunked")
+        self.end_headers()
+        self.close_connection |= answer.breaks == "drop"
+        self.wfile.write(b"%x\r\n%b\r\n%b" % (len(data), data, b"" if answer.breaks == "drop" else b"0\r\n\r\n"))
+
+
+def _text(content: Any) -> str:
+    return "".join(block.get("text", "") for block in blocks_of(content))
