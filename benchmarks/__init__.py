@@ -1,0 +1,1 @@
+"""Measurements of Remit. Nothing here is installed."""

@@ -1,0 +1,1 @@
+"""Remit beside its peers, on the same work. Run `python -m benchmarks.compare --help`."""
