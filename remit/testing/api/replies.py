@@ -85,7 +85,7 @@ def build_message(answer: Answer, body: Json, usage: Json, *, thinking: bool) ->
 
 
 def message_events(message: Json, *, complete: bool) -> Iterator[Json]:
-    opening = {"content": [], "stop_reason": None, "stop_details": None}
+    opening: Json = {"content": [], "stop_reason": None, "stop_details": None}
     yield {"type": "message_start", "message": message | opening | {"usage": message["usage"] | {"output_tokens": 1}}}
     yield {"type": "ping"}
     for index, block in enumerate(message["content"]):
