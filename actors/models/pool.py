@@ -99,7 +99,7 @@ def _back_off(error: ModelError, attempt: int, limiter: Limiter, deadline: float
         raise _given_up(error, f"Gave up after {attempt} attempts.")
     if deadline is not None and asyncio.get_running_loop().time() + delay > deadline:
         raise _given_up(error, f"A wait of {delay:.1f} s for the next attempt would pass the deadline.")
-    log.info("%s Trying again in %.1f s.", error, delay)
+    log.info("Trying again in %.1f s after: %s", delay, error)
     return delay
 
 
