@@ -65,6 +65,7 @@ class HostedModel(Model):
         self.name = name
         self.connection = Connection(lambda: self._connect(api_key, base_url))
         self._client = client
+        self._loading: asyncio.Future[Any] | None = None
         self._address = str(client.base_url) if client is not None else base_url or self.sdk
         if context_window is not None:
             self.context_window = context_window
@@ -82,9 +83,14 @@ class HostedModel(Model):
         return (self._listing and self._listing.context_window) or Model.context_window
 
     async def prepare(self) -> None:
-        if not self.ready:
-            await asyncio.to_thread(getattr, self, "_listing")
-            self.ready = True
+        if self.ready:
+            return
+        # One load for all callers, so that siblings go on together.
+        loop, loading = asyncio.get_running_loop(), self._loading
+        if loading is None or loading.get_loop() is not loop:
+            loading = self._loading = loop.run_in_executor(None, getattr, self, "_listing")
+        await asyncio.shield(loading)
+        self.ready, self._loading = True, None
 
     def worst_cost(self, input_tokens: int, output_tokens: int) -> float | None:
         # No input costs more than input that is written to the cache for an hour.

@@ -17,7 +17,8 @@ from remit.actors.models.hosted import encode
 
 LONG_PREFIX = 4096
 """Bytes: about 1,024 tokens, below which many models cache nothing."""
-GATHER_ITERATIONS = 10
+GATHER_SECONDS = 0.02
+"""Siblings can be a journal commit apart. The wait is small beside a model call over a long prompt."""
 WARM_SECONDS = 270
 REMEMBERED = 1024
 
@@ -77,8 +78,7 @@ class Siblings:
         try:
             while arrived < len(group.members):
                 arrived = len(group.members)
-                for _ in range(GATHER_ITERATIONS):
-                    await asyncio.sleep(0)
+                await asyncio.sleep(GATHER_SECONDS)
         finally:
             if self._gathering.get((run, family)) is group:
                 del self._gathering[run, family]

@@ -1,10 +1,9 @@
 from contextlib import asynccontextmanager
-from types import SimpleNamespace
 
 from remit.actors.models.anthropic import AnthropicModel
 from remit.actors.models.base import Offer, Request, Settings
 from remit.actors.models.openai import OpenAIModel
-from remit.testing.api import ApiStandIn
+from remit.testing import ApiStandIn, ToolCall
 
 ADD = {
     "name": "add",
@@ -16,7 +15,7 @@ DOCUMENT = "".join(f"Clause {number} says that the tenant pays for item {number}
 
 
 def call(name, **arguments):
-    return SimpleNamespace(name=name, arguments=arguments)
+    return ToolCall(name, arguments)
 
 
 def text(words):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, TypeAdapter, create_model
 
 from remit.actors.models.base import text_of
-from remit.testing.api import Answer, Fault
+from remit.testing.api import ApiFault, ApiReply
 from tests.models.helpers import ADD, DOCUMENT, IMAGE, Chat, call, claude, results, serving, text, user
 
 
@@ -61,7 +61,7 @@ async def test_settings_reach_the_request():
 async def test_thinking_and_paused_turns_go_back_unchanged():
     blocks = [{"type": "thinking", "thinking": ""}, {"type": "redacted_thinking"}, "Searching"]
     details = {"category": "cyber", "explanation": "No."}
-    script = [Answer(blocks, stop_reason="pause_turn"), Answer(stop_reason="refusal", stop_details=details)]
+    script = [ApiReply(blocks, stop_reason="pause_turn"), ApiReply(stop_reason="refusal", stop_details=details)]
     async with serving(claude, script) as (api, model):
         chat = Chat()
         paused, refused = await chat.send(model, "Hi"), await chat.send(model)
@@ -116,7 +116,7 @@ async def test_a_split_text_is_split_again_after_a_restart():
 
 
 async def test_siblings_go_on_when_the_first_fails_or_is_cancelled():
-    async with serving(claude, [Fault(400), "A", "B", "C", "D"]) as (_, model):
+    async with serving(claude, [ApiFault(400), "A", "B", "C", "D"]) as (_, model):
         await model.prepare()
         calls = [asyncio.create_task(Chat().send(model, DOCUMENT)) for _ in range(5)]
         await asyncio.sleep(0)

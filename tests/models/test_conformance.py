@@ -16,7 +16,7 @@ from remit.actors.models.base import ModelError, text_of
 from remit.actors.models.openai import OpenAIModel
 from remit.actors.models.pool import ModelPool
 from remit.protocol.errors import DefinitionError
-from remit.testing.api import Answer, ApiStandIn, Fault
+from remit.testing.api import ApiFault, ApiReply, ApiStandIn
 from tests.models.clouds import bedrock, vertex
 from tests.models.helpers import ADD, IMAGE, Chat, call, claude, gpt, results, serving, text, user
 
@@ -63,18 +63,18 @@ async def test_a_tool_round_is_streamed_counted_and_priced(make):
 @every_model
 async def test_failures_are_classified_and_left_to_the_pool(make):
     cases = [
-        (Answer("Half", breaks="error"), {"transient": True, "overloaded": True}),
-        (Answer("Half", breaks="drop"), {"transient": True, "overloaded": False}),
-        (Answer(call("add", a=1), breaks="early_end"), {"transient": True}),
-        (Fault(429, retry_after=7), {"overloaded": True, "retry_after": 7}),
-        (Fault(529, retry_after="soon"), {"overloaded": True, "retry_after": None}),
-        (Fault(500), {"transient": True, "overloaded": False}),
-        (Fault(408), {"transient": True}),
-        (Fault(400, "bad\nrequest"), {"transient": False, "too_long": False}),
-        (Fault(400, "prompt is too long: 9 tokens > 8 maximum"), {"transient": False, "too_long": True}),
-        (Fault(400, code="context_length_exceeded"), {"too_long": True}),
-        (Fault(413), {"transient": False, "too_long": True}),
-        (Fault(404), {"transient": False}),
+        (ApiReply("Half", breaks="error"), {"transient": True, "overloaded": True}),
+        (ApiReply("Half", breaks="drop"), {"transient": True, "overloaded": False}),
+        (ApiReply(call("add", a=1), breaks="early_end"), {"transient": True}),
+        (ApiFault(429, retry_after=7), {"overloaded": True, "retry_after": 7}),
+        (ApiFault(529, retry_after="soon"), {"overloaded": True, "retry_after": None}),
+        (ApiFault(500), {"transient": True, "overloaded": False}),
+        (ApiFault(408), {"transient": True}),
+        (ApiFault(400, "bad\nrequest"), {"transient": False, "too_long": False}),
+        (ApiFault(400, "prompt is too long: 9 tokens > 8 maximum"), {"transient": False, "too_long": True}),
+        (ApiFault(400, code="context_length_exceeded"), {"too_long": True}),
+        (ApiFault(413), {"transient": False, "too_long": True}),
+        (ApiFault(404), {"transient": False}),
     ]
     async with serving(make, [reply for reply, _ in cases]) as (api, model):
         for reply, expected in cases:
@@ -85,14 +85,14 @@ async def test_failures_are_classified_and_left_to_the_pool(make):
 
 @pytest.mark.parametrize(("make", "code"), [(claude, "enforced_spend_limit_reached"), (gpt, "insufficient_quota")])
 async def test_a_spend_cap_is_not_transient(make, code):
-    async with serving(make, [Fault(429, "Monthly limit reached", code=code)]) as (_, model):
+    async with serving(make, [ApiFault(429, "Monthly limit reached", code=code)]) as (_, model):
         error = await failure(model)
     assert not error.transient and "Monthly limit reached" in str(error)
 
 
 @both_vendors
 async def test_stop_reasons_use_one_vocabulary(make):
-    script = [Answer(call("add", a=12345), stop_reason="max_tokens"), Answer(stop_reason="refusal"), Answer(" ")]
+    script = [ApiReply(call("add", a=12345), stop_reason="max_tokens"), ApiReply(stop_reason="refusal"), ApiReply(" ")]
     async with serving(make, script) as (_, model):
         cut, refused, blank = [await Chat(tools=[ADD]).send(model, "Hi") for _ in script]
     assert (cut.stop_reason, cut.content[0]["input"]) == ("max_tokens", {})

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel
-
+from remit.protocol.framing import as_text
 from remit.testing.api.prompt import Json, Signer, count_tokens, prompt_blocks
+from remit.testing.models import ToolCall
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
@@ -23,7 +23,7 @@ _FINISH_REASONS = {"end_turn": "stop", "tool_use": "tool_calls", "max_tokens": "
 
 
 @dataclass(frozen=True)
-class Answer:
+class ApiReply:
     """A reply with a chosen stop reason, or one whose stream fails after its content.
 
     `content` is text, a pydantic object, a `ToolCall`, a content block, or a list of these. `breaks` sends an error
@@ -38,7 +38,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Fault:
+class ApiFault:
     """An HTTP error. `code` is the API's error code, such as `enforced_spend_limit_reached`."""
 
     status: int
@@ -54,7 +54,7 @@ class Fault:
         return {"type": "error", "error": error}
 
 
-def build_message(answer: Answer, body: Json, usage: Json, *, thinking: bool) -> Json:
+def build_message(answer: ApiReply, body: Json, usage: Json, *, thinking: bool) -> Json:
     items = answer.content if type(answer.content) in (list, tuple) else [answer.content]
     blocks = [_block(item) for item in items]
     if thinking:
@@ -132,9 +132,9 @@ def _new_id(prefix: str) -> str:
 def _block(item: Any) -> Json:
     if isinstance(item, dict):
         return dict(item)
-    if isinstance(item, str | BaseModel):
-        return {"type": "text", "text": item if isinstance(item, str) else item.model_dump_json()}
-    return {"type": "tool_use", "id": _new_id("toolu"), "name": item.name, "input": dict(item.arguments)}
+    if isinstance(item, ToolCall):
+        return {"type": "tool_use", "id": _new_id("toolu"), "name": item.name, "input": item.arguments}
+    return {"type": "text", "text": as_text(item)}
 
 
 def _pieces(text: str) -> list[str]:

@@ -141,7 +141,7 @@ def _check_messages(messages: list[Json]) -> None:
         _require(seen.isdisjoint(calls) and len(set(calls)) == len(calls), f"{at}: `tool_use` ids must be unique")
         seen.update(calls)
     _require(not calls, f"messages: `tool_use` ids have no `tool_result` right after: {calls}")
-    paused = blocks_of(messages[-1]["content"])[-1]["type"].endswith(("_tool_use", "_tool_result"))
+    paused = blocks_of(messages[-1]["content"])[-1]["type"].endswith(("_tool_use", "_tool_result", "compaction"))
     _require(roles[-2] != "assistant" or paused, "messages: prefill is not supported; end with a user message")
 
 

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 
 from remit.testing.api.prompt import CacheLookup, Json, PromptCache, blocks_of, count_tokens
-from remit.testing.api.replies import Answer, Fault, build_message, chat_chunks, message_events
+from remit.testing.api.replies import ApiFault, ApiReply, build_message, chat_chunks, message_events
 from remit.testing.api.rules import InvalidRequest, check_chat_request, check_request
 
 MESSAGES, CHAT = "/v1/messages", "/v1/chat/completions"
@@ -50,7 +50,7 @@ class ApiStandIn:
     """Serves `/v1/messages` and streamed `/v1/chat/completions` on 127.0.0.1, for as long as its `with` block lasts.
 
     `replies` is a script, or a function that gets each valid `ApiRequest` on that request's own thread. A reply is an
-    `Answer`, a `Fault`, or just an answer's content. `thinking` starts each reply with a signed thinking block.
+    `ApiReply`, a `ApiFault`, or just an answer's content. `thinking` starts each reply with a signed thinking block.
     `latency` is the time to the first event, during which what a request writes to the cache cannot yet be read.
     An exception in the function, or a script that runs out, is raised when the block ends.
     """
@@ -102,27 +102,27 @@ class ApiStandIn:
             raise AssertionError(f"The script has no reply left for {request.last_text[:80]!r}.")
         return self._script.popleft()
 
-    def _answer(self, request: ApiRequest) -> Fault | tuple[Answer, Json]:
+    def _answer(self, request: ApiRequest) -> ApiFault | tuple[ApiReply, Json]:
         self.requests.append(request)
         key = request.headers.get("x-api-key") or request.headers.get("authorization", "").removeprefix("Bearer ")
         if not key or self._api_key not in (None, key):
-            return Fault(401, "invalid x-api-key")
+            return ApiFault(401, "invalid x-api-key")
         if request.path not in (MESSAGES, CHAT):
-            return Fault(404, f"The stand-in serves only {MESSAGES} and {CHAT}.")
+            return ApiFault(404, f"The stand-in serves only {MESSAGES} and {CHAT}.")
         try:
             lookup = self._admit(request)
         except (InvalidRequest, LookupError, TypeError, AttributeError) as error:
             request.error = str(error) if isinstance(error, InvalidRequest) else f"Malformed request: {error!r}"
-            return Fault(400, request.error)
+            return ApiFault(400, request.error)
         try:
             reply = self._reply(request)
-            if isinstance(reply, Fault):
+            if isinstance(reply, ApiFault):
                 return reply
-            answer = reply if isinstance(reply, Answer) else Answer(reply)
+            answer = reply if isinstance(reply, ApiReply) else ApiReply(reply)
             message = build_message(answer, request.body, lookup.usage, thinking=self._thinking)
         except Exception as error:
             self._failures.append(error)
-            return Fault(400, f"The stand-in could not reply: {error!r}")
+            return ApiFault(400, f"The stand-in could not reply: {error!r}")
         time.sleep(self._latency)
         self._cache.store(lookup)
         request.usage = message["usage"]
@@ -169,12 +169,12 @@ class _Handler(BaseHTTPRequestHandler):
             body = json.loads(self.rfile.read(int(self.headers.get("content-length", 0))))
             json.dumps(body, ensure_ascii=False).encode()  # refuses lone surrogates, as the API does
         except ValueError as error:
-            return self._send_json(400, Fault(400, f"The request body is not valid JSON: {error}").body())
+            return self._send_json(400, ApiFault(400, f"The request body is not valid JSON: {error}").body())
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = ApiRequest(self.path.partition("?")[0], headers, body)
         reply = self.server.stand_in._answer(request)
-        request.status = reply.status if isinstance(reply, Fault) else 200
-        if isinstance(reply, Fault):
+        request.status = reply.status if isinstance(reply, ApiFault) else 200
+        if isinstance(reply, ApiFault):
             self._send_json(reply.status, reply.body(), reply.retry_after)
         elif body.get("stream"):
             self._send_stream(request.path, *reply)
@@ -191,10 +191,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data)
 
-    def _send_stream(self, path: str, answer: Answer, message: Json) -> None:
+    def _send_stream(self, path: str, answer: ApiReply, message: Json) -> None:
         events = list((message_events if path == MESSAGES else chat_chunks)(message, complete=not answer.breaks))
         if answer.breaks == "error":
-            events.append(Fault(529, "Overloaded").body())
+            events.append(ApiFault(529, "Overloaded").body())
         names = [f"event: {event['type']}\n" if path == MESSAGES else "" for event in events]
         text = "".join(f"{name}data: {json.dumps(event)}\n\n" for name, event in zip(names, events, strict=True))
         data = (text + ("data: [DONE]\n\n" if path == CHAT and not answer.breaks else "")).encode()
