@@ -72,7 +72,9 @@ def decode(data: bytes, resolve: Resolve | None = None) -> Any:
     if not data:
         raise CodecError("truncated message: there are no bytes")
     if data[0] > VERSION:
-        raise CodecError(f"newer version: these bytes are format {data[0]}, and this Remit reads {VERSION}. Upgrade it.")
+        raise CodecError(
+            f"newer version: these bytes are format {data[0]}, and this Remit reads {VERSION}. Upgrade it."
+        )
     if data[0] != VERSION:
         raise CodecError("malformed message: these bytes were not written by Remit")
 
@@ -126,7 +128,7 @@ def _fields_of(value: Any) -> Any:
         return value.value
     if isinstance(value, BaseModel):
         return {name: getattr(value, name) for name in type(value).model_fields} | (value.model_extra or {})
-    names = value._fields if isinstance(value, tuple) else [field.name for field in dataclasses.fields(value)]
+    names = value._fields if _is_named_tuple(type(value)) else [field.name for field in dataclasses.fields(value)]
     return {name: getattr(value, name) for name in names}
 
 

@@ -76,7 +76,7 @@ class Handoff(Message):
     context: tuple[Note, ...] = ()
 
     def __init__(self, target: str, reason: str = "", **fields: Any) -> None:
-        super().__init__(target=target, reason=reason, **fields)
+        super().__init__(**fields | {"target": target, "reason": reason})
 
 
 class Transfer(Message):
@@ -154,3 +154,20 @@ class Outcome(Message):
     @property
     def ok(self) -> bool:
         return self.status == "completed"
+
+
+class Submission(Message):
+    """A request for a run: all that is needed to start it again, in this process or another."""
+
+    run_id: str
+    to: str
+    goal: str
+    input: Any = None
+    attachments: tuple[Media, ...] = ()
+    conversation: str | None = None
+    if_busy: Literal["queue", "reject", "interrupt"] = "queue"
+    budget: Budget
+    model: str | None = None
+    settings: dict[str, Any] | None = None
+    principal: str | None = None
+    has_deps: bool = False

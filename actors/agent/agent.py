@@ -1,0 +1,126 @@
+"""`Agent`: a model with an instruction and tools, as an actor."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+from remit.actors.agent.kit import ESCALATE, TRANSFER, Kit
+from remit.actors.agent.loop import Loop
+from remit.actors.agent.transcript import Transcript
+from remit.actors.context import Context
+from remit.actors.definition import Definition, Options
+from remit.actors.models.base import Model, Settings
+from remit.actors.tools.base import Tool, Toolset
+from remit.actors.tools.function import tool
+from remit.protocol.errors import DefinitionError
+from remit.protocol.messages import Contract
+
+if TYPE_CHECKING:
+    from remit.actors.actor import Actor
+
+_KITS = 64
+
+
+class Agent(Definition):
+    """`tools` takes functions, tools and toolsets. An answer that fails `output` is sent back `output_retries` times.
+
+    `max_parallel` caps the tool calls of one turn that run together. `fallback` models are tried in order when the
+    model fails.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        instruction: str = "",
+        *,
+        model: str | Model | None = None,
+        fallback: Sequence[str | Model] | None = None,
+        settings: Settings | None = None,
+        tools: Iterable[Callable[..., Any] | Tool | Toolset] = (),
+        max_turns: int = 100,
+        output_retries: int = 2,
+        max_parallel: int | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(name, **options)
+        self.require_at_least(1, max_turns=max_turns, max_parallel=max_parallel)
+        self.require_at_least(0, output_retries=output_retries)
+        if not isinstance(instruction, str):
+            raise self.fault(f"the instruction must be text, not {instruction!r}.")
+        self.instruction, self.model, self.settings = instruction, model, settings or Settings()
+        self.fallback = [fallback] if isinstance(fallback, str | Model) else fallback
+        self.max_turns, self.output_retries, self.max_parallel = max_turns, output_retries, max_parallel
+        given = list(tools)
+        self.toolsets = tuple(item for item in given if isinstance(item, Toolset))
+        self.tools = tuple(self._as_tool(item) for item in given if not isinstance(item, Toolset))
+        for taken, count in Counter(declared.name for declared in self.declared_tools()).items():
+            if count > 1:
+                raise self.fault(f"two tools are named {taken!r}. Rename one with tool(name=).")
+            if taken.startswith(TRANSFER) or (taken == ESCALATE and self.role and self.role.escalates_when):
+                raise self.fault(f"the tool name {taken!r} is kept for the runtime. Rename it with tool(name=).")
+
+    def _as_tool(self, item: Callable[..., Any] | Tool) -> Tool:
+        if isinstance(item, Tool):
+            return item
+        if not callable(item):
+            raise self.fault(f"tools holds {item!r}, which is not a function, tool or toolset. Actors go in agents=.")
+        try:
+            return tool(item)
+        except DefinitionError as error:
+            raise self.fault(str(error)) from error
+
+    def declared_tools(self) -> list[Tool]:
+        return [*self.tools, *(declared for toolset in self.toolsets for declared in toolset.declared())]
+
+    def members(self) -> Sequence[Definition]:
+        return [member for toolset in self.toolsets for member in toolset.members()]
+
+    def shape(self) -> dict[str, Any]:
+        return super().shape() | {"tools": sorted(declared.name for declared in self.declared_tools())}
+
+    async def start(self, actor: Actor) -> _Prepared:
+        config, resolve = actor.runtime.config, actor.runtime.models.resolve
+        try:
+            models = [resolve(spec) for spec in (self.model or config.model, *(self.fallback or config.fallback))]
+        except DefinitionError as error:
+            raise self.fault(str(error)) from error
+        return _Prepared(models, self.settings.over(config.settings))
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        task = ctx.task
+        run, prepared = task.run, task.actor.resource
+        models, settings = prepared.models, prepared.settings
+        if (chosen := run.submission.model) is not None:
+            models = [run.runtime.model_named(chosen), *models[1:]]
+        elif task.actor.model is not None:
+            models = [task.actor.model, *models[1:]]
+        if run.settings is not None:
+            settings = run.settings.over(settings)
+        if not models[0].ready:
+            await models[0].prepare()
+        transcript = Transcript.of(ctx.history)
+        sources: list[Sequence[Tool]] = [self.tools]
+        for toolset in self.toolsets:
+            sources.append(await toolset.tools(ctx))
+        targets = task.seat.targets if task.seat else _NO_TARGETS
+        key = (self.instruction, task.grant.permits, task.expected, *targets.items(), *map(id, sources))
+        if (kit := prepared.kits.get(key)) is None:
+            if len(prepared.kits) >= _KITS:
+                del prepared.kits[next(iter(prepared.kits))]
+            kit = prepared.kits[key] = Kit(self.instruction, sources, task.grant, self.role, targets, task.expected)
+        return await Loop(self, ctx, transcript, kit, models, settings).run()
+
+
+class _Prepared:
+    """What an agent works out once for each system."""
+
+    __slots__ = ("kits", "models", "settings")
+
+    def __init__(self, models: list[Model], settings: Settings) -> None:
+        self.models, self.settings = models, settings
+        self.kits: dict[tuple[Any, ...], Kit] = {}
+
+
+_NO_TARGETS: dict[str, str] = {}

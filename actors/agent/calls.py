@@ -1,0 +1,64 @@
+"""One model call: replayed if recorded, else budgeted, made and journaled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from time import time
+from typing import TYPE_CHECKING
+
+from remit.actors.agent.kit import Kit
+from remit.actors.agent.transcript import Transcript
+from remit.actors.ledger import add
+from remit.actors.models.base import DEFAULT_MAX_TOKENS, Model, ModelError, Reply, Request, Settings
+from remit.actors.signals import LimitReached
+from remit.actors.steps import check_live
+
+if TYPE_CHECKING:
+    from remit.actors.task import Task
+
+
+async def call_model(
+    task: Task, step: str, transcript: Transcript, kit: Kit, models: Sequence[Model], settings: Settings
+) -> Reply:
+    """The reply of the first of `models` that gives one."""
+    run, name = task.run, task.actor.name
+    record = run.recall("model", step, name) if run.past else None
+    # A recorded reply's thinking is bound to the offer of that time, which may differ from today's.
+    if transcript.offer != (offer := record.value[10] if record else kit.digest):
+        transcript.note({"offer": offer})
+    if record is not None:
+        reply = Reply(*record.value[:9])
+        add(task.ledger.chain[:-1], 1, reply.input_tokens + reply.output_tokens, reply.cost or 0.0)
+    else:
+        wanted, ledger, loop = settings.max_tokens or DEFAULT_MAX_TOKENS, task.ledger, run.runtime.loop
+        bound = transcript.most_tokens(kit.size) if ledger.metered else 0
+        deadline = task.contract.deadline and loop.time() + task.contract.deadline - time()
+        on_text, on_attempt = partial(run.announce, "delta", step, name), partial(run.announce, "calling", step, name)
+        for model in models:
+            check_live(task, task)
+            max_tokens, held = await ledger.reserve(model, bound, wanted)
+            # A call that is cut off may still be billed, and then only its input is known.
+            tokens, cost = bound, (model.worst_cost(bound, 0) or 0.0) if held else 0.0
+            try:
+                await run.flush()
+                turns, began = transcript.turns, loop.time()
+                request = Request(
+                    name, run.id, kit.offer, turns, len(turns), transcript.memo, settings, max_tokens,
+                    on_text, on_attempt, deadline,
+                )  # fmt: skip
+                reply = await run.runtime.models.complete(model, request)
+                tokens, cost = reply.input_tokens + reply.output_tokens, reply.cost or 0.0
+                break
+            except ModelError as error:
+                tokens, cost = 0, 0.0
+                if model is models[-1] or error.too_long:
+                    raise
+                run.once("caveat", f"{step}.f{models.index(model)}", name, f"fell back from {model.name}: {error}")
+            finally:
+                ledger.settle(tokens - bound - max_tokens, cost - held)
+        record = run.write("model", step, name, [*reply, loop.time() - began, kit.digest, max_tokens < wanted])
+    task.charges.append(record)
+    if reply.stop_reason == "max_tokens" and record.value[11]:
+        raise LimitReached("the budget left too few tokens to finish the reply. Raise it.", reason="budget")
+    return reply

@@ -1,0 +1,79 @@
+"""What an agent is given for one contract: its system prompt, and the tools that its grant and its seat allow."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import to_json
+
+from remit.actors.models.base import Block, Offer
+from remit.actors.tools.base import Tool
+from remit.protocol.roles import Grant, Role
+
+if TYPE_CHECKING:
+    from remit.actors.output import Output
+
+TRANSFER = "transfer_to_"
+ESCALATE = "escalate"
+
+
+class Kit:
+    """Built once for each distinct set of inputs, so that a turn does no work for each tool."""
+
+    __slots__ = ("digest", "offer", "size", "sources", "tools", "withheld")
+
+    def __init__(
+        self,
+        instruction: str,
+        sources: Sequence[Sequence[Tool]],
+        grant: Grant,
+        role: Role | None,
+        targets: Mapping[str, str],
+        expected: Output | None,
+    ) -> None:
+        self.sources = sources
+        every: dict[str, Tool] = {}
+        for source in sources:
+            for tool in source:
+                every.setdefault(tool.name, tool)
+        self.tools = {name: tool for name, tool in every.items() if grant.allows(name, tool.reads, tool.writes)}
+        self.withheld = every.keys() - self.tools.keys()
+        specs = [tool.spec for tool in self.tools.values()]
+        specs += [_transfer(target, why) for target, why in targets.items()]
+        if role is not None and role.escalates_when:
+            specs.append(_escalation(role))
+        schema = expected.schema if expected else None
+        self.offer = Offer(_system_prompt(instruction, role, schema), specs, schema)
+        encoded = to_json([self.offer.system, specs])
+        self.digest, self.size = zlib.crc32(encoded), len(encoded)
+
+
+def _system_prompt(instruction: str, role: Role | None, schema: dict[str, Any] | None) -> str:
+    parts = [instruction]
+    if role is not None and role.purpose:
+        parts.append(f"Your role: {role.purpose}")
+    if role is not None and role.completion and role.completion.required_evidence:
+        parts.append(f"Your answer counts only with this evidence: {', '.join(role.completion.required_evidence)}.")
+    if schema is not None:
+        parts.append(f"Give your final answer as JSON alone, fitting this schema:\n{to_json(schema).decode()}")
+    return "\n\n".join(part for part in parts if part)
+
+
+def _transfer(target: str, why: str) -> Block:
+    reason = {"type": "string", "description": "Why, and what they need to know."}
+    return {
+        "name": TRANSFER + target,
+        "description": f"Hand this over to {target}, who then takes it on in your place. {why}".strip(),
+        "input_schema": {"type": "object", "properties": {"reason": reason}, "required": ["reason"]},
+    }
+
+
+def _escalation(role: Role) -> Block:
+    properties = {"reason": {"type": "string", "enum": list(role.escalates_when)}, "detail": {"type": "string"}}
+    return {
+        "name": ESCALATE,
+        "description": "Stop, and pass this up to whoever gave it to you.",
+        "input_schema": {"type": "object", "properties": properties, "required": ["reason", "detail"]},
+    }

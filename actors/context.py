@@ -1,0 +1,199 @@
+"""What a handler or a tool can do. Every topology is written on this alone."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
+
+from remit.actors import steps
+from remit.actors.branches import Branches
+from remit.actors.delegation import Terms, delegate
+from remit.actors.mailbox import on_loop
+from remit.actors.scope import SCOPE
+from remit.actors.signals import TaskFailed
+from remit.protocol.errors import NotFound, RemitError
+from remit.protocol.messages import Answer, Artifact, ArtifactRef, Outcome
+
+if TYPE_CHECKING:
+    from remit.actors.definition import Definition
+    from remit.actors.history import History
+    from remit.actors.task import Task
+    from remit.protocol.budget import Budget
+    from remit.protocol.messages import Contract
+    from remit.protocol.roles import Grant
+
+T = TypeVar("T")
+
+
+class Context:
+    """A handler is run again on resume, and recorded steps return at once. So it must reach the world, the clock and
+    randomness only through this object."""
+
+    __slots__ = ("task",)
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+    @property
+    def contract(self) -> Contract:
+        return self.task.contract
+
+    @property
+    def run_id(self) -> str:
+        return self.task.run.id
+
+    @property
+    def conversation(self) -> str | None:
+        return self.task.run.submission.conversation
+
+    @property
+    def deps(self) -> Any:
+        return self.task.run.deps
+
+    @property
+    def key(self) -> str:
+        """Names the current tool call, step or task, and is the same after a resume. Use it as an idempotency key."""
+        return f"{self.task.run.id}:{SCOPE.get().path}"
+
+    @property
+    def returns(self) -> Any:
+        """The type or JSON schema that this contract's output must have, if any."""
+        return self.task.expected and self.task.expected.type
+
+    @property
+    def grant(self) -> Grant:
+        """What this actor may use itself."""
+        return self.task.grant
+
+    @property
+    def history(self) -> History:
+        return self.task.run.history(self.task.history_key)
+
+    @property
+    def resource(self) -> Any:
+        """What this actor's `start` returned."""
+        return self.task.actor.resource
+
+    def resource_of(self, member: Definition) -> Any:
+        """What a member's `start` returned."""
+        return (self.task.run.runtime.tree.actors.get(member) or (self.task.visitors or {})[member]).resource
+
+    def shared(self, key: Hashable, factory: Callable[[], T]) -> T:
+        """One object for each system and key. Its `aclose()`, if it has one, is awaited at shutdown."""
+        shared = self.task.run.runtime.shared
+        if key not in shared:
+            shared[key] = factory()
+        return shared[key]  # type: ignore[no-any-return]
+
+    def delegate(self, to: Definition | str, goal: Any, **terms: Unpack[Terms]) -> Coroutine[Any, Any, Any]:
+        """Have another actor do `goal`, and give its output. Raises `TaskFailed` if it does not complete."""
+        return self._send(SCOPE.get().next_step(), to, goal, terms, False)
+
+    def attempt(self, to: Definition | str, goal: Any, **terms: Unpack[Terms]) -> Coroutine[Any, Any, Outcome]:
+        """Like `delegate`, but gives the `Outcome`, however the contract ended."""
+        return self._send(SCOPE.get().next_step(), to, goal, terms, True)
+
+    async def _send(self, step: str, to: Definition | str, goal: Any, terms: Terms, whole: bool) -> Any:
+        child = await delegate(self.task.run, self.task, step, to, goal, terms)
+        if child.status == "cancelled" and (self.task.cut or SCOPE.get().cut):
+            raise asyncio.CancelledError
+        if whole:
+            return child.outcome()
+        if child.status != "completed":
+            raise TaskFailed(child.outcome())
+        return child.output
+
+    def gather(self, *work: Any, limit: int | None = None) -> Coroutine[Any, Any, list[Any]]:
+        """Await several things at once, given one by one or as an iterable. The first failure cancels the rest."""
+        awaitables: Iterable[Awaitable[Any]] = work
+        if len(work) == 1 and not inspect.isawaitable(work[0]):
+            awaitables = work[0]
+        return _gather(self.branches(limit=limit), list(awaitables))
+
+    def branches(self, *, limit: int | None = None) -> Branches:
+        """For work that is started and taken bit by bit, with at most `limit` branches running."""
+        return Branches(self.task, SCOPE.get().nested(), limit)
+
+    def step(
+        self, fn: Callable[..., Any], *args: Any, idempotent: bool = False, name: str | None = None
+    ) -> Coroutine[Any, Any, Any]:
+        """Call `fn`, sync or async, and journal its result. After a crash in it, only an idempotent one runs again."""
+        return steps.step(self.task, SCOPE.get().nested(), name or steps.name_of(fn), fn, args, idempotent)
+
+    def record(self, value: T) -> T:
+        """Journal a value, as in `ctx.record(time.time())`. A replay gets the first one back."""
+        task = self.task
+        recorded = task.run.once("value", SCOPE.get().next_step(), task.actor.name, steps.snapshot(value))
+        return steps.snapshot(recorded)  # type: ignore[no-any-return]
+
+    def call(self, fn: Callable[..., Any], *args: Any) -> Coroutine[Any, Any, Any]:
+        """Call a function without blocking the loop, and without journaling it."""
+        return steps.call(self.task, fn, *args)
+
+    def remaining(self) -> Budget:
+        """The calls, tokens and money that this task may still spend."""
+        return self.record(self.task.ledger.remaining())
+
+    async def ask(
+        self,
+        prompt: str,
+        *,
+        kind: Literal["question", "approval", "review"] = "question",
+        answer_schema: dict[str, Any] | None = None,
+    ) -> Answer:
+        """Ask a person. The run waits, holding no task; a tool that asks is run again from its start once answered."""
+        scope = SCOPE.get()
+        return steps.ask(self.task, scope, scope.next_step(), kind=kind, prompt=prompt, answer_schema=answer_schema)
+
+    def publish(self, kind: str, content: Any, summary: str = "", *, evidence: bool = False) -> ArtifactRef:
+        """Keep a product of work. It is in the outcome even if the task fails later."""
+        if not evidence and not self.task.grant.may_write(kind):
+            raise RemitError(f"{self.task.actor.name!r} may not write artifacts of kind {kind!r}. See may_write.")
+        step, task = SCOPE.get().next_step(), self.task
+        artifact = Artifact(
+            id=f"{task.run.id}:{step}", kind=kind, author=task.actor.name, summary=summary, content=content
+        )
+        self._on_loop(task.run.once, "artifact", step, task.actor.name, [artifact, evidence])
+        return artifact.ref
+
+    def open(self, ref: ArtifactRef | str) -> Artifact:
+        """Read an artifact that came with the contract, or was made under it."""
+        task, id = self.task, ref if isinstance(ref, str) else ref.id
+        run_id, _, step = id.rpartition(":")
+        record = task.run.past.get(("artifact", step)) if run_id == task.run.id else None
+        given = any(passed.id == id for passed in task.contract.artifacts)
+        if record is None or not (given or step.startswith(f"{task.path}.")):
+            raise NotFound(f"no artifact {id!r} was passed to this task or made under it")
+        artifact: Artifact = record.value[0]
+        if artifact.author != task.actor.name and not task.grant.may_read(artifact.kind):
+            raise RemitError(f"{task.actor.name!r} may not read artifacts of kind {artifact.kind!r}. See may_read.")
+        return artifact
+
+    def caveat(self, text: str) -> None:
+        """Say that the result is less than was asked for. It shows in every outcome above, the run's included."""
+        self._on_loop(self.task.run.once, "caveat", SCOPE.get().next_step(), self.task.actor.name, text)
+
+    def progress(self, message: str, fraction: float | None = None) -> None:
+        self._on_loop(self.task.run.announce, "progress", SCOPE.get().path, self.task.actor.name, [message, fraction])
+
+    def _on_loop(self, fn: Callable[..., Any], *args: Any) -> None:
+        """Synchronous tools call from their threads, and may outlast their task."""
+
+        def unless_closed() -> None:
+            if not self.task.closed:
+                fn(*args)
+
+        async def hop() -> None:
+            unless_closed()
+
+        if on_loop(loop := self.task.run.runtime.loop):
+            unless_closed()
+        elif not self.task.closed:
+            asyncio.run_coroutine_threadsafe(hop(), loop).result()
+
+
+async def _gather(branches: Branches, work: list[Awaitable[Any]]) -> list[Any]:
+    async with branches:
+        return await branches.gather(work)

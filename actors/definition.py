@@ -1,0 +1,219 @@
+"""Definitions: what an actor is, apart from any system that runs it."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
+
+from remit.actors.output import Output, output_for
+from remit.protocol.budget import Budget
+from remit.protocol.errors import DefinitionError, suggest
+from remit.protocol.messages import Contract
+from remit.protocol.roles import Role
+
+if TYPE_CHECKING:
+    from remit.actors.actor import Actor
+    from remit.actors.context import Context
+
+# Names become parts of tool names, so they keep to what every model API accepts there.
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,100}")
+_STRATEGIES = ("one_for_one", "one_for_all", "rest_for_one")
+
+
+@dataclass(frozen=True, slots=True)
+class Supervision:
+    """How a supervisor restarts its members. More than `max_restarts` in `within` seconds moves the failure up.
+
+    The pause before a restart begins at `backoff` seconds and doubles with each recent one, up to `max_backoff`.
+    """
+
+    strategy: Literal["one_for_one", "one_for_all", "rest_for_one"] = "one_for_one"
+    max_restarts: int = 3
+    within: float = 5.0
+    backoff: float = 0.05
+    max_backoff: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.strategy not in _STRATEGIES:
+            raise DefinitionError(f"no restart strategy {self.strategy!r}. {suggest(self.strategy, _STRATEGIES)}")
+
+
+class Options(TypedDict, total=False):
+    """What every definition takes by keyword."""
+
+    description: str
+    output: Any
+    role: Role | None
+    budget: Budget | None
+    retries: int
+    max_concurrency: int | None
+    mailbox_size: int
+    supervision: Supervision
+    pool: str | None
+
+
+class Definition:
+    """An actor before it runs. It holds no state of any run, so many systems and runs can share it."""
+
+    description: str = ""
+    output: Any = None
+    role: Role | None = None
+    budget: Budget | None = None
+    retries: int = 0
+    max_concurrency: int | None = None
+    mailbox_size: int = 10_000
+    supervision: Supervision = Supervision()
+    pool: str | None = None
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        definition = super().__new__(cls)
+        definition._arguments = (args, kwargs)
+        return definition
+
+    def __init__(self, name: str, **options: Unpack[Options]) -> None:
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise DefinitionError(f"{name!r} cannot name an actor: use 1 to 100 ASCII letters, digits, '_' or '-'.")
+        self.name = name
+        for option, value in options.items():
+            if option not in Options.__annotations__:
+                known = [*inspect.signature(type(self).__init__).parameters, *Options.__annotations__]
+                raise self.fault(f"there is no option {option!r}. {suggest(option, known[1:])}")
+            setattr(self, option, value)
+        self.require_at_least(1, max_concurrency=self.max_concurrency, mailbox_size=self.mailbox_size)
+        self.require_at_least(0, retries=self.retries)
+        for option, expected in (("role", Role), ("budget", Budget), ("supervision", Supervision)):
+            if not isinstance(value := getattr(self, option), expected | None):
+                raise self.fault(f"{option} must be a {expected.__name__}, not {value!r}.")
+        self.declared_output, self.role_output = self._outputs()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def members(self) -> Sequence[Definition]:
+        """The actors that this one delegates to. They are checked, started and supervised with it."""
+        return ()
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        """Do one contract. Return its output, or a `Handoff`."""
+        raise NotImplementedError(f"{type(self).__name__} needs `async def handle(self, ctx, contract)`")
+
+    async def start(self, actor: Actor) -> Any:
+        """Open what the actor's contracts share, on start and each restart. The result is `ctx.resource`."""
+
+    async def stop(self, resource: Any) -> None:
+        """Close what `start` opened."""
+
+    def shape(self) -> dict[str, Any]:
+        """What must stay the same for an unfinished run to be resumed."""
+        return {
+            "kind": type(self).__name__,
+            "members": [member.name for member in self.members()],
+            "output": self.declared_output and self.declared_output.name,
+        }
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy built with some of the constructor's arguments changed."""
+        args, kwargs = self._arguments
+        positional = list(inspect.signature(type(self).__init__).parameters)[1:]
+        return type(self)(**(dict(zip(positional, args, strict=False)) | kwargs | changes))
+
+    def fault(self, problem: str) -> DefinitionError:
+        """An error that says which definition is wrong."""
+        return DefinitionError(f"{self!r}: {problem}")
+
+    def require_at_least(self, least: float, **options: float | None) -> None:
+        for option, value in options.items():
+            if value is not None and not (isinstance(value, int | float) and value >= least):
+                raise self.fault(f"{option} must be at least {least}, not {value!r}.")
+
+    def require_actors(self, option: str, actors: Iterable[Definition]) -> tuple[Definition, ...]:
+        """`actors` as a tuple that is not empty and holds only definitions."""
+        if isinstance(actors, str) or not isinstance(actors, Iterable):
+            raise self.fault(f"{option} must be a list of actors, not {actors!r}.")
+        if not (listed := tuple(actors)):
+            raise self.fault(f"{option} is empty. Give it at least one actor.")
+        for actor in listed:
+            if not isinstance(actor, Definition):
+                raise self.fault(f"{option} holds {actor!r}, which is not an Agent, Worker or Workflow.")
+        return listed
+
+    def _outputs(self) -> tuple[Output | None, Output | None]:
+        demanded = self.role.completion.output_schema if self.role and self.role.completion else None
+        try:
+            declared = output_for(self.output)
+            if not isinstance(demanded, str):
+                return declared or output_for(demanded), output_for(demanded)
+        except DefinitionError as error:
+            raise self.fault(str(error)) from error
+        if declared is None or _plain(declared.name) != _plain(demanded):
+            raise self.fault(f"its role demands the schema {demanded!r}. Pass output= a type with that name.")
+        return declared, declared
+
+
+class Workflow(Definition):
+    """A topology: subclass it and write `handle`.
+
+    Its members are the definitions in `members=` and in its attributes. One passed by keyword becomes an attribute.
+    """
+
+    def __init__(self, name: str, members: Iterable[Definition] = (), **options: Any) -> None:
+        for option in [key for key, value in options.items() if _definitions_in([value])]:
+            setattr(self, option, options.pop(option))
+        super().__init__(name, **options)
+        self._listed = self.require_actors("members", members) if members else ()
+
+    def members(self) -> Sequence[Definition]:
+        holders = [self, *type(self).__mro__]
+        return _definitions_in(
+            value for holder in holders for key, value in vars(holder).items() if key != "_arguments"
+        )
+
+
+Handler = Callable[["Context", Contract], Awaitable[Any]]
+
+
+class FunctionWorkflow(Workflow):
+    """What `@workflow` makes."""
+
+    def __init__(self, name: str, fn: Handler, members: Iterable[Definition] = (), **options: Any) -> None:
+        super().__init__(name, members, **({"description": inspect.getdoc(fn) or ""} | options))
+        if not inspect.iscoroutinefunction(fn):
+            raise self.fault("a workflow is `async def fn(ctx, contract)`. For plain code use Worker.")
+        self.fn = fn
+
+    def members(self) -> Sequence[Definition]:
+        return self._listed
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        return await self.fn(ctx, contract)
+
+
+@overload
+def workflow(fn: Handler, /) -> Workflow: ...
+@overload
+def workflow(
+    *, name: str | None = None, members: Iterable[Definition] = (), **options: Unpack[Options]
+) -> Callable[[Handler], Workflow]: ...
+def workflow(fn: Handler | None = None, /, *, name: str | None = None, **options: Any) -> Any:
+    """Turn `async def fn(ctx, contract)` into a workflow. List in `members=` the actors that it delegates to."""
+
+    def define(fn: Handler) -> Workflow:
+        return FunctionWorkflow(name or fn.__name__, fn, **options)
+
+    return define if fn is None else define(fn)
+
+
+def _definitions_in(values: Iterable[Any]) -> list[Definition]:
+    found: dict[Definition, None] = {}
+    for value in values:
+        items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]
+        found.update((item, None) for item in items if isinstance(item, Definition))
+    return list(found)
+
+
+def _plain(name: str) -> str:
+    return name.replace("_", "").replace("-", "").lower()

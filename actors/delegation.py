@@ -1,0 +1,186 @@
+"""Drawing up a contract and seeing it through: permissions narrow, budgets nest, deadlines tighten."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from time import time
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from remit.actors.definition import Definition
+from remit.actors.ledger import Ledger
+from remit.actors.output import output_for
+from remit.actors.scope import SCOPE
+from remit.actors.signals import LimitReached, Suspended
+from remit.actors.task import Task
+from remit.protocol.budget import Budget
+from remit.protocol.errors import DefinitionError
+from remit.protocol.framing import as_text
+from remit.protocol.messages import Artifact, ArtifactRef, Contract, Failure, Media, Note, Status
+from remit.protocol.roles import Permit, Role
+
+if TYPE_CHECKING:
+    from remit.actors.actor import Actor
+    from remit.actors.execution import Execution
+    from remit.actors.handoffs import Seat
+
+
+class Terms(TypedDict, total=False):
+    """What a delegator may add to a goal.
+
+    `returns` is a type or a JSON schema. `permit` narrows the grant. `timeout` fails the contract, where running out of
+    `budget` escalates it. `history` says what the actor remembers: by default, what it did at this place in earlier
+    turns of the conversation; with a name, all contracts given to it under that name; with `False`, nothing.
+    """
+
+    returns: Any
+    context: Sequence[Note]
+    attachments: Sequence[Media]
+    artifacts: Sequence[ArtifactRef]
+    acceptance: Sequence[str]
+    permit: Permit | None
+    budget: Budget | None
+    timeout: float | None
+    history: bool | str
+
+
+_CARRIED = ("context", "attachments", "artifacts", "acceptance")
+
+
+async def delegate(
+    run: Execution,
+    parent: Task | None,
+    step: str,
+    to: Definition | str,
+    goal: Any,
+    terms: Terms,
+    seat: Seat | None = None,
+) -> Task:
+    """Send a contract and return its closed task. If that is waiting, so is the caller."""
+    tree = run.runtime.tree
+    visitors = parent.visitors if parent else None
+    actor = tree.named(to) if isinstance(to, str) else tree.actors.get(to) or (visitors or {}).get(to)
+    if parent is not None and parent.level >= run.runtime.max_delegation_depth:
+        limit = run.runtime.max_delegation_depth
+        raise LimitReached(f"delegation is {limit} deep, which is max_delegation_depth", reason="delegation_depth")
+    if actor is None:
+        assert parent is not None and not isinstance(to, str)
+        async with tree.temporary(to, parent.actor) as grown:
+            return await _see_through(run, parent, step, grown[to], goal, terms, seat, (visitors or {}) | grown)
+    return await _see_through(run, parent, step, actor, goal, terms, seat, visitors)
+
+
+async def _see_through(
+    run: Execution,
+    parent: Task | None,
+    step: str,
+    actor: Actor,
+    goal: Any,
+    terms: Terms,
+    seat: Seat | None,
+    visitors: dict[Definition, Actor] | None,
+) -> Task:
+    first = task = _draw_up(run, parent, step, actor, goal, terms)
+    for retry in range(1, actor.definition.retries + 2):
+        if seat is not None:
+            task.seat = seat
+        if visitors is not None:
+            task.visitors = visitors
+        if parent is None:
+            run.root = task
+        task.open(parent is not None and (parent.cut or SCOPE.get().cut))
+        if task.contract.deadline is not None:
+            _set_timer(task, terms)
+        try:
+            await task.when_closed()
+        except asyncio.CancelledError:
+            await task.wind_down()
+            raise
+        if task.status != "failed" or retry > actor.definition.retries:
+            break
+        # A retry lies under the first try's path and ledger, so it cannot reset the budget.
+        task = _draw_up(run, parent, f"{step}.r{retry}", actor, goal, terms)
+        task.ledger = first.ledger
+    if parent is not None and task.status == "waiting":
+        raise Suspended(task.questions)
+    return task
+
+
+def _draw_up(run: Execution, parent: Task | None, step: str, actor: Actor, goal: Any, terms: Terms) -> Task:
+    definition, name = actor.definition, actor.name
+    fields: dict[str, Any] = {}
+    if not isinstance(goal, str):
+        fields["input"], goal = goal, as_text(goal)
+    if terms:
+        if not terms.keys() <= _TERMS:
+            raise DefinitionError(f"a contract has no term {min(terms.keys() - _TERMS)!r}. It has: {sorted(_TERMS)}.")
+        fields.update((term, terms[term]) for term in _CARRIED if terms.get(term))  # type: ignore[literal-required]
+    if "artifacts" in fields:
+        fields["artifacts"] = [ref.ref if isinstance(ref, Artifact) else ref for ref in fields["artifacts"]]
+    if definition.role is not None:
+        _withhold(run, step, name, definition.role, fields)
+    expected = output_for(terms.get("returns")) or definition.declared_output
+    if expected is not None:
+        fields["output_schema"] = expected.schema
+    budget, own = terms.get("budget"), definition.budget
+    if budget is not None or own is not None:
+        fields["budget"] = budget = budget.within(own) if budget else own
+    deadline = parent.contract.deadline if parent else None
+    if seconds := _seconds(budget, terms):
+        left = run.once("value", f"{step}.t", name, run.clock() + seconds) - run.clock()
+        deadline = min(deadline or float("inf"), time() + left)
+    if deadline is not None:
+        fields["deadline"] = deadline
+
+    history = terms.get("history", True)
+    if parent is None:
+        sender, key = "user", name
+    else:
+        sender, role, grant = parent.actor.name, parent.actor.definition.role, parent.contract.grant
+        grant = (role.delegated_grant(grant) if role else grant).narrowed(terms.get("permit"))
+        if grant.permits:
+            fields["grant"] = grant
+        fields["parent_id"] = parent.path
+        place = history if isinstance(history, str) else step[len(parent.path) + 1 :].partition(".r")[0]
+        key = f"{parent.history_key}/{place}:{name}" if history else f"~{step}"
+    contract = Contract(run_id=run.id, task_id=step, sender=sender, receiver=name, goal=goal, **fields)
+    task = Task(run, parent, actor, contract, expected, key)
+    if budget is not None and (parent is not None or own is not None):
+        task.ledger = Ledger(budget, task.ledger)
+    return task
+
+
+def _withhold(run: Execution, step: str, name: str, role: Role, fields: dict[str, Any]) -> None:
+    """Take out what the role does not receive, and say so."""
+    withheld = set()
+    for field in ("context", "artifacts", "attachments"):
+        kinds = [(getattr(item, "kind", "attachment"), item) for item in fields.get(field, ())]
+        fields[field] = [item for kind, item in kinds if role.takes(kind)]
+        withheld |= {kind for kind, _ in kinds if not role.takes(kind)}
+    if withheld:
+        run.once(
+            "caveat", f"{step}.w", name, f"its role does not receive {', '.join(sorted(withheld))}; that was withheld"
+        )
+
+
+def _seconds(budget: Budget | None, terms: Terms) -> float | None:
+    seconds, timeout = budget.seconds if budget else None, terms.get("timeout")
+    return seconds if timeout is None else min(timeout, seconds or timeout)
+
+
+def _set_timer(task: Task, terms: Terms) -> None:
+    """Only a task with a limit of its own has a timer. An ancestor's timer stops the rest."""
+    run = task.run
+    if (seconds := _seconds(task.contract.budget, terms)) is None or task.closed:
+        return
+    if task.contract.deadline == (task.parent.contract.deadline if task.parent else None):
+        return
+    status: Status = "failed" if seconds == terms.get("timeout") else "escalated"
+    kind, limit = ("timeout", "timeout") if status == "failed" else ("deadline", "Budget(seconds=)")
+    failure = Failure(kind=kind, message=f"timed out after {seconds:g} seconds, the deadline set by {limit}")
+    # A replay passes through finished work at once, and must not be stopped there by a deadline that it had met.
+    if ("finished", task.path) not in run.past or task.cut:
+        task.stop_after(max(0.0, (task.contract.deadline or 0.0) - time()) + task.cut, status, failure)
+
+
+_TERMS = frozenset(Terms.__annotations__)

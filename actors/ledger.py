@@ -1,0 +1,120 @@
+"""Budgets at work. A model call reserves against every ancestor's budget before it starts, and settles after."""
+
+from __future__ import annotations
+
+import asyncio
+from bisect import bisect_right
+from collections.abc import Iterable
+
+from remit.actors.journal.store import Record
+from remit.actors.models.base import Model
+from remit.actors.signals import LimitReached
+from remit.protocol.budget import Budget, Usage
+from remit.protocol.errors import DefinitionError
+
+
+class Ledger:
+    """What a subtree has spent or reserved. `chain` is this ledger and its ancestors, the run's own last."""
+
+    __slots__ = ("above", "budget", "calls", "cost", "holds", "metered", "refund", "tokens", "turnstile")
+
+    def __init__(self, budget: Budget, parent: Ledger | None = None) -> None:
+        self.budget = budget
+        self.above: tuple[Ledger, ...] = parent.chain if parent else ()
+        self.metered: bool = budget.tokens is not None or budget.cost is not None or bool(parent and parent.metered)
+        self.calls = self.tokens = self.holds = 0
+        self.cost = 0.0
+        self.turnstile: asyncio.Lock | None = None
+        self.refund: asyncio.Event | None = None
+
+    @property
+    def chain(self) -> tuple[Ledger, ...]:
+        return (self, *self.above)
+
+    def remaining(self) -> Budget:
+        left = Budget()
+        for ledger in self.chain:
+            spent = {"model_calls": ledger.calls, "tokens": ledger.tokens, "cost": ledger.cost}
+            limits = {name: limit for name in spent if (limit := getattr(ledger.budget, name)) is not None}
+            left = left.within(Budget(**{name: max(0, limit - spent[name]) for name, limit in limits.items()}))
+        return left
+
+    async def reserve(self, model: Model, input_tokens: int, max_tokens: int) -> tuple[int, float]:
+        """Hold room for one call. Gives `max_tokens`, lowered to fit if need be, and the money held."""
+        for ledger in (chain := self.chain):
+            if ledger._room(model, input_tokens, max_tokens) < max_tokens:
+                max_tokens = await ledger._wait_for_room(chain, model, input_tokens, max_tokens)
+                break
+        cost = (model.worst_cost(input_tokens, max_tokens) or 0.0) if self.metered else 0.0
+        add(chain, 1, input_tokens + max_tokens, cost, holds=1)
+        return max_tokens, cost
+
+    def settle(self, tokens: int, cost: float) -> None:
+        """End a reservation, changing the amounts by the difference between what was used and what was held."""
+        add(chain := self.chain, 0, tokens, cost, holds=-1)
+        if refund := chain[-1].refund:
+            refund.set()
+
+    async def _wait_for_room(self, chain: tuple[Ledger, ...], model: Model, input_tokens: int, wanted: int) -> int:
+        # Calls in flight hold more than they will use, so a call that does not fit waits for them before it is cut
+        # short or refused. The turnstile lets one waiter look at a time, or each refund would wake them all.
+        self.turnstile = self.turnstile or asyncio.Lock()
+        refund = chain[-1].refund = chain[-1].refund or asyncio.Event()
+        async with self.turnstile:
+            while True:
+                rooms = [(ledger._room(model, input_tokens, wanted), ledger) for ledger in chain]
+                if not any(room < wanted and ledger.holds for room, ledger in rooms):
+                    break
+                refund.clear()
+                await refund.wait()
+        room, tightest = min(rooms, key=lambda pair: pair[0])
+        if room <= 0:
+            limits = tightest.budget.model_dump(exclude_none=True, exclude={"seconds"})
+            raise LimitReached(
+                f"the budget ({', '.join(f'{name}={limit}' for name, limit in limits.items())}) has no room for "
+                f"another model call, after {tightest.calls} calls, {tightest.tokens} tokens and ${tightest.cost:.4f}. "
+                "Raise it with budget=Budget(...).",
+                reason="budget",
+            )
+        return room
+
+    def _room(self, model: Model, input_tokens: int, wanted: int) -> int:
+        """How many of the `wanted` output tokens fit."""
+        budget = self.budget
+        if budget.model_calls is not None and self.calls >= budget.model_calls:
+            return 0
+        if budget.tokens is not None:
+            wanted = min(wanted, budget.tokens - self.tokens - input_tokens)
+        if budget.cost is None or wanted <= 0:
+            return wanted
+        if (worst := model.worst_cost(input_tokens, wanted)) is None:
+            raise DefinitionError(f"model {model.name!r} has no known price, so Budget(cost=) cannot hold. Cap tokens.")
+        if worst <= (left := budget.cost - self.cost):
+            return wanted
+        return bisect_right(range(1, wanted), left, key=lambda output: model.worst_cost(input_tokens, output) or 0.0)
+
+
+def add(ledgers: Iterable[Ledger], calls: int, tokens: int, cost: float, holds: int = 0) -> None:
+    for ledger in ledgers:
+        ledger.calls += calls
+        ledger.tokens += tokens
+        ledger.cost += cost
+        ledger.holds += holds
+
+
+def usage_of(calls: Iterable[Record]) -> Usage:
+    """The sum of `model` records, whole and by actor."""
+    by_actor: dict[str, list[float]] = {}
+    for call in calls:
+        fresh, out, read, written, cost = call.value[3:8]
+        row = [1, fresh, out, read, written, cost or 0.0, int(cost is None)]
+        if (before := by_actor.get(call.actor)) is not None:
+            row = [a + b for a, b in zip(before, row, strict=True)]
+        by_actor[call.actor] = row
+    whole = dict(zip(_FIELDS, map(sum, zip(*by_actor.values(), strict=True)), strict=False))
+    return Usage.model_validate(
+        whole | {"by_actor": {a: dict(zip(_FIELDS, r, strict=True)) for a, r in by_actor.items()}}
+    )
+
+
+_FIELDS = tuple(Usage.model_fields)[:7]

@@ -1,0 +1,84 @@
+"""The inbox and the future that let a pykka actor live on an asyncio loop."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any
+
+import pykka
+
+from remit.protocol.errors import RemitError
+
+if TYPE_CHECKING:
+    from remit.actors.task import Task
+
+
+class Mailbox:
+    """Holds up to `capacity` contracts. Further senders wait outside, in order, until there is room.
+
+    What arrives through a pykka ref goes to `receive` on the loop and is never queued, so control overtakes work.
+    """
+
+    def __init__(self, capacity: int, loop: asyncio.AbstractEventLoop, receive: Callable[[Any], None]) -> None:
+        self._capacity, self._loop, self._receive = capacity, loop, receive
+        self.queue: OrderedDict[Task, None] = OrderedDict()
+        self.senders: OrderedDict[Task, None] = OrderedDict()
+
+    def post(self, task: Task) -> None:
+        (self.queue if len(self.queue) < self._capacity else self.senders)[task] = None
+
+    def take(self) -> Task:
+        task = next(iter(self.queue))
+        self.withdraw(task)
+        return task
+
+    def withdraw(self, task: Task) -> None:
+        if task not in self.queue:
+            self.senders.pop(task, None)
+            return
+        del self.queue[task]
+        if self.senders:
+            self.queue[self.senders.popitem(last=False)[0]] = None
+
+    def put(self, envelope: Any, /) -> None:
+        if on_loop(self._loop):
+            self._receive(envelope)
+        else:
+            self._loop.call_soon_threadsafe(self._receive, envelope)
+
+
+class LoopFuture(pykka.Future[Any]):
+    """A pykka future that can be awaited without blocking the loop."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self._future.set_running_or_notify_cancel()
+        self.loop: asyncio.AbstractEventLoop | None = None
+
+    def get(self, *, timeout: float | None = None) -> Any:
+        if self._get_hook is not None:
+            return super().get(timeout=timeout)
+        if self.loop is not None and on_loop(self.loop) and not self._future.done():
+            raise RemitError("this would block the loop that has to answer. Use `await ref.ask(message, block=False)`.")
+        if not concurrent.futures.wait([self._future], timeout).done:
+            raise pykka.Timeout(f"{timeout} seconds")
+        return self._future.result()
+
+    def set(self, value: Any = None) -> None:
+        self._future.set_result(value)
+
+    def set_exception(self, exc_info: Any = None) -> None:
+        self._future.set_exception((exc_info or sys.exc_info())[1])
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        waited = asyncio.wrap_future(self._future) if self._get_hook is None else asyncio.to_thread(self.get)
+        return waited.__await__()
+
+
+def on_loop(loop: asyncio.AbstractEventLoop) -> bool:
+    return asyncio._get_running_loop() is loop

@@ -1,0 +1,106 @@
+"""Typed outputs: one way to describe them to a model and to check what any actor returns."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import from_json, to_json, to_jsonable_python
+
+from remit.protocol.errors import DefinitionError, RemitError
+from remit.protocol.framing import as_text
+
+_FENCED = re.compile(r"\s*```[a-z]*\n(.*)```\s*", re.DOTALL)
+
+
+class InvalidOutput(RemitError):
+    """A value does not have the type that its contract asks for."""
+
+
+class Output:
+    """A type that pydantic can validate. `schema` is `None` for text, and for a type that has no JSON form."""
+
+    def __init__(self, type_: Any) -> None:
+        self.type = type_
+        self.name: str = getattr(type_, "__name__", str(type_))
+        self.schema: dict[str, Any] | None = None
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(type_)
+            if type_ is not str:
+                self.schema = self._adapter.json_schema()
+        except PydanticUserError as error:
+            raise DefinitionError(f"{self.name} has no JSON schema. Use a pydantic model or plain data.") from error
+
+    def check(self, value: Any) -> Any:
+        """`value` as this type. Text is read as JSON, since that is how models and people give values."""
+        if self.type is str:
+            return as_text(value)
+        try:
+            if isinstance(value, str):
+                return self._from_text(value)
+            if isinstance(value, BaseModel) and not (isinstance(self.type, type) and isinstance(value, self.type)):
+                return self._adapter.validate_json(to_json(value, by_alias=True))
+            return self._adapter.validate_python(value)
+        except ValidationError as error:
+            raise InvalidOutput(f"not a valid {self.name}: {explain(error)}") from error
+
+    def _from_text(self, text: str) -> Any:
+        try:
+            return self._adapter.validate_json(_unfenced(text))
+        except ValidationError as error:
+            if error.errors()[0]["type"] != "json_invalid" or (self.schema or {}).get("type") in ("object", "array"):
+                raise
+        # A word such as a Literal's or an Enum's needs no quotes.
+        return self._adapter.validate_python(text.strip())
+
+
+class SchemaOutput(Output):
+    """A JSON schema, for outputs declared in a file. Values come back as plain data."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        from jsonschema import Draft202012Validator, SchemaError
+        from referencing import Registry
+
+        self.type = self.schema = schema
+        self.name = schema.get("title", "output")
+        try:
+            Draft202012Validator.check_schema(schema)
+        except SchemaError as error:
+            raise DefinitionError(f"not a JSON schema, at {error.json_path}: {error.message}") from error
+        # An empty registry, so that a $ref is never fetched from the network.
+        self._validator = Draft202012Validator(schema, registry=Registry())
+
+    def check(self, value: Any) -> Any:
+        if isinstance(value, str) and self.type.get("type") != "string":
+            try:
+                value = from_json(_unfenced(value))
+            except ValueError as error:
+                raise InvalidOutput(f"not a valid {self.name}: invalid JSON: {error}") from error
+        if problems := [f"{e.json_path}: {e.message}" for e in self._validator.iter_errors(to_jsonable_python(value))]:
+            raise InvalidOutput(f"not a valid {self.name}: {'; '.join(problems[:10])}")
+        return value
+
+
+def output_for(spec: Any) -> Output | None:
+    """The `Output` for a type or a JSON schema."""
+    if spec is None or isinstance(spec, Output):
+        return spec
+    return _of_schema(to_json(spec)) if isinstance(spec, dict) else _of_type(spec)
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's errors on one line."""
+    problems = error.errors()[:10]
+    return "; ".join(f"{'.'.join(map(str, p['loc']))}: {p['msg']}" if p["loc"] else p["msg"] for p in problems)
+
+
+_of_type = lru_cache(maxsize=1024)(Output)
+
+
+@lru_cache(maxsize=1024)
+def _of_schema(encoded: bytes) -> Output:
+    return SchemaOutput(from_json(encoded))
+
+
+def _unfenced(text: str) -> str:
+    return fenced[1] if (fenced := _FENCED.fullmatch(text)) else text

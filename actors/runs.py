@@ -1,0 +1,171 @@
+"""The runs that are live in this process: admitting them, finding them again, and changing them from outside."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from remit.actors import driver
+from remit.actors.execution import ROOT, Execution
+from remit.actors.run import LocalRun, Run
+from remit.protocol.errors import AlreadyAnswered, Closed, DefinitionError, NotFound, Overloaded
+from remit.protocol.messages import Answer, Failure, Outcome, Question, Submission
+
+if TYPE_CHECKING:
+    from remit.actors.runtime import Runtime
+
+logger = logging.getLogger("remit")
+
+
+class Runs:
+    """`submit`, `resume`, `answer`, `steer` and `cancel` are all that a `System` asks of whatever runs its work."""
+
+    def __init__(self, runtime: Runtime, limit: int) -> None:
+        self._runtime, self.limit = runtime, limit
+        self.live: dict[str, Execution] = {}
+        self.parked_deps: OrderedDict[str, Any] = OrderedDict()
+
+    def submit(self, submission: Submission, deps: Any) -> Run:
+        if (run := self.live.get(submission.run_id)) is not None:
+            return LocalRun(run, started=False)
+        run = self._launch(submission.run_id, submission, deps)
+        run.submission, run.owner = submission, submission.to
+        return LocalRun(run, started=True)
+
+    def resume(self, run_id: str, deps: Any = None) -> Run:
+        return LocalRun(self.revive(run_id, deps), started=False)
+
+    def revive(self, run_id: str, deps: Any = None) -> Execution:
+        return self.live.get(run_id) or self._launch(run_id, None, deps)
+
+    def _launch(self, run_id: str, submission: Submission | None, deps: Any) -> Execution:
+        if self._runtime.closing and (submission is not None or self._runtime.store.durable):
+            raise Closed("the system has shut down. Make a new System.")
+        if submission is not None and len(self.live) >= self.limit:
+            raise Overloaded(f"{self.limit:,} runs are live, which is max_live_runs. Try again later, or raise it.")
+        run = self.live[run_id] = Execution(self._runtime, run_id)
+        if deps is not None:
+            run.deps = deps
+        run.driver = self._runtime.loop.create_task(self._drive(run, submission))
+        return run
+
+    async def _drive(self, run: Execution, submission: Submission | None) -> None:
+        try:
+            run.outcome = await driver.drive(run, submission)
+        except asyncio.CancelledError:
+            run.error = run.error or Closed(f"the event loop stopped before run {run.id} ended")
+        except Exception as error:
+            run.error = error
+        del self.live[run.id], run.driver
+        run.done, run.past, run.histories = True, run.past if run.first_event else {}, {}
+        run.notify()
+        if run.outcome is None:
+            return
+        if run.outcome.status == "waiting":
+            self._keep_deps(run)
+        elif run.conversation is not None and run.conversation.pending and not self._runtime.closing:
+            # The next message may have parked behind this run, with nobody left to wake it.
+            self.revive(next(iter(run.conversation.pending)))
+
+    def _keep_deps(self, run: Execution) -> None:
+        """So that an answer in this process needs no deps of its own."""
+        if run.deps is not None and run.submission.has_deps:
+            self.parked_deps[run.id] = run.deps
+            if len(self.parked_deps) > self.limit:
+                self.parked_deps.popitem(last=False)
+
+    async def _amend(
+        self, run_id: str, change: Callable[[Execution], None], deps: Any = None, cancelling: bool = False
+    ) -> Execution:
+        """Apply `change` to the run once it can take one, or has ended for good."""
+        while True:
+            ours = run_id not in self.live
+            run = self.revive(run_id, deps)
+            run.cancelling |= cancelling and ours
+            while not run.accepting and not run.done:
+                await run.changed()
+            if run.accepting or (run.outcome is not None and run.outcome.status != "waiting" and run.first_event):
+                break
+            if run.error is not None and ours:
+                raise run.error
+        try:
+            change(run)
+        except asyncio.CancelledError:
+            raise run.error or Closed(f"run {run_id} was interrupted") from None
+        if run.accepting:
+            await run.log.flush()
+        return run
+
+    async def answer(self, question_id: str, answer: Answer, deps: Any = None) -> Run:
+        run_id, _, step = question_id.rpartition(":")
+        if not run_id:
+            raise NotFound(f"{question_id!r} is not the id of a question. Those are in `outcome.waiting`.")
+        since = 0
+
+        def record(run: Execution) -> None:
+            nonlocal since
+            if (asked := run.past.get(("question", step))) is None:
+                raise NotFound(f"run {run_id} has asked no question {question_id!r}. See `outcome.waiting`.")
+            if ("answer", step) in run.past:
+                raise AlreadyAnswered(f"{question_id} has been answered, and the first answer stands.")
+            if not run.accepting:
+                raise NotFound(f"run {run_id} has ended, so {question_id} is no longer open.")
+            check_answer(asked.value, answer)
+            since = len(run.log.records)
+            run.write("answer", step, asked.actor, answer)
+
+        return LocalRun(await self._amend(run_id, record, deps), started=False, since=since)
+
+    async def steer(self, run_id: str, text: str) -> None:
+        def record(run: Execution) -> None:
+            if not run.accepting:
+                raise Closed(f"run {run_id} has ended and cannot be steered. Send a new message.")
+            run.write("steer", ROOT, run.owner, text)
+
+        await self._amend(run_id, record)
+
+    async def cancel(self, run_id: str, *, missing_ok: bool = False) -> Outcome | None:
+        try:
+            run = await self._amend(run_id, lambda run: driver.cancel(run) if run.accepting else None, cancelling=True)
+        except NotFound:
+            if missing_ok:
+                return None
+            raise
+        return await run.result()
+
+    def stop_all(self, failure: Failure) -> None:
+        for run in list(self.live.values()):
+            if run.accepting:
+                run.stop("cancelled" if failure.kind == "cancelled" else "failed", failure)
+
+    async def drain(self, seconds: float) -> None:
+        """Let runs finish for a while. Then leave them resumable or, with no journal to resume from, cancel them."""
+        if self.live and seconds > 0:
+            await asyncio.wait([run.driver for run in self.live.values()], timeout=seconds)
+        while self.live:
+            if self._runtime.store.durable:
+                for run in list(self.live.values()):
+                    run.interrupt(0)
+                    run.notify()
+            else:
+                self.stop_all(Failure(kind="cancelled", message="cancelled: the system shut down"))
+            # A run that was still being admitted is caught on the next round.
+            await asyncio.wait([run.driver for run in self.live.values()], timeout=0.05)
+
+
+def check_answer(question: Question, answer: Answer) -> None:
+    if question.kind in ("approval", "review") and answer.approve is None:
+        raise DefinitionError(f"{question.id} needs approve=True or approve=False.")
+    if question.kind == "question" and answer.text is None and answer.approve is not False:
+        raise DefinitionError(f"{question.id} needs text=, or approve=False to decline.")
+    if (
+        question.kind == "unknown_effect"
+        and (answer.approve in (None, True))
+        and (answer.text is None) != bool(answer.approve)
+    ):
+        raise DefinitionError(
+            f"{question.id} needs one of: approve=True to run it again, text= as its result, approve=False."
+        )

@@ -1,0 +1,43 @@
+"""Exceptions that steer a task rather than report a bug."""
+
+from remit.protocol.errors import RemitError
+from remit.protocol.messages import Failure, Outcome, Question
+
+
+class Escalate(RemitError):
+    """Raise this to end the task `escalated`. Under a role, `reason` must be one of its `escalates_when`."""
+
+    def __init__(self, message: str, *, reason: str = "escalated") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class LimitReached(Escalate):
+    """An escalation by the runtime or a topology. No role has to list it."""
+
+
+class Crash(RemitError):
+    """Raise this when the actor itself is broken. The contract fails, and the supervisor restarts the actor."""
+
+
+class TaskFailed(RemitError):
+    """A delegated contract did not complete. Left unhandled, it ends the delegator in the same way."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.error)
+        self.outcome = outcome
+
+
+class StepFailed(RemitError):
+    """A step raised. The original exception cannot be replayed, so a first run and a resumed one both get this."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+class Suspended(BaseException):
+    """Unwinds a task that must wait. It is replayed later, so like a cancellation it must not be caught."""
+
+    def __init__(self, questions: tuple[Question, ...] = ()) -> None:
+        self.questions = questions

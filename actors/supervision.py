@@ -1,0 +1,100 @@
+"""The supervision tree: which actors exist, and what happens when one crashes."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from remit.actors.actor import Actor
+from remit.actors.definition import Definition, Supervision, Workflow
+from remit.actors.wiring import collect
+from remit.protocol.errors import DefinitionError, suggest
+
+if TYPE_CHECKING:
+    from remit.actors.runtime import Runtime
+
+logger = logging.getLogger("remit")
+
+
+class Tree:
+    """One actor for each definition. A definition that several parents share is supervised by the first."""
+
+    def __init__(self, runtime: Runtime, roots: Sequence[Definition], supervision: Supervision) -> None:
+        self._runtime = runtime
+        self.actors: dict[Definition, Actor] = {}
+        self.root = self._grow(Workflow("system", roots, supervision=supervision), None, self.actors)
+        self.by_name = {actor.name: actor for actor in self.actors.values() if actor is not self.root}
+        # One recovery at a time, so that a parent never restarts a subtree that is half-way through its own restart.
+        self._recovering = asyncio.Lock()
+
+    def _grow(self, definition: Definition, parent: Actor | None, grown: dict[Definition, Actor]) -> Actor:
+        actor = grown[definition] = Actor(self._runtime.place(definition), parent, self._runtime)
+        for member in actor.definition.members():
+            if member not in grown and member not in self.actors:
+                actor.children.append(self._grow(member, actor, grown))
+        return actor
+
+    def named(self, name: str) -> Actor:
+        if name not in self.by_name:
+            raise DefinitionError(f"no actor is named {name!r}. {suggest(name, self.by_name)}")
+        return self.by_name[name]
+
+    @asynccontextmanager
+    async def temporary(self, definition: Definition, parent: Actor) -> AsyncIterator[dict[Definition, Actor]]:
+        """Actors for a definition that the system did not start with. They live for one contract."""
+        collect([definition])
+        grown: dict[Definition, Actor] = {}
+        actor = self._grow(definition, parent, grown)
+        try:
+            await actor.launch()
+            yield grown
+        finally:
+            actor.retire()
+            actor.parent = None
+            await actor.halt()
+
+    def report(self, actor: Actor, error: BaseException) -> None:
+        self._runtime.spawn(self._recover(actor, error))
+
+    async def _recover(self, failed: Actor, error: BaseException) -> None:
+        async with self._recovering:
+            while not failed.is_up and not self._runtime.closing:
+                logger.warning("%r crashed: %s", failed.definition, error)
+                if (supervisor := failed.parent) is None:
+                    if failed is self.root:
+                        self._runtime.fail(error)
+                    return
+                policy, recent, now = supervisor.definition.supervision, supervisor.recent_failures, self._now()
+                recent.append(now)
+                while recent[0] < now - policy.within:
+                    recent.popleft()
+                if len(recent) > policy.max_restarts:
+                    failed, supervisor.is_up = supervisor, False
+                    continue
+                try:
+                    pause = min(policy.backoff * 2 ** min(len(recent) - 1, 30), policy.max_backoff)
+                    await _restart(_affected(supervisor, failed), pause)
+                except Exception as again:
+                    error, failed.is_up = again, False
+
+    def _now(self) -> float:
+        return self._runtime.loop.time()
+
+
+def _affected(supervisor: Actor, failed: Actor) -> list[Actor]:
+    siblings, strategy = supervisor.children, supervisor.definition.supervision.strategy
+    if strategy == "one_for_one" or failed not in siblings:
+        return [failed]
+    return siblings if strategy == "one_for_all" else siblings[siblings.index(failed) :]
+
+
+async def _restart(actors: list[Actor], pause: float) -> None:
+    for actor in reversed(actors):
+        await actor.halt()
+    await asyncio.sleep(pause)
+    for actor in actors:
+        actor.restarts += 1
+        await actor.launch()

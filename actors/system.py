@@ -1,0 +1,357 @@
+"""`System`: the way in, from async code, plain code or any thread."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import concurrent.futures
+import os
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Literal, NamedTuple, Self, TypedDict, TypeVar, Unpack
+
+import pykka
+
+from remit.actors.definition import Definition, Supervision
+from remit.actors.journal.journal import Journal, store_for
+from remit.actors.journal.store import UNFINISHED, Store
+from remit.actors.mailbox import on_loop
+from remit.actors.models.base import Model, Settings
+from remit.actors.run import Run
+from remit.actors.runtime import Config, Runtime
+from remit.actors.signals import Crash
+from remit.actors.wiring import collect
+from remit.protocol.budget import DEFAULT_MODEL_CALLS, Budget
+from remit.protocol.errors import Busy, Closed, DefinitionError, RemitError, suggest
+from remit.protocol.framing import as_text
+from remit.protocol.messages import Answer, Contract, Media, Outcome, Submission
+
+T = TypeVar("T")
+
+
+class RunOptions(TypedDict, total=False):
+    """`to` names the actor to start with. `model` and `settings` override those of every agent in the run.
+
+    `principal` is stored with the run and given to the system's `deps` factory; `deps` themselves are never stored.
+    """
+
+    to: str | Definition | None
+    conversation: str | None
+    run_id: str | None
+    budget: Budget | None
+    deps: Any
+    principal: str | None
+    attachments: Sequence[Media]
+    model: str | Model | None
+    settings: Settings | None
+    if_busy: Literal["queue", "reject", "interrupt"]
+
+
+class ActorState(NamedTuple):
+    is_up: bool
+    mailbox: int
+    waiting_senders: int
+    active: int
+    restarts: int
+
+
+class Snapshot(NamedTuple):
+    """`live_runs` maps each run's id to its current owner."""
+
+    actors: dict[str, ActorState]
+    live_runs: dict[str, str]
+    conversations: int
+
+
+class System:
+    """Checks the definitions, then runs one supervised actor for each.
+
+    `async with` runs them on the current loop, and plain `with` on a thread of their own. Leaving the block gives live
+    runs `drain` seconds to end.
+    """
+
+    def __init__(
+        self,
+        root: Definition,
+        *others: Definition,
+        model: str | Model = "sonnet",
+        fallback: Sequence[str | Model] = (),
+        settings: Settings | None = None,
+        journal: str | os.PathLike[str] | Store | None = None,
+        budget: Budget | None = None,
+        deps: Callable[[str | None], Any] | None = None,
+        supervision: Supervision | None = None,
+        max_live_runs: int = 10_000,
+        max_model_calls: int | None = None,
+        max_delegation_depth: int = 16,
+        max_threads: int = 256,
+        cancel_grace: float = 2.0,
+        drain: float = 5.0,
+    ) -> None:
+        self.root, self.definitions = root, collect([root, *others])
+        if deps is not None and not callable(deps):
+            raise DefinitionError("System(deps=) takes a function of the run's principal. Pass a value to run(deps=).")
+        self._budget = (budget or Budget()).over(Budget(model_calls=DEFAULT_MODEL_CALLS))
+        self._drain = drain
+        self._config = Config(
+            roots=[root, *others],
+            store=store_for(journal),
+            model=model,
+            fallback=[fallback] if isinstance(fallback, str | Model) else fallback,
+            settings=settings or Settings(),
+            make_deps=deps,
+            supervision=supervision or Supervision(),
+            max_live_runs=max_live_runs,
+            max_model_calls=max_model_calls,
+            max_delegation_depth=max_delegation_depth,
+            max_threads=max_threads,
+            cancel_grace=cancel_grace,
+            ask=self._ask,
+        )
+        self._runtime: Runtime | None = None
+        self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+        self._closed = False
+
+    async def run(self, goal: Any, **options: Unpack[RunOptions]) -> Outcome:
+        """Run `goal` until it ends or waits. Cancelling this call cancels the run, unless it was joined by id."""
+        run = self.start(goal, **options)
+        try:
+            return await run
+        except asyncio.CancelledError:
+            if run.started and not (self._runtime is None or self._runtime.closing):
+                await asyncio.gather(run.cancel(), return_exceptions=True)
+            raise
+
+    def start(self, goal: Any, **options: Unpack[RunOptions]) -> Run:
+        """Submit a run and return at once. A known `run_id` joins that run."""
+        runtime = self._open()
+        submission = self._submission(runtime, goal, options)
+        if on_loop(runtime.loop):
+            return runtime.engine.submit(submission, options.get("deps"))
+        return self._call(lambda: runtime.engine.submit(submission, options.get("deps")))
+
+    async def resume(self, run_id: str, *, deps: Any = None) -> Outcome:
+        """Go on with an unfinished run, repeating nothing that was recorded. A finished run gives its outcome."""
+        return await self.start_resume(run_id, deps=deps)
+
+    def start_resume(self, run_id: str, *, deps: Any = None) -> Run:
+        runtime = self._open()
+        return self._call(lambda: runtime.engine.resume(run_id, deps))
+
+    async def answer(
+        self, id: str, *, approve: bool | None = None, text: str | None = None, deps: Any = None
+    ) -> Outcome:
+        """Answer one of `outcome.waiting`, and go on with its run."""
+        return await (await self.start_answer(id, approve=approve, text=text, deps=deps))
+
+    async def start_answer(
+        self, id: str, *, approve: bool | None = None, text: str | None = None, deps: Any = None
+    ) -> Run:
+        """Like `answer`, but gives the `Run` as soon as the answer is in the journal."""
+        runtime = self._open()
+        return await runtime.bridge(runtime.engine.answer(id, Answer(approve=approve, text=text), deps))
+
+    async def cancel(self, run_id: str) -> Outcome:
+        """Cancel a run, live, waiting or left by a dead process."""
+        runtime = self._open()
+        outcome = await runtime.bridge(runtime.engine.cancel(run_id))
+        assert outcome is not None
+        return outcome
+
+    async def recover(self) -> list[Run]:
+        """Resume every run that a dead process left, oldest first. Runs that a live one holds are left alone."""
+        entries = await self.journal.runs(status=UNFINISHED[:1])
+        runs = [self.start_resume(entry.id) for entry in reversed(entries) if entry.actor in self.definitions]
+        taken = await asyncio.gather(*(run.accepted() for run in runs), return_exceptions=True)
+        return [run for run, refusal in zip(runs, taken, strict=True) if not isinstance(refusal, Busy)]
+
+    def run_sync(self, goal: Any, **options: Unpack[RunOptions]) -> Outcome:
+        return self.wait(self.run(goal, **options))
+
+    def wait(self, work: Awaitable[T]) -> T:
+        """Block for any of the async calls, as in `system.wait(system.answer(id, approve=True))`."""
+
+        async def awaited() -> T:
+            return await work
+
+        loop = self._open(own_thread=True).loop
+        if on_loop(loop):
+            getattr(work, "close", lambda: None)()
+            raise RemitError("this system runs on the calling thread's loop, which must not block. Use `await`.")
+        future = asyncio.run_coroutine_threadsafe(awaited(), loop)
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            future.cancel()
+            raise
+
+    @property
+    def journal(self) -> Journal:
+        runtime = self._open()
+        return Journal(runtime.store, runtime)
+
+    def ref(self, name: str) -> pykka.ActorRef[Any]:
+        """An actor's pykka ref. Ask it a goal or a `Contract` to get an `Outcome`."""
+        return self._open().tree.named(name).actor_ref
+
+    def restart(self, name: str, reason: str = "a restart was asked for") -> None:
+        """Report an actor as crashed, so that its supervisor restarts it."""
+        self.ref(name).tell(Crash(reason))
+
+    def use_model(self, name: str, model: str | Model) -> None:
+        """Change an agent's model from its next call on. Its conversations go on."""
+        runtime = self._open()
+        runtime.tree.named(name).model = runtime.models.resolve(model)
+
+    def snapshot(self) -> Snapshot:
+        runtime = self._open()
+
+        def look() -> Snapshot:
+            actors = {
+                name: ActorState(a.is_up, len(a.mailbox.queue), len(a.mailbox.senders), len(a.active), a.restarts)
+                for name, a in runtime.tree.by_name.items()
+            }
+            owners = {id: run.owner for id, run in runtime.runs.live.items()}
+            return Snapshot(actors, owners, len(runtime.conversations.active))
+
+        return self._call(look)
+
+    def _submission(self, runtime: Runtime, goal: Any, options: RunOptions) -> Submission:
+        given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+        if unknown := given.keys() - RunOptions.__annotations__:
+            raise DefinitionError(
+                f"a run has no option {min(unknown)!r}. {suggest(min(unknown), RunOptions.__annotations__)}"
+            )
+        if not isinstance(goal, str) and goal is not None:
+            given["input"], goal = goal, as_text(goal)
+        if not goal or goal.isspace():
+            raise DefinitionError("the goal is empty. Say what the run should do.")
+        for key in ("run_id", "conversation"):
+            if key in given and not (
+                isinstance(given[key], str) and 0 < len(given[key]) <= 200 and given[key].isprintable()
+            ):
+                raise DefinitionError(f"{key} must be 1 to 200 printable characters, not {given[key]!r:.80}.")
+        to = given.pop("to", self.root)
+        if (to := getattr(to, "name", to)) not in self.definitions:
+            raise DefinitionError(f"no actor is named {to!r}. {suggest(to, self.definitions)}")
+        if "model" in given:
+            model = runtime.models.resolve(given["model"])
+            if not isinstance(given["model"], str):
+                # Only a name can be journaled. Two objects may have the same one, so the runtime gives it its own.
+                given["model"] = f"{model.name}@@{id(model):x}"
+                runtime.given_models[given["model"]] = model
+        if "settings" in given:
+            given["settings"] = given["settings"].given()
+        if given.pop("deps", None) is not None or runtime.make_deps is not None:
+            given["has_deps"] = True
+        budget = given.pop("budget").over(self._budget) if "budget" in given else self._budget
+        return Submission(
+            run_id=given.pop("run_id", None) or os.urandom(8).hex(), to=to, goal=goal, budget=budget, **given
+        )
+
+    async def _ask(self, name: str, message: Any) -> Outcome:
+        if isinstance(message, Contract):
+            return await self.run(message.goal, to=name, budget=message.budget, attachments=message.attachments)
+        return await self.run(message, to=name)
+
+    def _call(self, fn: Callable[[], T]) -> T:
+        """Call `fn` on the system's loop."""
+
+        async def called() -> T:
+            return fn()
+
+        return fn() if on_loop(self._open().loop) else self.wait(called())
+
+    def _open(self, own_thread: bool = False) -> Runtime:
+        runtime = self._runtime
+        if runtime is not None and not runtime.closing:
+            return runtime
+        with self._lock:
+            if self._closed or (self._runtime is not None and self._runtime.closing):
+                raise Closed("the system has shut down. Make a new System, or enter this one again.")
+            if self._runtime is None:
+                if own_thread or asyncio._get_running_loop() is None:
+                    self._open_on_thread()
+                else:
+                    self._runtime = Runtime(self._config)
+                    self._runtime.anchor = self._runtime.loop.create_task(self._close_with_loop(self._runtime))
+            assert self._runtime is not None
+            return self._runtime
+
+    async def _close_with_loop(self, runtime: Runtime) -> None:
+        """If the loop ends with the system still open, close it, and let the next call open it anew."""
+        try:
+            await asyncio.Event().wait()
+        except asyncio.CancelledError:
+            if not runtime.closing:
+                await runtime.close(0)
+                self._runtime = None
+
+    def _open_on_thread(self) -> None:
+        made: concurrent.futures.Future[Runtime] = concurrent.futures.Future()
+
+        async def live() -> None:
+            self._leave = asyncio.Event()
+            try:
+                made.set_result(runtime := Runtime(self._config))
+            except Exception as error:
+                made.set_exception(error)
+                return
+            await self._leave.wait()
+            await runtime.close(0)
+
+        self._thread = threading.Thread(target=lambda: asyncio.run(live()), name="remit-loop", daemon=True)
+        self._thread.start()
+        self._runtime = made.result()
+        atexit.register(self.close, 0)
+
+    async def aclose(self, drain: float | None = None) -> None:
+        """Refuse new runs, give live ones `drain` seconds, and leave the rest resumable if there is a journal."""
+        if self._thread is not None:
+            return await asyncio.to_thread(self.close, drain)
+        if (runtime := self._runtime) is not None:
+            await runtime.bridge(_close(runtime, self._drain if drain is None else drain))
+        self._closed, self._runtime = True, None
+
+    def close(self, drain: float | None = None) -> None:
+        runtime, thread = self._runtime, self._thread
+        if runtime is not None:
+            if on_loop(runtime.loop):
+                raise RemitError("this system runs on the calling thread's loop. Use `await system.aclose()`.")
+            closing = _close(runtime, self._drain if drain is None else drain)
+            asyncio.run_coroutine_threadsafe(closing, runtime.loop).result()
+            if thread is not None:
+                runtime.loop.call_soon_threadsafe(self._leave.set)
+                thread.join()
+                atexit.unregister(self.close)
+        self._closed, self._runtime, self._thread = True, None, None
+
+    async def __aenter__(self) -> Self:
+        self._closed = False
+        runtime = self._open()
+        try:
+            await runtime.bridge(runtime.opened())
+        except BaseException:
+            await self.aclose(0)
+            raise
+        return self
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        await self.aclose(None if kind is None else 0)
+
+    def __enter__(self) -> Self:
+        self._closed = False
+        try:
+            self.wait(self._open(own_thread=True).opened())
+        except BaseException:
+            self.close(0)
+            raise
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self.close(None if kind is None else 0)
+
+
+async def _close(runtime: Runtime, drain: float) -> None:
+    await runtime.close(drain)

@@ -1,0 +1,130 @@
+"""Python functions as tools."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypedDict, Unpack, overload
+
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
+from pydantic_core import to_json
+
+from remit.actors.context import Context
+from remit.actors.output import explain
+from remit.actors.tools.base import Tool, ToolError
+from remit.protocol.errors import DefinitionError
+
+
+class ToolOptions(TypedDict, total=False):
+    """The fields of `Tool` that a function cannot tell."""
+
+    name: str
+    description: str
+    approval: bool
+    idempotent: bool
+    timeout: float | None
+    serial: bool
+    reads: tuple[str, ...]
+    writes: tuple[str, ...] | None
+    evidence: str | None
+    replayed: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FunctionTool(Tool):
+    """Can still be called as the function was."""
+
+    fn: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*args, **kwargs)
+
+
+@overload
+def tool(fn: Callable[..., Any], /, **options: Unpack[ToolOptions]) -> FunctionTool: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], FunctionTool]: ...
+def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Make a tool of a function, sync or async. Its schema comes from the signature and the docstring.
+
+    The model does not see a parameter named `deps`, which gets the run's, or one named `ctx` or annotated `Context`.
+    """
+    if fn is None:
+        return lambda fn: tool(fn, **options)
+    source = fn.func if isinstance(fn, partial) else fn
+    name = options.get("name") or getattr(source, "__name__", type(source).__name__)
+    description, notes = _read_docstring(source)
+    try:
+        fields, given = _read_signature(fn, notes)
+        # Fields are numbered and aliased, since a parameter may have a name that pydantic keeps for itself.
+        numbered: dict[str, Any] = {f"p{index}": field for index, field in enumerate(fields.values())}
+        model = create_model(name, __config__=ConfigDict(extra="forbid"), **numbered)
+        schema = model.model_json_schema()
+    except (PydanticUserError, NameError, TypeError, ValueError) as error:
+        raise DefinitionError(
+            f"tool {name!r} has no JSON schema: {str(error).splitlines()[0]} Annotate its parameters with plain types "
+            "or pydantic models, and take anything else from `deps`."
+        ) from error
+    for described in (schema, *schema["properties"].values()):
+        described.pop("title", None)
+    names, validate = tuple(fields), model.__pydantic_validator__.validate_json
+
+    def parse(arguments: dict[str, Any]) -> dict[str, Any]:
+        # By way of JSON, so that the function gets copies and cannot change the transcript.
+        try:
+            return dict(zip(names, vars(validate(to_json(arguments))).values(), strict=True))
+        except ValidationError as error:
+            raise ToolError(f"Invalid arguments for {name}: {explain(error)}") from error
+
+    is_async = inspect.iscoroutinefunction(fn)
+
+    async def run(ctx: Context, arguments: dict[str, Any]) -> Any:
+        for parameter, wants_deps in given.items():
+            arguments[parameter] = ctx.deps if wants_deps else ctx
+        return await (fn(**arguments) if is_async else ctx.call(partial(fn, **arguments)))
+
+    settings: dict[str, Any] = {"name": name, "description": description, **options}
+    return FunctionTool(parameters=schema, run=run, parse=parse, fn=fn, **settings)
+
+
+def _read_docstring(fn: Any) -> tuple[str, dict[str, str]]:
+    text = inspect.getdoc(fn) or ""
+    if "\n" not in text:
+        return text, {}
+    from docstring_parser import parse
+
+    parsed = parse(text)
+    return (parsed.description or "").strip(), {p.arg_name: p.description for p in parsed.params if p.description}
+
+
+def _read_signature(fn: Callable[..., Any], notes: dict[str, str]) -> tuple[dict[str, Any], dict[str, bool]]:
+    """The fields that the model fills, and the parameters that Remit does (`True` for `deps`)."""
+    fields: dict[str, Any] = {}
+    given: dict[str, bool] = {}
+    source = inspect.unwrap(fn.func if isinstance(fn, partial) else fn)
+    names = getattr(source, "__globals__", None) or vars(sys.modules[source.__module__])
+    for name, parameter in inspect.signature(fn).parameters.items():
+        if isinstance(fn, partial) and name in fn.keywords:
+            continue
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f"{parameter} cannot be passed by name.")
+        annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+        if name in ("deps", "ctx") or annotation in (Context, "Context"):
+            given[name] = name == "deps"
+            continue
+        # One at a time, since the annotation of `deps` need not be importable.
+        holder = type("Holder", (), {"__annotations__": {name: annotation}})
+        annotation = typing.get_type_hints(holder, names, names, include_extras=True)[name]
+        default = ... if parameter.default is parameter.empty else parameter.default
+        if name in notes:
+            annotation = typing.Annotated[annotation, Field(description=notes[name])]
+        if isinstance(default, FieldInfo):
+            annotation, default = typing.Annotated[annotation, default], ...
+        annotation = typing.Annotated[annotation, Field(alias=name)]
+        fields[name] = annotation if default is ... else (annotation, default)
+    return fields, given

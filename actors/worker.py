@@ -1,0 +1,61 @@
+"""Plain code as an actor."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Unpack
+
+import pykka
+
+from remit.actors.definition import Definition, Options
+from remit.actors.signals import Crash
+from remit.protocol.messages import Contract
+
+if TYPE_CHECKING:
+    from remit.actors.actor import Actor
+    from remit.actors.context import Context
+
+
+class Worker(Definition):
+    """`fn(contract)`, sync or async, journaled like a tool call. With a parameter named `ctx` it gets the context too.
+
+    `fn` may be a pykka actor, which is asked the contract: a ref, or a class that the system starts and supervises.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        fn: Callable[..., Any] | pykka.ActorRef[Any] | type[pykka.Actor],
+        idempotent: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(name, **options)
+        self.fn: Any = fn
+        self.idempotent = idempotent
+        self._owns_actor = isinstance(fn, type) and issubclass(fn, pykka.Actor)
+        self._asks = self._owns_actor or isinstance(fn, pykka.ActorRef)
+        if not self._asks and not callable(fn):
+            raise self.fault(f"fn must be a function of the contract, or a pykka actor, not {fn!r}.")
+        names = list(inspect.signature(fn).parameters) if inspect.isroutine(fn) and not inspect.isbuiltin(fn) else []
+        self._ctx_at = names.index("ctx") if "ctx" in names and len(names) > 1 else None
+        if inspect.isfunction(fn) and not self.description:
+            self.description = inspect.getdoc(fn) or ""
+
+    async def start(self, actor: Actor) -> Any:
+        return self.fn.start() if self._owns_actor else self.fn
+
+    async def stop(self, resource: Any) -> None:
+        if self._owns_actor:
+            await asyncio.to_thread(resource.stop)
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        fn, args = self.fn, [contract]
+        if self._asks:
+            if self._owns_actor and not ctx.resource.is_alive():
+                raise Crash(f"the pykka actor behind {self.name!r} has died")
+            fn = ctx.resource.ask
+        elif self._ctx_at is not None:
+            args.insert(self._ctx_at, ctx)  # type: ignore[arg-type]
+        return await ctx.step(fn, *args, idempotent=self.idempotent, name=self.name)

@@ -1,0 +1,9 @@
+from .api import ApiFault as ApiFault
+from .api import ApiReply as ApiReply
+from .api import ApiRequest as ApiRequest
+from .api import ApiStandIn as ApiStandIn
+from .api import InvalidRequest as InvalidRequest
+from .api import check_request as check_request
+from .models import FunctionModel as FunctionModel
+from .models import ScriptedModel as ScriptedModel
+from .models import ToolCall as ToolCall

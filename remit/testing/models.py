@@ -1,0 +1,106 @@
+"""Models for tests: no network, and replies that you choose."""
+
+import asyncio
+import inspect
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from remit.actors.models.base import Block, Model, Reply, Request
+from remit.protocol.framing import as_text
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+class FunctionModel(Model):
+    """Replies with what `fn(request)` returns: text, a pydantic object, a `ToolCall`, a list of calls and text, or a
+    whole `Reply`. A sync function runs on a thread, so an async one is faster and keeps a fixed order.
+
+    Token counts are estimates, at four characters a token. `price` is dollars for a million tokens in and out.
+    """
+
+    def __init__(
+        self, fn: Callable[[Request], Any], *, name: str = "function", price: tuple[float, float] | None = None
+    ) -> None:
+        self.name, self._fn, self._price = name, fn, price
+        self._is_async = inspect.iscoroutinefunction(fn)
+
+    async def complete(self, request: Request) -> Reply:
+        value = await (self._fn(request) if self._is_async else asyncio.to_thread(self._fn, request))
+        if not isinstance(value, str | ToolCall) and inspect.isawaitable(value):
+            value = await value
+        if isinstance(value, Reply):
+            return value
+        has_calls = isinstance(value, list) and any(isinstance(part, ToolCall) for part in value)
+        content: list[Block] = []
+        reason, characters = "end_turn", 0
+        for part in value if has_calls else [value]:
+            if isinstance(part, ToolCall):
+                reason, characters = "tool_use", characters + 40
+                id = f"toolu_{os.urandom(8).hex()}"
+                content.append({"type": "tool_use", "id": id, "name": part.name, "input": part.arguments})
+            else:
+                content.append({"type": "text", "text": (text := as_text(part))})
+                characters += len(text)
+                request.on_text(text)
+        read, written = _input_characters(request) // 4 + 1, characters // 4 + 1
+        if written > request.max_tokens:
+            reason, written = "max_tokens", request.max_tokens
+        return Reply(content, reason, self.name, read, written, 0, 0, self.worst_cost(read, written))
+
+    def worst_cost(self, input_tokens: int, output_tokens: int) -> float | None:
+        return self._price and (input_tokens * self._price[0] + output_tokens * self._price[1]) / 1e6
+
+    def accepts(self, media_type: str) -> bool:
+        return media_type.startswith("image/") or media_type == "application/pdf"
+
+
+class ScriptedModel(FunctionModel):
+    """Gives each agent its listed replies in order; an exception among them is raised. `requests` has what it was sent.
+
+    Use it in a `with` block, or call `verify()`, so that an unused or a missing reply fails the test.
+    """
+
+    def __init__(self, replies: Mapping[str, Iterable[Any]] | None = None, /, **by_agent: Iterable[Any]) -> None:
+        super().__init__(self._next, name="scripted")
+        listed = {**(replies or {}), **by_agent}
+        self._replies = {agent: deque([each] if isinstance(each, str) else each) for agent, each in listed.items()}
+        self._missing: list[str] = []
+        self.requests: list[Request] = []
+
+    async def _next(self, request: Request) -> Any:
+        self.requests.append(request)
+        if not self._replies.get(request.agent):
+            self._missing.append(f"no reply is left for {request.agent!r}, which was sent {request.last_text!r:.200}")
+            raise AssertionError(self._missing[-1])
+        if isinstance(reply := self._replies[request.agent].popleft(), BaseException):
+            raise reply
+        return reply
+
+    def verify(self) -> None:
+        unused = [f"{agent!r} has unused replies: {list(left)!r:.200}" for agent, left in self._replies.items() if left]
+        if problems := self._missing + unused:
+            raise AssertionError("; ".join(problems))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            self.verify()
+
+
+def _input_characters(request: Request) -> int:
+    """Counted once for each turn, so that a long transcript costs no more than a short one."""
+    counted, total = request.memo.get("characters", (0, 0))
+    for turn in request.transcript[counted : request.length]:
+        for block in turn["content"]:
+            total += len(block.get("text") or block.get("content") or "")
+    request.memo["characters"] = (request.length, total)
+    return int(total) + len(request.offer.system)

@@ -1,0 +1,5 @@
+"""How actors are wired: one file for each pattern, written only with what a user can import."""
+
+from remit.topologies.peers import Peers
+
+__all__ = ["Peers"]
