@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import os
 import re
 import time
 from abc import abstractmethod
@@ -112,15 +113,27 @@ class HostedModel(Model):
             sdk = import_module(self.sdk)
         except ImportError as error:
             raise ModelError(f"{self.name} needs the {self.sdk} package: pip install 'remit[{self.sdk}]'.") from error
+        from httpx2 import InvalidURL
+
+        # A key from a file often ends in a line break.
+        key = os.environ.get(f"{self.sdk.upper()}_API_KEY") if api_key is None else api_key
+        if (key := key and key.strip()) and not (key.isascii() and key.isprintable()):
+            raise self._key_error("There are stray characters in the API key")
+        bad_address = f"The address for {self.name} is no http(s) URL. Check base_url= or {self.sdk.upper()}_BASE_URL."
         try:
-            return getattr(sdk, self.client_class)(
-                api_key=api_key,
+            client = getattr(sdk, self.client_class)(
+                api_key=key or api_key,
                 base_url=base_url,
                 timeout=sdk.Timeout(None, connect=CONNECT_SECONDS, read=IDLE_SECONDS),
                 http_client=sdk.DefaultAioHttpClient(),
             )
+        except InvalidURL as error:
+            raise ModelError(bad_address) from error
         except self._sdk_error() as error:
             raise self._explain(error) from error
+        if client.base_url.scheme not in ("http", "https"):
+            raise ModelError(bad_address)
+        return client
 
     @abstractmethod
     def _sdk_error(self) -> type[Exception]:

@@ -137,6 +137,16 @@ async def test_a_missing_or_wrong_key_says_what_to_set(make, variable, key, monk
 
 
 @both_vendors
+async def test_a_key_with_a_line_break_works_and_a_mangled_key_or_address_is_named(make):
+    async with serving(lambda api: make(api, key=" right\r\n"), api_key="right") as (api, model):
+        assert (await Chat().send(model, "Hi")).stop_reason == "end_turn"
+        assert "stray characters" in str(await failure(make(api, key="\ufeffright")))
+        for url in (api.url.removeprefix("http://"), "http://127.0.0.1:port"):
+            error = await failure(make(SimpleNamespace(url=url)))
+            assert "_BASE_URL" in str(error) and not error.transient
+
+
+@both_vendors
 async def test_a_refused_connection_is_transient(make):
     with socket.socket() as bound_but_not_listening:
         bound_but_not_listening.bind(("127.0.0.1", 0))
@@ -221,3 +231,13 @@ async def test_an_unlisted_model_has_no_price():
     assert model.worst_cost(10, 10) is None
     assert OpenAIModel("home-grown", context_window=8192).context_window == 8192
     assert AnthropicModel("sonnet").context_window == 1_000_000
+
+
+@both_vendors
+async def test_a_silent_server_is_given_up_on(make, monkeypatch):
+    monkeypatch.setattr("remit.actors.models.hosted.IDLE_SECONDS", 0.01)
+    release = threading.Event()
+    async with serving(make, lambda _: str(release.wait(10))) as (_, model):
+        error = await failure(model)
+        release.set()
+    assert error.transient
