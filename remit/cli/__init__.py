@@ -1,0 +1,58 @@
+"""The `remit` command. Only the chosen command's module is imported, so that `--help` is quick."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from remit.protocol.errors import DefinitionError, NotFound, RemitError, suggest
+
+# Each is the module `remit.cli.NAME`, with `add_arguments(parser)` and `run(args) -> int`.
+COMMANDS = {
+    "run": "give a topology one message and print its answer",
+}
+
+COMPLETED, NOT_COMPLETED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if name in ("-h", "--help", "--version"):
+            print(_version() if name == "--version" else _overview())
+            return COMPLETED
+        if name not in COMMANDS:
+            raise DefinitionError(f"there is no command {name!r}. {suggest(name, COMMANDS)}")
+        command = import_module(f"remit.cli.{name}")
+        parser = argparse.ArgumentParser(f"remit {name}", description=command.__doc__)
+        command.add_arguments(parser)
+        status: int = command.run(parser.parse_intermixed_args(rest))
+        sys.stdout.flush()
+        return status
+    except RemitError as error:
+        from remit.cli.text import harmless
+
+        print(f"remit: {harmless(str(error))}", file=sys.stderr)
+        return BAD_USAGE if isinstance(error, DefinitionError | NotFound) else NOT_COMPLETED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Python flushes once more at exit, which must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return NOT_COMPLETED
+
+
+def _overview() -> str:
+    rows = "\n".join(f"  {name:<8} {summary}" for name, summary in COMMANDS.items())
+    return (
+        f"usage: remit COMMAND ...\n\nAgents and workflows as supervised actors.\n\ncommands:\n{rows}\n\n"
+        "TARGET is file.py:name, module:name, a card, or a folder of cards.\n"
+        "`remit COMMAND --help` lists a command's options; `remit --version` gives the version."
+    )
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return f"remit {version('remit')}"

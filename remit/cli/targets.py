@@ -1,0 +1,143 @@
+"""From TARGET and the options that commands share to definitions, a journal and a `System`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from remit.actors.definition import Definition
+from remit.actors.system import RunOptions, System
+from remit.actors.wiring import collect
+from remit.protocol.errors import DefinitionError, JournalError, RemitError, suggest
+
+
+@dataclass(frozen=True)
+class Target:
+    """`roots` are the definitions that no other one holds. `default` is where a run starts, if the target says."""
+
+    roots: tuple[Definition, ...]
+    default: Definition | None
+
+    def entry(self, to: str | None) -> Definition:
+        """The actor that `--to` names, or else the default."""
+        if to is None:
+            if self.default is None:
+                names = ", ".join(root.name for root in self.roots)
+                raise DefinitionError(f"the target has several roots and no default. Choose one with --to: {names}.")
+            return self.default
+        if to not in (actors := collect(self.roots)):
+            raise DefinitionError(f"no actor is named {to!r}. {suggest(to, actors)}")
+        return actors[to]
+
+
+def add_target(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+    meaning = "file.py:name, module:name, a card, or a folder of cards"
+    parser.add_argument("target", metavar="TARGET", nargs="?" if optional else None, help=meaning)
+
+
+def add_system_options(parser: argparse.ArgumentParser) -> None:
+    """--model, --to, --journal and --no-journal."""
+    parser.add_argument("--model", help="the model for every agent: sonnet, opus, haiku, a Claude id or openai:NAME")
+    parser.add_argument("--to", metavar="NAME", help="the actor to start with")
+    add_journal_option(parser, optional=True)
+
+
+def add_journal_option(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--journal", metavar="FILE", help="default: $REMIT_JOURNAL, or journal.db in your state folder")
+    if optional:
+        group.add_argument("--no-journal", action="store_true", help="keep nothing on disk")
+
+
+def journal_path(args: argparse.Namespace) -> Path | None:
+    """Where the journal is, or `None` with --no-journal."""
+    if getattr(args, "no_journal", False):
+        return None
+    if given := args.journal or os.environ.get("REMIT_JOURNAL"):
+        return Path(given).expanduser()
+    folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "remit")
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise JournalError(f"cannot make {folder}: {error.strerror}. Pass --journal FILE or --no-journal.") from error
+    return folder / "journal.db"
+
+
+def build_system(args: argparse.Namespace, target: Target | None = None, **options: Any) -> System:
+    """A system, not yet started, of `target` or else `args.target`. `options` go to `System`."""
+    model = getattr(args, "model", None)
+    target = target or load(args.target, model=model)
+    first = target.default or target.roots[0]
+    given: dict[str, Any] = {"journal": journal_path(args)} | ({"model": model} if model else {})
+    return System(first, *(root for root in target.roots if root is not first), **given | options)
+
+
+def run_options(args: argparse.Namespace, target: Target) -> RunOptions:
+    """What --to and --model mean for each run."""
+    return {"to": target.entry(args.to), "model": args.model}
+
+
+def load(target: str, *, model: str | None = None) -> Target:
+    """The definitions that TARGET names. `model` replaces the models that cards name."""
+    if os.path.exists(target) and not target.endswith(".py"):
+        return _load_cards(Path(target), model)
+    source, _, name = target.rpartition(":") if ":" in target else (target, "", "")
+    module = _import(source, target)
+    found = {key: value for key, value in vars(module).items() if isinstance(value, Definition)}
+    if not name:
+        held = {member for definition in found.values() for member in definition.members()}
+        if not (roots := tuple(dict.fromkeys(each for each in found.values() if each not in held))):
+            raise DefinitionError(f"{source} has no Agent, Worker or Workflow at its top level.")
+        return Target(roots, roots[0] if len(roots) == 1 else None)
+    if name in found:
+        return Target((found[name],), found[name])
+    if name in vars(module):
+        kind = type(getattr(module, name)).__name__
+        raise DefinitionError(f"{target} is a {kind}, not an Agent, Worker or Workflow. {suggest(name, found)}")
+    raise DefinitionError(f"{source} has no actor named {name!r}. {suggest(name, found)}")
+
+
+def _load_cards(path: Path, model: str | None) -> Target:
+    raise DefinitionError(f"{path} is not Python. Write TARGET as file.py:name or module:name.")
+
+
+def _import(source: str, target: str) -> ModuleType:
+    path = Path(source)
+    is_file = source.endswith(".py")
+    if not (path.is_file() if is_file else all(part.isidentifier() for part in source.split("."))):
+        raise _missing(path)
+    # As with `python file.py` and `python -m module`, the code can import its neighbours.
+    sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))
+    try:
+        return _import_file(path) if is_file else importlib.import_module(source)
+    except Exception as error:
+        if not is_file and isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+            raise _missing(path, "module, file or folder") from None
+        cause = str(error) if isinstance(error, RemitError) else f"{type(error).__name__}: {error}"
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+        raise DefinitionError(f"cannot load {target}: {place}{cause}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    # The journal stores outputs by their class's module, so the file gets the name that importing it would give.
+    name = path.stem
+    if name in sys.modules or name in sys.stdlib_module_names:
+        name = f"remit_target_{name}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _missing(path: Path, what: str = "file or folder") -> DefinitionError:
+    beside = sorted(str(each) for each in path.parent.glob("[!.]*")) if path.parent.is_dir() else []
+    return DefinitionError(f"there is no {what} {str(path)!r}. {suggest(str(path), beside) if beside else ''}".strip())

@@ -1,0 +1,21 @@
+"""Text from users, models and tools, made fit for a terminal."""
+
+import re
+
+# Control characters other than tab and line feed, the marks that reorder a line, and halves of surrogate pairs.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def harmless(text: str) -> str:
+    """`text` with whatever a terminal would obey spelt out, as in `\\x1b[2J`."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int = 100) -> str:
+    """The start of `text`, harmless and on one line."""
+    line = harmless(" ".join(text[: width * 8].split()))
+    return line if len(line) <= width else f"{line[: width - 1]}…"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
