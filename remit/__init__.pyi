@@ -29,6 +29,11 @@ from .actors.tools.base import ToolResult as ToolResult
 from .actors.tools.base import Toolset as Toolset
 from .actors.tools.function import tool as tool
 from .actors.tools.human import ask_human as ask_human
+from .actors.tools.skills import Skills as Skills
+from .actors.tools.workspace import Files as Files
+from .actors.tools.workspace import LocalWorkspace as LocalWorkspace
+from .actors.tools.workspace import Shell as Shell
+from .actors.tools.workspace import Workspace as Workspace
 from .actors.worker import Worker as Worker
 from .protocol.budget import Budget as Budget
 from .protocol.budget import Usage as Usage
