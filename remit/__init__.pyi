@@ -8,6 +8,7 @@ from .actors.definition import workflow as workflow
 from .actors.handoffs import HandoffSupervisor as HandoffSupervisor
 from .actors.journal.journal import Journal as Journal
 from .actors.journal.memory import MemoryStore as MemoryStore
+from .actors.journal.sqlite import SqliteStore as SqliteStore
 from .actors.models.anthropic import AnthropicModel as AnthropicModel
 from .actors.models.base import Model as Model
 from .actors.models.base import ModelError as ModelError
