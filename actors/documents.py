@@ -24,6 +24,7 @@ _PROSE = re.compile(
     r"""^([\w-]+[ \t]*:[ \t]++)((?:[^\s"'\[{|>&!#]|\[[^\[\]\n]*\] +[\[<]).*(?:\n[ \t]++(?![\w-]+:|#).+)*)""",
     re.MULTILINE,
 )
+_NO_BREAK_SPACE = "This line has a no-break space, as text copied from a web page does. Type a plain space."
 _NEEDS_QUOTES = re.compile(r":\s|:$|^[`@%\[]|^\*\*")
 
 
@@ -123,6 +124,8 @@ def load_yaml(text: str, path: str | os.PathLike[str], first_line: int = 1) -> A
         line = first_line + (error.problem_mark.line if error.problem_mark else 0)
         problem = ", ".join(filter(None, (error.context, error.problem)))
         advice = "Indent with spaces, not tabs, and put quotes around a value with special characters."
+        if pasted := re.search(r"(^ *|:|^ *-)\xa0", text, re.MULTILINE):
+            line, advice = first_line + text.count("\n", 0, pasted.start()), _NO_BREAK_SPACE
         raise DocumentError(path, line, f"this is not valid YAML: {problem}. {advice}") from error
     except yaml.reader.ReaderError as error:
         line = first_line + text.encode().count(b"\n", 0, error.position)
@@ -210,6 +213,8 @@ class _Builder:
         while not isinstance(key := self._parser.get_event(), yaml.MappingEndEvent):
             if not isinstance(key, yaml.ScalarEvent):
                 raise self._error(key, "a key must be plain text. Put quotes around a value that starts with {{.")
+            if key.implicit[0] and key.value != key.value.strip("\xa0"):  # It looks indented, but is not.
+                raise self._error(key, _NO_BREAK_SPACE)
             if key.value in fields:
                 raise self._error(key, f"{key.value}: already given on line {fields.lines[key.value]}. Keep one.")
             self._count(key, 0, len(key.value), depth)

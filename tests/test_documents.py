@@ -77,6 +77,8 @@ REFUSED = {
     ":2: this is not valid YAML.*tabs": "a:\n\tb: 1",
     ":2: this is not UTF-8": "a: 1\nb: é".encode("cp1252"),
     ":2: control characters": "a: é\nb: \0",
+    ":2: .*no-break space": "role:\n\xa0\xa0must_not: [shell]",
+    ":1: .*no-break space": "a:\xa0b\nc: d",
     "expected fields": "- a",
     "starts with {{": "a: {{name}}",
     "not a valid int": "a: " + "9" * 5000,
