@@ -53,6 +53,7 @@ class Options(TypedDict, total=False):
     mailbox_size: int
     supervision: Supervision
     pool: str | None
+    tool_input_schema: Any
 
 
 class Definition:
@@ -67,6 +68,7 @@ class Definition:
     mailbox_size: int = 10_000
     supervision: Supervision = Supervision()
     pool: str | None = None
+    tool_input_schema: Any = None
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -115,6 +117,10 @@ class Definition:
             "output": self.declared_output and self.declared_output.name,
         }
 
+    def most_calls(self, calls: Callable[[Definition], float]) -> float:
+        """The most model calls that one contract can make, given the same of each member. Infinite if unknown."""
+        return float("inf")
+
     def replace(self, **changes: Any) -> Self:
         """A copy built with some of the constructor's arguments changed."""
         args, kwargs = self._arguments
@@ -129,6 +135,16 @@ class Definition:
         for option, value in options.items():
             if value is not None and not (isinstance(value, int | float) and value >= least):
                 raise self.fault(f"{option} must be at least {least}, not {value!r}.")
+
+    def require_count(self, least: int, **options: int | None) -> None:
+        self.require_at_least(least, **options)
+        for option, value in options.items():
+            if not isinstance(value, int | None):
+                raise self.fault(f"{option} must be a whole number, not {value!r}.")
+
+    def require_choice(self, option: str, value: str, choices: Iterable[str]) -> None:
+        if value not in choices:
+            raise self.fault(f"{option} has {value!r}, which is unknown. {suggest(str(value), choices)}")
 
     def require_actors(self, option: str, actors: Iterable[Definition]) -> tuple[Definition, ...]:
         """`actors` as a tuple that is not empty and holds only definitions."""

@@ -43,6 +43,9 @@ class Worker(Definition):
         if inspect.isfunction(fn) and not self.description:
             self.description = inspect.getdoc(fn) or ""
 
+    def most_calls(self, calls: Callable[[Definition], float]) -> float:
+        return 0 if self._ctx_at is None else super().most_calls(calls)
+
     async def start(self, actor: Actor) -> Any:
         return self.fn.start() if self._owns_actor else self.fn
 

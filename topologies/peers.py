@@ -6,7 +6,6 @@ from typing import Any, Literal, Unpack, get_args
 from remit.actors.context import Context
 from remit.actors.definition import Definition, Options, Workflow
 from remit.actors.handoffs import HandoffSupervisor
-from remit.protocol.errors import suggest
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Contract, Handoff, Note
 from remit.protocol.ownership import ReturnPolicy, Rules
@@ -43,9 +42,9 @@ class Peers(Workflow):
             )
             raise self.fault(f"two peers are named {twice!r}. Rename one.")
         self.entry, self.next_turn, self.context = listed[0].name, next_turn, context
-        self._choose("next_turn", next_turn, ("last_owner", "entry"))
+        self.require_choice("next_turn", next_turn, ("last_owner", "entry"))
         if not callable(context):
-            self._choose("context", context, ("goal", "conversation", "everything"))
+            self.require_choice("context", context, ("goal", "conversation", "everything"))
         if not isinstance(max_handoff_depth, int) or max_handoff_depth < 0:
             raise self.fault(f"max_handoff_depth must be a whole number from 0, not {max_handoff_depth!r}.")
         finals = self._names("final_owner", self.peers if final_owner is None else final_owner)
@@ -54,14 +53,10 @@ class Peers(Workflow):
         self.rules = Rules(self._allowed(allowed_handoffs), self._policies(return_policy), finals, max_handoff_depth)
         self._check_ways_to_finish()
 
-    def _choose(self, option: str, value: str, choices: Iterable[str]) -> None:
-        if value not in choices:
-            raise self.fault(f"{option} has {value!r}, which is unknown. {suggest(str(value), choices)}")
-
     def _names(self, option: str, names: str | Iterable[str]) -> tuple[str, ...]:
         listed = (names,) if isinstance(names, str) else tuple(names)
         for name in listed:
-            self._choose(option, name, self.peers)
+            self.require_choice(option, name, self.peers)
         return listed
 
     def _allowed(self, given: Mapping[str, Iterable[str] | Mapping[str, str]] | None) -> dict[str, dict[str, str]]:
@@ -82,7 +77,7 @@ class Peers(Workflow):
             first: ReturnPolicy = "continue" if given == "finish" and len(self.peers) > 1 else given
             given = dict.fromkeys(self.peers, given) | {self.entry: first}
         for name in self._names("return_policy", given):
-            self._choose("return_policy", given[name], get_args(ReturnPolicy))
+            self.require_choice("return_policy", given[name], get_args(ReturnPolicy))
         return {name: given.get(name, "continue") for name in self.peers}
 
     def _check_ways_to_finish(self) -> None:

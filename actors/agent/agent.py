@@ -12,6 +12,7 @@ from remit.actors.agent.transcript import Transcript
 from remit.actors.context import Context
 from remit.actors.definition import Definition, Options
 from remit.actors.models.base import Model, Settings
+from remit.actors.tools.agents import AgentTools, HistorySource, HistoryTarget
 from remit.actors.tools.base import Tool, Toolset
 from remit.actors.tools.function import tool
 from remit.protocol.errors import DefinitionError
@@ -39,6 +40,10 @@ class Agent(Definition):
         fallback: Sequence[str | Model] | None = None,
         settings: Settings | None = None,
         tools: Iterable[Callable[..., Any] | Tool | Toolset] = (),
+        agents: Iterable[Definition] = (),
+        child_timeout_sec: float | None = None,
+        history_source: HistorySource = "none",
+        history_merge_target: HistoryTarget = "none",
         max_turns: int = 100,
         output_retries: int = 2,
         max_parallel: int | None = None,
@@ -53,6 +58,8 @@ class Agent(Definition):
         self.fallback = [fallback] if isinstance(fallback, str | Model) else fallback
         self.max_turns, self.output_retries, self.max_parallel = max_turns, output_retries, max_parallel
         given = list(tools)
+        if agents:
+            given.append(AgentTools(self, agents, child_timeout_sec, history_source, history_merge_target))
         self.toolsets = tuple(item for item in given if isinstance(item, Toolset))
         self.tools = tuple(self._as_tool(item) for item in given if not isinstance(item, Toolset))
         for taken, count in Counter(declared.name for declared in self.declared_tools()).items():
@@ -79,6 +86,14 @@ class Agent(Definition):
 
     def shape(self) -> dict[str, Any]:
         return super().shape() | {"tools": sorted(declared.name for declared in self.declared_tools())}
+
+    def most_calls(self, calls: Callable[[Definition], float]) -> float:
+        # One turn may call a member any number of times.
+        if any(map(calls, self.members())):
+            return float("inf")
+        if self.tools or self.toolsets or (self.role and self.role.escalates_when):
+            return self.max_turns
+        return min(self.max_turns, 1 + self.output_retries)
 
     async def start(self, actor: Actor) -> _Prepared:
         config, resolve = actor.runtime.config, actor.runtime.models.resolve

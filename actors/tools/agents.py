@@ -1,0 +1,120 @@
+"""Actors as the tools of an agent, which keeps ownership."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from remit.actors.output import InvalidOutput, Output, output_for
+from remit.actors.tools.base import Tool, ToolError, Toolset
+from remit.protocol.framing import as_text
+from remit.protocol.messages import Note
+
+if TYPE_CHECKING:
+    from remit.actors.context import Context
+    from remit.actors.definition import Definition
+
+PREFIX = "agent__"
+HistorySource = Literal["none", "messages", "child", "orchestrator"]
+HistoryTarget = Literal["none", "child", "orchestrator"]
+_MESSAGE = {
+    "type": "object",
+    "properties": {"message": {"type": "string", "description": "The task, with all that is needed to do it."}},
+    "required": ["message"],
+}
+
+
+class AgentTools(Toolset):
+    """Each call is a contract with a state of its own. What it is told of the past, it gets as attributed notes."""
+
+    def __init__(
+        self,
+        parent: Definition,
+        agents: Iterable[Definition],
+        timeout: float | None,
+        source: HistorySource,
+        target: HistoryTarget,
+    ) -> None:
+        parent.require_at_least(0.001, child_timeout_sec=timeout)
+        parent.require_choice("history_source", source, get_args(HistorySource))
+        parent.require_choice("history_merge_target", target, get_args(HistoryTarget))
+        self._agents = parent.require_actors("agents", agents)
+        self._timeout, self._source, self._target = timeout, source, target
+        self._tools = [self._tool_for(child) for child in self._agents]
+
+    def members(self) -> Sequence[Definition]:
+        return self._agents
+
+    def declared(self) -> Sequence[Tool]:
+        return self._tools
+
+    def _tool_for(self, child: Definition) -> Tool:
+        typed = output_for(child.tool_input_schema)
+        if typed is not None and (typed.schema or {}).get("type") != "object":
+            raise child.fault("tool_input_schema must describe an object: a pydantic model, or such a JSON schema.")
+        return Tool(
+            name=PREFIX + child.name,
+            description=child.description or getattr(child, "instruction", "") or f"Give a task to {child.name}.",
+            parameters=typed.schema if typed and typed.schema else _MESSAGE,
+            parse=partial(_parse, typed),
+            run=partial(self._call, child),
+            # It changes nothing itself, and what the child may do is narrowed by the grant.
+            writes=(),
+            replayed=True,
+        )
+
+    async def _call(self, child: Definition, ctx: Context, goal: Any) -> Any:
+        run, parent, key = ctx.task.run, ctx.contract.receiver, ctx.key
+        # The parent's history does not grow during a turn, so its length tells one turn from the next.
+        turn = len(ctx.history.entries)
+        remembered = f"{ctx.task.history_key}/{PREFIX}{child.name}"
+        context: list[Note] = []
+        if self._source == "orchestrator":
+            context += _notes(ctx.history.entries, ctx.contract.sender, parent)
+        elif self._source == "child":
+            # Calls of this turn are left out, or what a call sees would depend on which of them finished first.
+            earlier = sorted((e for e in run.history(remembered).entries if e[0] < turn), key=lambda e: e[:2])
+            context += [note for entry in earlier for note in entry[2]]
+        outcome = await ctx.attempt(child, goal, context=context, timeout=self._timeout, history=False)
+        if not outcome.ok:
+            ctx.caveat(f"went on without {child.name}: {outcome.error}")
+            raise ToolError(f"{child.name} did not complete ({outcome.status}): {outcome.error}")
+        if self._target == "none":
+            return as_text(outcome.output)
+        turns = [entry for entry in run.history(f"~{outcome.task_id}").entries if _is_turn(entry)]
+        working = list(_notes(turns[1:-1], parent, child.name))
+        if self._target == "orchestrator":
+            return as_text({"steps": [note.text for note in working], "answer": outcome.output})
+        asked, answered = Note(source=parent, text=as_text(goal)), Note(source=child.name, text=as_text(outcome.output))
+        run.history(remembered).entries.append([turn, key, [asked, *working, answered]])
+        return answered.text
+
+
+def _parse(typed: Output | None, arguments: dict[str, Any]) -> Any:
+    if typed is not None:
+        try:
+            return typed.check(as_text(arguments))
+        except InvalidOutput as error:
+            raise ToolError(f"The arguments are {error}") from error
+    if not isinstance(message := arguments.get("message"), str) or not message.strip():
+        raise ToolError("Give the task as text in `message`.")
+    return message
+
+
+def _is_turn(entry: Any) -> bool:
+    return isinstance(entry, dict) and "role" in entry
+
+
+def _notes(entries: Iterable[Any], asker: str, agent: str) -> Iterator[Note]:
+    """A transcript as notes, without thinking or media."""
+    for turn in filter(_is_turn, entries):
+        for block in turn["content"]:
+            if block["type"] == "text":
+                yield Note(source=agent if turn["role"] == "assistant" else asker, text=block["text"])
+            elif block["type"] == "tool_use":
+                yield Note(source=agent, text=f"called {block['name']}({as_text(block['input'])})", kind="tool")
+            elif block["type"] == "tool_result":
+                content = block["content"]
+                text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+                yield Note(source=agent, text=f"got: {text}", kind="tool")

@@ -1,0 +1,51 @@
+"""Steps in a row."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Unpack
+
+from remit.actors.context import Context
+from remit.actors.definition import Definition, Options, Workflow
+from remit.actors.signals import TaskFailed
+from remit.protocol.messages import ArtifactRef, Contract, Note
+from remit.topologies.terms import Calls, carried, demanded, framed, goal_of, note, wants_text
+
+
+class Chain(Workflow):
+    """Each step's output is the next one's goal, and the last one's is the result.
+
+    With `cumulative`, each step gets the request and all earlier answers, and a result in text holds all answers.
+    """
+
+    def __init__(
+        self, name: str, steps: Iterable[Definition], *, cumulative: bool = False, **options: Unpack[Options]
+    ) -> None:
+        super().__init__(name, **options)
+        self.steps, self.cumulative = self.require_actors("steps", steps), cumulative
+
+    def members(self) -> Sequence[Definition]:
+        return self.steps
+
+    def shape(self) -> dict[str, Any]:
+        return super().shape() | {"cumulative": self.cumulative}
+
+    def most_calls(self, calls: Calls) -> float:
+        return sum(map(calls, self.steps))
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        if self.cumulative:
+            return await self._accumulate(ctx, contract)
+        value, terms = goal_of(contract), carried(contract)
+        for step in self.steps[:-1]:
+            value, terms = await ctx.delegate(step, value, **terms), {}
+        return await ctx.delegate(self.steps[-1], value, **terms, **demanded(ctx))
+
+    async def _accumulate(self, ctx: Context, contract: Contract) -> Any:
+        answers: list[Note] = []
+        made: list[ArtifactRef] = []
+        for number, step in enumerate(self.steps, 1):
+            terms = carried(contract, *answers, artifacts=made) | (demanded(ctx) if number == len(self.steps) else {})
+            if not (outcome := await ctx.attempt(step, goal_of(contract), **terms)).ok:
+                raise TaskFailed(outcome)
+            answers.append(note(step.name, outcome.output))
+            made += outcome.artifacts
+        return framed(answers) if wants_text(ctx) else outcome.output

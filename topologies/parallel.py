@@ -1,0 +1,202 @@
+"""Fan-out and fan-in: several actors on one goal, or one actor on each item of a list."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, Literal, Unpack, get_args
+
+from pydantic_core import from_json
+
+from remit.actors.context import Context
+from remit.actors.definition import Definition, Options, Workflow
+from remit.actors.signals import TaskFailed
+from remit.protocol.errors import RemitError
+from remit.protocol.framing import as_text, frame
+from remit.protocol.messages import Contract, Outcome
+from remit.topologies.terms import (
+    Calls,
+    carried,
+    demanded,
+    excerpt,
+    goal_of,
+    keep,
+    note,
+    out_of_budget,
+    request_of,
+    wants_text,
+)
+
+OnFailure = Literal["fail_fast", "collect", "quorum"]
+FanIn = Definition | Callable[[list[Outcome]], Any]
+Job = tuple[Definition, Any]
+
+
+class Parallel(Workflow):
+    """Gives the goal to all of `fan_out` at once. `fan_in` is an actor, or a function of the outcomes in input order.
+
+    `on_failure`: `fail_fast` cancels the rest; `collect` goes on with those that completed; `quorum` goes on as soon
+    as `quorum` have completed (by default a majority). `timeout` is in seconds, for each branch.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        fan_out: Iterable[Definition],
+        fan_in: FanIn | None = None,
+        *,
+        include_request: bool = True,
+        max_parallel: int | None = None,
+        timeout: float | None = None,
+        on_failure: OnFailure | None = None,
+        quorum: int | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(name, **options)
+        self.fan_out, self.fan_in = self.require_actors("fan_out", fan_out), fan_in
+        self.include_request, self.max_parallel, self.timeout = include_request, max_parallel, timeout
+        self.on_failure, self.quorum = on_failure or ("fail_fast" if quorum is None else "quorum"), quorum
+        self.require_choice("on_failure", self.on_failure, get_args(OnFailure))
+        self.require_count(1, max_parallel=max_parallel, quorum=quorum)
+        self.require_at_least(0.001, timeout=timeout)
+        if not (fan_in is None or isinstance(fan_in, Definition) or callable(fan_in)):
+            raise self.fault(f"fan_in must be an actor or a function of the outcomes, not {fan_in!r}.")
+        if quorum is not None and self.on_failure != "quorum":
+            raise self.fault(f"quorum has no effect with on_failure={on_failure!r}. Leave one of them out.")
+        if quorum is not None and quorum > self.width():
+            raise self.fault(f"quorum is {quorum}, but there are at most {self.width()} branches. Lower it.")
+
+    def width(self) -> int:
+        return len(self.fan_out)
+
+    def members(self) -> Sequence[Definition]:
+        return (*self.fan_out, self.fan_in) if isinstance(self.fan_in, Definition) else self.fan_out
+
+    def shape(self) -> dict[str, Any]:
+        return super().shape() | {"on_failure": self.on_failure, "quorum": self.quorum}
+
+    def most_calls(self, calls: Calls) -> float:
+        return sum(map(calls, self.members()))
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        goal = goal_of(contract)
+        return await self._spread(ctx, contract, [(actor, goal) for actor in self.fan_out])
+
+    async def _spread(self, ctx: Context, contract: Contract, jobs: list[Job]) -> Any:
+        terms = carried(contract)
+        if self.timeout is not None:
+            terms["timeout"] = self.timeout
+        if self.fan_in is None and contract.acceptance:
+            terms["acceptance"] = contract.acceptance
+        outputs: dict[int, Any] = {}
+        outcomes: dict[int, Outcome] = {}
+        tolerant = self.on_failure != "fail_fast"
+
+        async def branch(index: int) -> Outcome | None:
+            if self.fan_in is None and not tolerant:
+                outputs[index] = await ctx.delegate(*jobs[index], **terms)
+                return None
+            outcome = outcomes[index] = await ctx.attempt(*jobs[index], **terms)
+            if outcome.ok:
+                outputs[index] = outcome.output
+            elif not tolerant or out_of_budget(outcome, jobs[index][0]):
+                raise TaskFailed(outcome)
+            return outcome
+
+        try:
+            if self.on_failure == "quorum":
+                outcomes = await self._until_quorum(ctx, branch, len(jobs))
+                outputs = {index: outcome.output for index, outcome in outcomes.items() if outcome.ok}
+            else:
+                await ctx.gather(map(branch, range(len(jobs))), limit=self.max_parallel)
+            if tolerant:
+                self._excuse(ctx, outcomes, len(jobs))
+            if self.fan_in is None:
+                return self._joined(ctx, jobs, outputs)
+            return await self._fan_in(ctx, contract, self.fan_in, [outcomes[index] for index in sorted(outcomes)])
+        except RemitError:
+            # Recorded, since a branch that was cancelled as it finished may get further in a replay.
+            for index in ctx.record(sorted(outputs)):
+                keep(ctx, "result", outputs.get(index), f"{jobs[index][0].name}: {excerpt(outputs.get(index))}")
+            raise
+
+    def _needed(self, branches: int) -> int:
+        return self.quorum or branches // 2 + 1 if self.on_failure == "quorum" else min(1, branches)
+
+    async def _until_quorum(self, ctx: Context, branch: Callable[[int], Any], count: int) -> dict[int, Outcome]:
+        taken: dict[int, Outcome] = {}
+        lacking, started = self._needed(count), 0
+        async with ctx.branches() as branches:
+            while 0 < lacking <= count - len(taken):
+                while started < count and len(branches) < (self.max_parallel or count):
+                    branches.start(branch(started))
+                    started += 1
+                finished = await branches.next()
+                taken[finished.key] = finished.result()
+                lacking -= taken[finished.key].ok
+        return taken
+
+    def _excuse(self, ctx: Context, outcomes: dict[int, Outcome], count: int) -> None:
+        """Go on without the branches that did not complete, if enough did."""
+        failed = [outcome for _, outcome in sorted(outcomes.items()) if not outcome.ok]
+        if len(outcomes) - len(failed) < (needed := self._needed(count)):
+            why = f" The first failure: {failed[0].error}" if failed else ""
+            raise RemitError(f"{needed} of {count} branches must complete, and {len(failed)} did not.{why}")
+        for outcome in failed:
+            ctx.caveat(f"went on without {outcome.actor}: {outcome.error}")
+
+    def _joined(self, ctx: Context, jobs: list[Job], outputs: dict[int, Any]) -> Any:
+        if wants_text(ctx):
+            return "\n\n".join([frame("result", jobs[i][0].name, as_text(outputs[i])) for i in sorted(outputs)])
+        return [outputs[index] for index in sorted(outputs)]
+
+    async def _fan_in(self, ctx: Context, contract: Contract, fan_in: FanIn, outcomes: list[Outcome]) -> Any:
+        if not isinstance(fan_in, Definition):
+            return await ctx.step(fan_in, outcomes, idempotent=True, name="fan_in")
+        notes = [note(o.actor, o.output) if o.ok else note(self.name, o.error, "missing") for o in outcomes]
+        made = [artifact for outcome in outcomes if outcome.ok for artifact in outcome.artifacts]
+        if self.include_request:
+            terms = carried(contract, request_of(contract), *notes, artifacts=made)
+        else:
+            terms = {"context": notes, "artifacts": made}
+        return await ctx.delegate(fan_in, "Combine these results.", history="fan_in", **terms, **demanded(ctx))
+
+
+class Map(Parallel):
+    """Gives each item of a list to `worker`, with the options of `Parallel`. With no `fan_in` the result is a list.
+
+    The list is the goal, as a value or in JSON, or what `over(contract)` returns.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        worker: Definition,
+        fan_in: FanIn | None = None,
+        *,
+        over: Callable[[Contract], Any] | None = None,
+        max_items: int = 1_000,
+        **options: Any,
+    ) -> None:
+        self.name, self.over, self.max_items = name, over, max_items
+        self.require_count(1, max_items=max_items)
+        super().__init__(name, self.require_actors("worker", [worker]), fan_in, **options)
+
+    def width(self) -> int:
+        return self.max_items
+
+    def most_calls(self, calls: Calls) -> float:
+        return calls(self.fan_out[0]) * self.max_items + sum(map(calls, self.members()[1:]))
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        items = await ctx.step(self.over, contract, idempotent=True, name="over") if self.over else goal_of(contract)
+        if isinstance(items, str):
+            with suppress(ValueError):
+                items = from_json(items)
+        if not isinstance(items, list | tuple):
+            raise RemitError(f"there is no list to map over in {excerpt(items, 80)!r}. Send a list, or pass over=.")
+        if len(items) > self.max_items:
+            raise RemitError(f"the list has {len(items)} items, and max_items is {self.max_items}. Raise it.")
+        return await self._spread(ctx, contract, [(self.fan_out[0], item) for item in items])
+
+    def _joined(self, ctx: Context, jobs: list[Job], outputs: dict[int, Any]) -> Any:
+        """An item that gave nothing leaves `None`, so that each result keeps its item's place."""
+        return [outputs.get(index) for index in range(len(jobs))]

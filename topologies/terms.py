@@ -1,0 +1,85 @@
+"""What the topologies have in common: passing a contract on, and dealing with what comes back."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from remit.actors.context import Context
+from remit.actors.definition import Definition
+from remit.protocol.framing import as_text, frame
+from remit.protocol.messages import Artifact, ArtifactRef, Contract, Note, Outcome
+
+Calls = Callable[[Definition], float]
+"""The most model calls that one contract to a member can make."""
+
+
+def goal_of(contract: Contract) -> Any:
+    """The goal as it was given: a value or text."""
+    return contract.goal if contract.input is None else contract.input
+
+
+def carried(contract: Contract, *notes: Note, artifacts: Iterable[ArtifactRef] = ()) -> dict[str, Any]:
+    """The terms that pass on what came with `contract`, with more `notes` and `artifacts`."""
+    terms: dict[str, Any] = {}
+    if context := (*contract.context, *notes):
+        terms["context"] = context
+    if contract.attachments:
+        terms["attachments"] = contract.attachments
+    if refs := (*contract.artifacts, *artifacts):
+        terms["artifacts"] = refs
+    return terms
+
+
+def demanded(ctx: Context) -> dict[str, Any]:
+    """The terms for the member whose output becomes the topology's own."""
+    terms: dict[str, Any] = {}
+    if (returns := ctx.returns) is not None:
+        terms["returns"] = returns
+    if acceptance := ctx.contract.acceptance:
+        terms["acceptance"] = acceptance
+    return terms
+
+
+def wants_text(ctx: Context) -> bool:
+    return ctx.returns is None or ctx.returns is str
+
+
+def request_of(contract: Contract, kind: str = "request") -> Note:
+    return Note(source=contract.sender, text=contract.goal, kind=kind)
+
+
+def note(source: str, value: Any, kind: str = "result") -> Note:
+    return Note(source=source, text=as_text(value), kind=kind)
+
+
+def framed(notes: Iterable[Note]) -> str:
+    return "\n\n".join(frame(each.kind, each.source, each.text) for each in notes)
+
+
+def excerpt(value: Any, length: int = 200) -> str:
+    text = as_text(value)
+    return text if len(text) <= length else f"{text[:length]}… ({len(text)} characters in all)"
+
+
+def keep(ctx: Context, kind: str, content: Any, summary: str) -> ArtifactRef | None:
+    """Publish finished work so that it outlasts a later failure, unless a role forbids artifacts of this kind."""
+    return ctx.publish(kind, content, summary) if ctx.grant.may_write(kind) else None
+
+
+def may_see(ctx: Context, reader: Definition, artifact: Artifact) -> bool:
+    """Whether the content of `artifact` may be put before `reader`."""
+    grant = reader.role.own_grant(ctx.grant) if reader.role else ctx.grant
+    return grant.may_read(artifact.kind)
+
+
+def out_of_budget(outcome: Outcome, member: Definition) -> bool:
+    """Whether a budget above `member` ran out. No fallback makes up for that, so it is passed up."""
+    return outcome.failure is not None and outcome.failure.kind == "budget" and member.budget is None
+
+
+def subtree(root: Definition) -> Iterator[Definition]:
+    """`root` and every actor under it, each once."""
+    seen, stack = {root}, [root]
+    while stack:
+        yield (actor := stack.pop())
+        stack += (fresh := [member for member in actor.members() if member not in seen])
+        seen.update(fresh)
