@@ -1,0 +1,28 @@
+"""Remit's side of the peer comparison still runs. A trial checks its own answers and counts its model calls."""
+
+import time
+
+import pytest
+
+from benchmarks.compare.job import Job
+from benchmarks.compare.workloads import WORKLOADS, Trial
+
+
+def tiny(name, folder):
+    workload = WORKLOADS[name]
+    workload = workload._replace(size=min(workload.size, 3), runs=min(workload.runs, 3), seconds=0)
+    return Trial(workload, "remit", folder, time.time())
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+async def test_remit_does_the_work(name, tmp_path):
+    trial = tiny(name, tmp_path)
+    await trial.figure()
+    assert trial.job.calls >= trial.workload.size * trial.workload.runs
+
+
+@pytest.mark.parametrize(("reply", "complaint"), [("step 7.", "Wrong answer"), ("step 1.", "0 model calls")])
+async def test_work_not_done_gives_no_figure(reply, complaint, tmp_path, monkeypatch):
+    monkeypatch.setattr(Job, "reply", lambda self, text: reply)
+    with pytest.raises(AssertionError, match=complaint):
+        await tiny("start-up", tmp_path).figure()
