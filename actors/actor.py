@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from remit.actors.models.base import Model
     from remit.actors.runtime import Runtime
     from remit.actors.task import Task
+    from remit.actors.tools.base import Toolset
 
 logger = logging.getLogger("remit")
 
@@ -38,6 +39,7 @@ class Actor(pykka.Actor):
         self.active: set[Task] = set()
         self.resource: Any = None
         self.model: Model | None = None
+        self.attached: tuple[Toolset, ...] = ()
         self.is_up = False
         self.restarts = 0
         self.recent_failures: deque[float] = deque()
@@ -65,8 +67,8 @@ class Actor(pykka.Actor):
             self._begin(mailbox.take())
 
     def post(self, task: Task) -> None:
-        if task.cut and self.is_up:
-            # It only replays up to a recorded cancellation, and a cancellation overtakes work.
+        if task.cut:
+            # It only replays up to a recorded end, and an end overtakes both work and a restart.
             self._begin(task)
         else:
             self.mailbox.post(task)
@@ -74,7 +76,8 @@ class Actor(pykka.Actor):
 
     def _begin(self, task: Task) -> None:
         self.active.add(task)
-        task.runner = self.runtime.loop.create_task(task.perform(), context=task.variables)
+        work = task.perform() if (tracer := self.runtime.tracer) is None else tracer.task(task)
+        task.runner = self.runtime.loop.create_task(work, context=task.variables)
 
     def handle(self, task: Task) -> Awaitable[Any]:
         return self.definition.handle(Context(task), task.contract)

@@ -42,6 +42,20 @@ class Tree:
             raise DefinitionError(f"no actor is named {name!r}. {suggest(name, self.by_name)}")
         return self.by_name[name]
 
+    async def adopt(self, definition: Definition) -> None:
+        """Add an actor under the root of a running system."""
+        actor = self.by_name[definition.name] = self._grow(definition, self.root, self.actors)
+        self.root.children.append(actor)
+        await actor.launch()
+
+    async def dismiss(self, definition: Definition) -> None:
+        """Undo `adopt`."""
+        actor = self.actors[definition]
+        await actor.halt()
+        actor.retire()
+        self.root.children.remove(actor)
+        del self.actors[definition], self.by_name[actor.name]
+
     @asynccontextmanager
     async def temporary(self, definition: Definition, parent: Actor) -> AsyncIterator[dict[Definition, Actor]]:
         """Actors for a definition that the system did not start with. They live for one contract."""

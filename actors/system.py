@@ -12,10 +12,12 @@ from typing import Any, Literal, NamedTuple, Self, TypedDict, TypeVar, Unpack
 
 import pykka
 
+from remit.actors.cluster.settings import Cluster
 from remit.actors.definition import Definition, Supervision
 from remit.actors.journal.journal import Journal, store_for
-from remit.actors.journal.store import UNFINISHED, Store
+from remit.actors.journal.store import Store
 from remit.actors.mailbox import on_loop
+from remit.actors.mcp.control import McpControl
 from remit.actors.models.base import Model, Settings
 from remit.actors.run import Run
 from remit.actors.runtime import Config, Runtime
@@ -78,6 +80,7 @@ class System:
         fallback: Sequence[str | Model] = (),
         settings: Settings | None = None,
         journal: str | os.PathLike[str] | Store | None = None,
+        cluster: str | Cluster | None = None,
         budget: Budget | None = None,
         deps: Callable[[str | None], Any] | None = None,
         supervision: Supervision | None = None,
@@ -92,7 +95,10 @@ class System:
         if deps is not None and not callable(deps):
             raise DefinitionError("System(deps=) takes a function of the run's principal. Pass a value to run(deps=).")
         self._budget = (budget or Budget()).over(Budget(model_calls=DEFAULT_MODEL_CALLS))
-        self._drain = drain
+        if cluster is not None and journal is not None:
+            raise DefinitionError("a cluster keeps its own journal. Pass journal= or cluster=, not both.")
+        cluster = Cluster(cluster) if isinstance(cluster, str) else cluster
+        self._drain, self._new_runtime = drain, Runtime if cluster is None else cluster.runtime
         self._config = Config(
             roots=[root, *others],
             store=store_for(journal),
@@ -161,7 +167,7 @@ class System:
 
     async def recover(self) -> list[Run]:
         """Resume every run that a dead process left, oldest first. Runs that a live one holds are left alone."""
-        entries = await self.journal.runs(status=UNFINISHED[:1])
+        entries = await self.journal.runs(status=("running", "queued"))
         runs = [self.start_resume(entry.id) for entry in reversed(entries) if entry.actor in self.definitions]
         taken = await asyncio.gather(*(run.accepted() for run in runs), return_exceptions=True)
         return [run for run, refusal in zip(runs, taken, strict=True) if not isinstance(refusal, Busy)]
@@ -190,6 +196,10 @@ class System:
     def journal(self) -> Journal:
         runtime = self._open()
         return Journal(runtime.store, runtime)
+
+    @property
+    def mcp(self) -> McpControl:
+        return McpControl(self._open())
 
     def ref(self, name: str) -> pykka.ActorRef[Any]:
         """An actor's pykka ref. Ask it a goal or a `Contract` to get an `Outcome`."""
@@ -274,7 +284,7 @@ class System:
                 if own_thread or asyncio._get_running_loop() is None:
                     self._open_on_thread()
                 else:
-                    self._runtime = Runtime(self._config)
+                    self._runtime = self._new_runtime(self._config)
                     self._runtime.anchor = self._runtime.loop.create_task(self._close_with_loop(self._runtime))
             assert self._runtime is not None
             return self._runtime
@@ -294,7 +304,7 @@ class System:
         async def live() -> None:
             self._leave = asyncio.Event()
             try:
-                made.set_result(runtime := Runtime(self._config))
+                made.set_result(runtime := self._new_runtime(self._config))
             except Exception as error:
                 made.set_exception(error)
                 return

@@ -1,4 +1,5 @@
 from .actors.agent.agent import Agent as Agent
+from .actors.cluster.settings import Cluster as Cluster
 from .actors.context import Context as Context
 from .actors.definition import Definition as Definition
 from .actors.definition import Options as Options
@@ -9,6 +10,12 @@ from .actors.handoffs import HandoffSupervisor as HandoffSupervisor
 from .actors.journal.journal import Journal as Journal
 from .actors.journal.memory import MemoryStore as MemoryStore
 from .actors.journal.sqlite import SqliteStore as SqliteStore
+from .actors.mcp.config import load_mcp_servers as load_mcp_servers
+from .actors.mcp.config import parse_mcp_servers as parse_mcp_servers
+from .actors.mcp.control import McpContent as McpContent
+from .actors.mcp.control import McpStatus as McpStatus
+from .actors.mcp.link import McpError as McpError
+from .actors.mcp.server import McpServer as McpServer
 from .actors.models.anthropic import AnthropicModel as AnthropicModel
 from .actors.models.base import Model as Model
 from .actors.models.base import ModelError as ModelError
@@ -42,12 +49,15 @@ from .protocol.errors import AlreadyAnswered as AlreadyAnswered
 from .protocol.errors import Busy as Busy
 from .protocol.errors import Closed as Closed
 from .protocol.errors import CodecError as CodecError
+from .protocol.errors import DeadLetter as DeadLetter
 from .protocol.errors import DefinitionError as DefinitionError
 from .protocol.errors import JournalError as JournalError
 from .protocol.errors import NotFound as NotFound
+from .protocol.errors import NoWorker as NoWorker
 from .protocol.errors import Overloaded as Overloaded
 from .protocol.errors import RemitError as RemitError
 from .protocol.errors import ReplayError as ReplayError
+from .protocol.errors import Unavailable as Unavailable
 from .protocol.events import Event as Event
 from .protocol.messages import Answer as Answer
 from .protocol.messages import Artifact as Artifact

@@ -11,6 +11,7 @@ from remit.actors.agent.loop import Loop
 from remit.actors.agent.transcript import Transcript
 from remit.actors.context import Context
 from remit.actors.definition import Definition, Options
+from remit.actors.mcp.server import Servers, toolsets_of
 from remit.actors.models.base import Model, Settings
 from remit.actors.tools.agents import AgentTools, HistorySource, HistoryTarget
 from remit.actors.tools.base import Tool, Toolset
@@ -40,6 +41,7 @@ class Agent(Definition):
         fallback: Sequence[str | Model] | None = None,
         settings: Settings | None = None,
         tools: Iterable[Callable[..., Any] | Tool | Toolset] = (),
+        mcp: Servers = (),
         agents: Iterable[Definition] = (),
         child_timeout_sec: float | None = None,
         history_source: HistorySource = "none",
@@ -57,7 +59,7 @@ class Agent(Definition):
         self.instruction, self.model, self.settings = instruction, model, settings or Settings()
         self.fallback = [fallback] if isinstance(fallback, str | Model) else fallback
         self.max_turns, self.output_retries, self.max_parallel = max_turns, output_retries, max_parallel
-        given = list(tools)
+        given = [*tools, *toolsets_of(self, mcp)]
         if agents:
             given.append(AgentTools(self, agents, child_timeout_sec, history_source, history_merge_target))
         self.toolsets = tuple(item for item in given if isinstance(item, Toolset))
@@ -117,7 +119,7 @@ class Agent(Definition):
             await models[0].prepare()
         transcript = Transcript.of(ctx.history)
         sources: list[Sequence[Tool]] = [self.tools]
-        for toolset in self.toolsets:
+        for toolset in self.toolsets + task.actor.attached:
             sources.append(await toolset.tools(ctx))
         targets = task.seat.targets if task.seat else _NO_TARGETS
         key = (self.instruction, task.grant.permits, task.expected, *targets.items(), *map(id, sources))

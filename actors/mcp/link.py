@@ -1,0 +1,132 @@
+"""The running form of an `McpServer`: its connections, one for each set of headers, made again when they die."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import re
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from remit.actors.mcp.catalog import Catalog
+from remit.actors.tools.base import ToolError
+
+if TYPE_CHECKING:
+    from remit.actors.actor import Actor
+    from remit.actors.context import Context
+    from remit.actors.mcp.connection import Connection
+    from remit.actors.mcp.questions import OpenCall
+    from remit.actors.mcp.server import McpServer
+
+IDLE_CONNECTIONS = 64
+Headers = tuple[tuple[str, str], ...]
+_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
+
+
+class McpError(ToolError):
+    """An MCP server cannot be reached, or refused a request. The message names the server."""
+
+
+class Link:
+    """It lasts through its actor's restarts. A server that fails is never reported to the supervisor, where it could
+    use up the restarts of the whole tree."""
+
+    def __init__(self, server: McpServer, actor: Actor) -> None:
+        self.server, self.actor, self.auth = server, actor, server.auth
+        self.catalog = Catalog()
+        """The newest that any connection listed."""
+        self.connections: dict[Headers, Connection] = {}
+        self.parked: dict[str, OpenCall] = {}
+        """Calls that wait for a person, by `ctx.key`."""
+        self.detached = self.closed = False
+        self.headers = None if callable(server.headers) else self._checked(server.headers)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._sdk: asyncio.Future[Any] | None = None
+
+    def open(self) -> None:
+        """Begin to connect, and return at once."""
+        self.closed = False
+        if self.headers is not None and not (self.server.managed or self.detached):
+            self.spawn(self._warm, self.headers)
+
+    async def _warm(self, headers: Headers) -> None:
+        await self._load_sdk()
+        if not self.closed and headers not in self.connections:
+            self._connect(headers)
+
+    def spawn(self, work: Callable[..., Any], *args: Any) -> asyncio.Task[Any]:
+        """A task that `close` waits for. It holds nothing of the run that happened to start it."""
+        task = self.actor.runtime.loop.create_task(work(*args), context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def close(self) -> None:
+        runtime, links = self.actor.runtime, [self]
+        if runtime.closing and not self.closed:
+            # Actors stop one by one, and a server may take seconds to end, so all are told at once.
+            links += [actor.resource for actor in runtime.tree.actors.values() if isinstance(actor.resource, Link)]
+        for link in links:
+            link.closed = True
+            while link.connections:
+                link.connections.popitem()[1].close()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def headers_for(self, ctx: Context) -> Headers:
+        return self.headers if self.headers is not None else await self.headers_from(ctx.deps, ctx.call)
+
+    async def headers_from(self, deps: Any, call: Callable[..., Any]) -> Headers:
+        try:
+            return self._checked(await call(self.server.headers, deps) or {})
+        except McpError:
+            raise
+        except Exception as error:
+            # Only the type: the text of an error about credentials may hold them.
+            raise self.error(f"its headers function raised {type(error).__name__}. Did the run get deps=?") from error
+
+    def _checked(self, headers: Mapping[str, str]) -> Headers:
+        pairs = tuple(sorted((name, str(value).strip()) for name, value in headers.items()))
+        for name, value in pairs:
+            if not _HEADER.fullmatch(f"{name}:{value}"):
+                raise self.error(f"the header {name!r} has a line break or a character outside ASCII. Remove it.")
+        return pairs
+
+    def error(self, problem: str) -> McpError:
+        return McpError(f"MCP server {self.server.name!r}: {problem}")
+
+    async def connection(self, headers: Headers, *, insist: bool = True) -> Connection:
+        """A live connection. Without `insist`, one that failed to start a moment ago is not tried again yet."""
+        if (connection := self.connections.get(headers)) is not None:
+            starting = not connection.settled.is_set()
+            if await connection.ready():
+                return connection
+            if not connection.was_up and (starting or not (insist or connection.may_retry())):
+                raise self.error(connection.problem)
+        await self._load_sdk()
+        if self.closed or self.detached:
+            raise self.error("it is not attached.")
+        current = self.connections.get(headers)
+        if current is None or current is connection:
+            self.actor.restarts += current is not None
+            current = self._connect(headers)
+        if not await current.ready():
+            raise self.error(current.problem)
+        return current
+
+    async def _load_sdk(self) -> None:
+        """On a thread, since the import takes most of a second."""
+        runtime = self.actor.runtime
+        if self._sdk is None:
+            self._sdk = runtime.loop.run_in_executor(runtime.threads, import_module, "remit.actors.mcp.connection")
+        await asyncio.shield(self._sdk)
+
+    def _connect(self, headers: Headers) -> Connection:
+        from remit.actors.mcp.connection import Connection
+
+        idle = sorted((each for each in self.connections.values() if each.is_idle), key=lambda each: each.used)
+        for oldest in idle[:-IDLE_CONNECTIONS]:
+            self.connections.pop(oldest.headers).close()
+        connection = self.connections[headers] = Connection(self, headers)
+        return connection

@@ -1,0 +1,136 @@
+"""Elicitation: a server's question, put to a person through the run."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+import mcp_types as types
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import best_match
+from pydantic_core import from_json
+from referencing import Registry
+
+from remit.actors import steps
+from remit.actors.scope import SCOPE
+from remit.protocol.messages import Answer
+
+if TYPE_CHECKING:
+    from remit.actors.context import Context
+
+_YES_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
+_CALLER: ContextVar[OpenCall | None] = ContextVar("remit_mcp_call", default=None)
+
+
+class OpenCall:
+    """A request that the server is working on. Without a `run_id` there is nobody to ask."""
+
+    work: asyncio.Task[types.CallToolResult]
+    expiry: asyncio.TimerHandle | None = None
+    question: tuple[types.ElicitRequestParams, asyncio.Future[types.ElicitResult]] | None = None
+    answered = 0
+
+    def __init__(self, run_id: str | None = None, ctx: Context | None = None) -> None:
+        self.run_id, self.ctx = run_id, ctx
+        self.stirred = asyncio.Event()
+
+
+class Switchboard:
+    """Finds the call that a question belongs to.
+
+    Over stdio, the handshake protocol does not say. A guess could show one user's question to another, so a question is
+    held until the other calls that were open when it came have ended.
+    """
+
+    def __init__(self) -> None:
+        self.calls: set[OpenCall] = set()
+        self._held = 0
+        self._changed = asyncio.Event()
+
+    @contextmanager
+    def serving(self, call: OpenCall) -> Iterator[None]:
+        self.calls.add(call)
+        token = _CALLER.set(call)
+        try:
+            yield
+        finally:
+            _CALLER.reset(token)
+            self.calls.discard(call)
+            self._wake()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def on_question(self, context: Any, params: types.ElicitRequestParams) -> Any:
+        call = await self._asker()
+        if call is None or call.run_id is None:
+            problem = "The client cannot tell whom to ask. Make this call again on its own."
+            return types.ErrorData(code=types.INVALID_REQUEST, message=problem)
+        reply: asyncio.Future[types.ElicitResult] = asyncio.get_running_loop().create_future()
+        call.question = params, reply
+        call.stirred.set()
+        self._wake()
+        try:
+            return await reply
+        finally:
+            if call.question and call.question[1] is reply:
+                call.question = None
+
+    async def _asker(self) -> OpenCall | None:
+        known = _CALLER.get()
+        suspects = {known} if known else set(self.calls)
+        self._held += 1
+        try:
+            while len(suspects := {call for call in suspects & self.calls if call.question is None}) > 1:
+                if self._held >= len(suspects):
+                    # Every call waits for an answer, so none will end. Within one run, any of them can carry it.
+                    return suspects.pop() if len({call.run_id for call in suspects}) == 1 else None
+                await self._changed.wait()
+            return suspects.pop() if suspects else None
+        finally:
+            self._held -= 1
+
+
+def ask(ctx: Context, server: str, number: str, params: types.ElicitRequestParams) -> types.ElicitResult:
+    """The person's answer, asked for again until it fits. Without one yet, the task is suspended.
+
+    As `ctx.ask`, but the step is named after the question: a call that is taken up again does not start from its first.
+    """
+    scope, prompt = SCOPE.get(), f"The MCP server {server!r} asks: {params.message}"
+    schema = params.requested_schema if isinstance(params, types.ElicitRequestFormParams) else {}
+    if isinstance(params, types.ElicitRequestURLParams):
+        prompt += f"\nOpen {params.url} and approve once that is done."
+    form, problem = schema if schema.get("properties") else None, ""
+    for attempt in count():
+        step = f"{scope.path}.q{number}-{steps.digest_of(prompt):x}-{attempt}"
+        kind = "question" if form else "approval"
+        answer = steps.ask(ctx.task, scope, step, kind=kind, prompt=prompt + problem, answer_schema=form)
+        if answer.approve is False:
+            break
+        if form is None:
+            return types.ElicitResult(action="accept", content={} if schema else None)
+        content = _content(answer, form["properties"])
+        if (error := best_match(Draft202012Validator(form, registry=Registry()).iter_errors(content))) is None:
+            with suppress(ValueError):
+                return types.ElicitResult(action="accept", content=content)
+        problem = f"\nThat did not fit: {error.message if error else 'values cannot be nested'}. Answer in JSON."
+    return types.ElicitResult(action="decline")
+
+
+def _content(answer: Answer, fields: dict[str, Any]) -> Any:
+    """A JSON object fills the form. A form of one field also takes its bare value."""
+    text = (answer.text or "").strip()
+    value: Any = text
+    with suppress(ValueError):
+        value = from_json(text or "{}")
+    if len(fields) > 1 or (text and isinstance(value, dict)):
+        return value
+    ((name, field),) = fields.items()
+    if field.get("type") == "boolean":
+        return {name: _YES_NO.get(text.lower(), text) if text else True}
+    return {name: text if field.get("type") == "string" else value} if text else {}

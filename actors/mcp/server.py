@@ -1,0 +1,118 @@
+"""`McpServer`: how to reach one server."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Unpack
+
+from remit.actors.definition import Definition, Options
+from remit.actors.mcp.link import Link
+from remit.actors.mcp.managed import ManagedTools
+from remit.actors.mcp.toolset import EVERY, McpTools
+from remit.protocol.errors import RemitError, suggest
+
+if TYPE_CHECKING:
+    from remit.actors.actor import Actor
+    from remit.actors.context import Context
+    from remit.protocol.messages import Contract
+
+Globs = str | Iterable[str]
+
+
+class McpServer(Definition):
+    """A `command` to start, or a `url` to connect to. It runs as one actor, shared by the agents that list it.
+
+    `headers` may be a function of the run's `deps`. `auth` is an `httpx2.Auth`, or `"oauth"` to sign in with a browser.
+    `approval` and `idempotent` are true for all tools, or globs over the server's own names for them. What a server
+    says of its tools (read-only, idempotent) counts only with `trust_annotations`. A `managed` server is called by the
+    model's provider, not from here.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        command: str | os.PathLike[str] | None = None,
+        args: Sequence[str | os.PathLike[str]] = (),
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        url: str | None = None,
+        headers: Mapping[str, str] | Callable[[Any], Any] | None = None,
+        auth: Any = None,
+        transport: Literal["http", "sse"] | None = None,
+        protocol: Literal["auto", "legacy"] = "auto",
+        timeout: float = 120.0,
+        start_timeout: float = 30.0,
+        approval: bool | Globs = False,
+        idempotent: bool | Globs = False,
+        trust_annotations: bool = False,
+        managed: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(name, **options)
+        if bool(command) == bool(url):
+            raise self.fault("give either command=, for a local server, or url=, for a remote one.")
+        if command and (headers or auth or transport or managed):
+            raise self.fault("headers, auth, transport and managed go with url=, not with command=.")
+        if url and (args or env or cwd):
+            raise self.fault("args, env and cwd go with command=, not with url=.")
+        if url and not url.lower().startswith(("http://", "https://")):
+            raise self.fault("url must start with http:// or https://.")
+        if isinstance(args, str):
+            raise self.fault("args must be a list, with one item for each argument.")
+        for option, value, known in (
+            ("transport", transport or "http", ("http", "sse")),
+            ("protocol", protocol, ("auto", "legacy")),
+        ):
+            if value not in known:
+                raise self.fault(f"there is no {option} {value!r}. {suggest(str(value), known)}")
+        if isinstance(auth, str) and auth != "oauth":
+            raise self.fault('auth is "oauth" or an httpx2.Auth. A token goes in headers=.')
+        self.require_at_least(0.001, timeout=timeout or 0, start_timeout=start_timeout or 0)
+        self.command, self.args = command and os.fspath(command), [str(argument) for argument in args]
+        self.env, self.cwd = {key: str(value) for key, value in (env or {}).items()}, cwd
+        self.url, self.auth, self.protocol = url, auth, protocol
+        self.headers = headers if callable(headers) else dict(headers or {})
+        self.transport = transport or ("sse" if url and url.partition("?")[0].rstrip("/").endswith("/sse") else "http")
+        self.timeout, self.start_timeout = timeout, start_timeout
+        self.approval, self.idempotent = _globs(approval), _globs(idempotent)
+        self.trust_annotations, self.managed = trust_annotations, managed
+        if managed and (self.approval or auth):
+            raise self.fault("the provider calls a managed server, so approval and auth cannot apply. Drop managed=.")
+
+    def filtered(self, *, tools: Globs = EVERY, resources: Globs = EVERY, prompts: Globs = EVERY) -> McpTools:
+        """One agent's view of this server: globs over tool names, resource URIs and prompt names. `[]` allows none."""
+        return (ManagedTools if self.managed else McpTools)(self, _globs(tools), _globs(resources), _globs(prompts))
+
+    async def start(self, actor: Actor) -> Link:
+        link: Link = actor.resource or Link(self, actor)
+        link.open()
+        return link
+
+    async def stop(self, resource: Link) -> None:
+        await resource.close()
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        raise RemitError(f"{self.name!r} is an MCP server and takes no goals. Give it to an agent with Agent(mcp=).")
+
+
+Servers = Iterable[McpServer | McpTools] | Mapping[str, McpServer]
+
+
+def toolsets_of(owner: Definition, servers: Servers | McpServer | McpTools) -> list[McpTools]:
+    """What `Agent(mcp=)` was given, as toolsets."""
+    if isinstance(servers, McpServer | McpTools | str):
+        servers = [servers]
+    views = []
+    for item in servers.values() if isinstance(servers, Mapping) else servers:
+        if not isinstance(item, McpServer | McpTools):
+            raise owner.fault(f"mcp holds a {type(item).__name__}, not an McpServer. See load_mcp_servers().")
+        views.append(item.filtered() if isinstance(item, McpServer) else item)
+    return views
+
+
+def _globs(given: bool | Globs) -> tuple[str, ...]:
+    if isinstance(given, bool):
+        return EVERY if given else ()
+    return (given,) if isinstance(given, str) else tuple(given)

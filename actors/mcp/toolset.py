@@ -1,0 +1,179 @@
+"""One agent's view of one server."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+from remit.actors.mcp.catalog import Catalog, tool_name
+from remit.actors.mcp.link import Headers, Link, McpError
+from remit.actors.mcp.results import Content, is_page
+from remit.actors.scope import SCOPE
+from remit.actors.tools.base import Tool, ToolError, ToolResult, Toolset
+from remit.protocol.framing import as_text, frame
+from remit.protocol.messages import Artifact
+from remit.protocol.roles import matches
+
+if TYPE_CHECKING:
+    import mcp_types as types
+
+    from remit.actors.context import Context
+    from remit.actors.definition import Definition
+    from remit.actors.mcp.server import McpServer
+
+EVERY = ("*",)
+_NOTHING = Catalog()
+_COMBINATORS = ("oneOf", "anyOf", "allOf")
+
+
+class McpTools(Toolset):
+    """What `McpServer.filtered` gives."""
+
+    def __init__(self, server: McpServer, tools: Sequence[str], resources: Sequence[str], prompts: Sequence[str]):
+        self.server, self.tool_globs, self.resource_globs, self.prompt_globs = server, tools, resources, prompts
+
+    def members(self) -> Sequence[Definition]:
+        return (self.server,)
+
+    def within(self, catalog: Catalog) -> Catalog:
+        """The part of a catalog that the filters let through."""
+        return Catalog(
+            catalog.instructions,
+            [each for each in catalog.tools if matches(each.name, self.tool_globs) and _for_models(each)],
+            [each for each in catalog.prompts if matches(each.name, self.prompt_globs)],
+            [each for each in catalog.resources if self.may_read(each.uri)],
+            [each for each in catalog.templates if self.may_read(each.uri_template)],
+        )
+
+    def may_read(self, uri: str) -> bool:
+        climbs = ".." in unquote(uri).replace("\\", "/").split("/")
+        return any(fnmatchcase(uri, glob) and (glob == "*" or not climbs) for glob in self.resource_globs)
+
+    async def tools(self, ctx: Context) -> Sequence[Tool]:
+        link: Link = ctx.resource_of(self.server)
+        if link.detached:
+            return ()
+        try:
+            catalog = (await link.connection(await link.headers_for(ctx), insist=False)).catalog
+        except McpError as error:
+            self.warn(ctx, str(error))
+            # Its tools stay on offer, so that a call can try it again. One user's list is not shown to another.
+            catalog = _NOTHING if link.headers is None else link.catalog
+        return self._tools(link, catalog) if catalog is not _NOTHING else ()
+
+    async def instructions(self, ctx: Context) -> Mapping[str, str]:
+        link: Link = ctx.resource_of(self.server)
+        try:
+            connection = None if link.detached else link.connections.get(await link.headers_for(ctx))
+        except McpError:
+            connection = None
+        catalog = connection.catalog if connection else _NOTHING
+        if not catalog.instructions.strip():
+            return {}
+        if not any(ctx.grant.allows(tool.name, tool.reads, tool.writes) for tool in self._tools(link, catalog)):
+            return {}
+        return {"serverInstructions": frame("MCP server instructions", self.server.name, catalog.instructions.strip())}
+
+    def warn(self, ctx: Context, text: str) -> None:
+        # Not `ctx.caveat`: whether a server is up must not move the ids of later steps.
+        ctx.task.run.once("caveat", f"{ctx.task.path}.m-{self.server.name}", ctx.task.actor.name, text)
+
+    def _tools(self, link: Link, catalog: Catalog) -> Sequence[Tool]:
+        key = (self.tool_globs, self.resource_globs)
+        if (tools := catalog.views.get(key)) is None:
+            allowed = self.within(catalog)
+            tools = catalog.views[key] = [self._tool(link, listed) for listed in allowed.tools]
+            if allowed.templates or any(not is_page(each.uri) for each in allowed.resources):
+                taken = any(listed.name == "read_resource" for listed in catalog.tools)
+                tools.append(self._reader(link, "read.resource" if taken else "read_resource"))
+        return tools  # type: ignore[no-any-return]
+
+    def _tool(self, link: Link, listed: types.Tool) -> Tool:
+        from remit.actors.mcp.calls import call_tool
+
+        server = self.server
+        hints = listed.annotations if server.trust_annotations else None
+        read_only = bool(hints and hints.read_only_hint)
+        idempotent = read_only or bool(hints and hints.idempotent_hint) or matches(listed.name, server.idempotent)
+        page = _ui(listed).get("resourceUri")
+
+        async def run(ctx: Context, arguments: dict[str, Any]) -> ToolResult:
+            headers = await link.headers_for(ctx)
+            result = await call_tool(ctx, link, headers, listed.name, arguments, idempotent)
+            content = Content(result.content)
+            if not (content.media and content.texts):
+                content.add_structured(result.structured_content)
+            if isinstance(page, str) and not result.is_error:
+                content.page_links.append(page)
+            return await _result(ctx, link, headers, content, result.is_error)
+
+        # Model APIs refuse these at the top of a schema. The server checks the arguments itself.
+        schema = {key: value for key, value in listed.input_schema.items() if key not in _COMBINATORS}
+        rules = {key: listed.input_schema[key] for key in _COMBINATORS if key in listed.input_schema}
+        description = (listed.description or "") + (f"\nThe arguments must also fit: {as_text(rules)}" if rules else "")
+        return Tool(
+            name=tool_name(server.name, listed.name),
+            description=description,
+            parameters={"properties": {}, **schema, "type": "object"},
+            run=run,
+            approval=matches(listed.name, server.approval),
+            idempotent=idempotent,
+            timeout=server.timeout,
+            reads=(server.name,),
+            writes=() if read_only else None,
+        )
+
+    def _reader(self, link: Link, name: str) -> Tool:
+        return Tool(
+            name=tool_name(self.server.name, name),
+            description=f"Read a resource of {self.server.name}. Without a uri, list its resources.",
+            parameters={"type": "object", "properties": {"uri": {"type": "string"}}},
+            run=partial(self._read, link),
+            approval=matches("read_resource", self.server.approval),
+            idempotent=True,
+            reads=(self.server.name,),
+            writes=(),
+        )
+
+    async def _read(self, link: Link, ctx: Context, arguments: dict[str, Any]) -> ToolResult:
+        from remit.actors.mcp.calls import fetch
+
+        headers = await link.headers_for(ctx)
+        if not (uri := str(arguments.get("uri") or "")):
+            allowed = self.within((await link.connection(headers)).catalog)
+            listed = [(each.uri, each.description or each.name) for each in allowed.resources]
+            listed += [(each.uri_template, each.description or each.name) for each in allowed.templates]
+            return ToolResult("\n".join(f"{uri}: {about}" for uri, about in listed if not is_page(uri)))
+        if not self.may_read(uri):
+            raise ToolError(f"You may not read {uri}. Call this without a uri to see what you may.")
+        return await _result(ctx, link, headers, Content((await fetch(link, headers, "read_resource", uri)).contents))
+
+
+async def _result(ctx: Context, link: Link, headers: Headers, content: Content, is_error: bool = False) -> ToolResult:
+    """MCP-UI pages become artifacts, and the model is told only that they exist."""
+    task, path = ctx.task, SCOPE.get().path
+    for uri in dict.fromkeys(content.page_links):
+        from remit.actors.mcp.calls import fetch
+
+        try:
+            content.pages += Content((await fetch(link, headers, "read_resource", uri)).contents).pages
+        except ToolError as error:
+            task.run.once("caveat", f"{path}.ui", task.actor.name, f"the page {uri} could not be read: {error}")
+    for number, page in enumerate(content.pages):
+        step = f"{path}.ui{number}"
+        id, author = f"{task.run.id}:{step}", task.actor.name
+        artifact = Artifact(id=id, kind="mcp_ui", author=author, summary=page.name, content=page)
+        task.run.once("artifact", step, author, [artifact, False])
+        content.texts.append(f"[A page for the user to open was kept as artifact {id}.]")
+    return ToolResult(content.text, is_error, tuple(content.media))
+
+
+def _ui(tool: types.Tool) -> dict[str, Any]:
+    return ui if isinstance(ui := (tool.meta or {}).get("ui"), dict) else {}
+
+
+def _for_models(tool: types.Tool) -> bool:
+    return "model" in (_ui(tool).get("visibility") or ["model"])
