@@ -1,0 +1,116 @@
+"""A log as JetStream holds it: one subject, whose messages each point to the one before."""
+
+from __future__ import annotations
+
+import os
+from base64 import b64decode, b64encode
+from collections.abc import AsyncIterator, Mapping
+from functools import partial
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+from nats.js.api import Header, RawStreamMsg
+
+from remit.actors.cluster.wire import Wire, refused_with
+from remit.actors.journal.encoding import unpack
+from remit.actors.journal.store import Entry, Record, Shelf
+from remit.protocol import codec
+from remit.protocol.errors import CodecError, JournalError
+
+_HEAD = "Remit-Head"
+_NO_MESSAGE, _WRONG_LAST_SEQUENCE = 10037, 10071
+
+
+class Head(NamedTuple):
+    """The state of a log, which each message carries. So it changes with the records, and is fenced with them."""
+
+    holder: str | None = None
+    entry: Entry | None = None
+    crashes: int = 0
+    """How many workers have died with the run since it last made progress."""
+    previous: int = 0
+    """The sequence of the last earlier message that has records."""
+
+
+def head_of(headers: Mapping[str, Any] | None) -> Head:
+    try:
+        holder, entry, crashes, previous = codec.decode(b64decode((headers or {})[_HEAD]))
+        return Head(holder, entry and Entry(*entry), crashes, previous)
+    except (CodecError, KeyError, TypeError, ValueError) as error:
+        raise JournalError(f"a message in this log was not written by this Remit ({error!r}). Purge it.") from error
+
+
+class Chain:
+    """One log as known here. `last` is the sequence of its last message, `tip` of the last with records."""
+
+    def __init__(self, wire: Wire, shelf: Shelf, id: str) -> None:
+        self._wire, self.id, self.name = wire, id, f"{shelf} {id!r}"
+        key = blake2b(id.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+        self.subject, self.news = wire.subject("log", shelf, key), wire.subject("live", shelf, key)
+        self.head, self.last, self.tip = Head(), 0, 0
+        self.records: list[Record] = []
+
+    async def _get(self, **which: Any) -> RawStreamMsg | None:
+        try:
+            return await self._wire.retry(partial(self._wire.js.get_msg, self._wire.logs, **which))
+        except JournalError as error:
+            if refused_with(error, _NO_MESSAGE):
+                return None
+            raise
+
+    async def messages(self, until: int = 0) -> AsyncIterator[tuple[int, Head, bytes]]:
+        """The last message, then those with records, backwards, as far as the one at `until`."""
+        message = await self._get(subject=self.subject)
+        while message is not None:
+            yield message.seq or 0, (head := head_of(message.headers)), message.data or b""
+            if head.previous == 0 or until in (message.seq, head.previous):
+                return
+            if (message := await self._get(seq=head.previous)) is None:
+                raise JournalError(f"the start of {self.name} is gone. Take any limits off stream {self._wire.logs}.")
+
+    async def refresh(self) -> None:
+        """Read what is new."""
+        found = [message async for message in self.messages(self.tip)]
+        self.last, self.head = found[0][:2] if found else (0, Head())
+        if not found or self.tip not in (found[-1][0], found[-1][1].previous):
+            self.records, self.tip = [], 0  # It is new, or was deleted meanwhile.
+        for sequence, _, body in reversed(found):
+            if body and sequence != self.tip:
+                self.add(sequence, await self._wire.unwrap(body))
+
+    def add(self, sequence: int, block: bytes) -> None:
+        self.records += unpack([block])
+        self.tip = sequence
+
+    async def extend(self, head: Head, block: bytes) -> bool:
+        """Append one message, unless someone else has appended since the last that is known here."""
+        wire, id, tries = self._wire, os.urandom(12).hex(), 0
+        fields = [head.holder, head.entry and list(head.entry), head.crashes, self.tip]
+        headers = {
+            Header.MSG_ID.value: id,
+            Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(self.last),
+            _HEAD: b64encode(codec.encode(fields)).decode(),
+        }
+        body = block and await wire.wrap(block)
+
+        async def publish() -> int:
+            nonlocal tries
+            tries += 1
+            return (await wire.js.publish(self.subject, body, headers=headers)).seq
+
+        try:
+            sequence = await wire.retry(publish)
+        except JournalError as error:
+            if not refused_with(error, _WRONG_LAST_SEQUENCE):
+                raise
+            # A try that got no answer may have been stored, and the server may check the sequence before the id.
+            stored = await self._get(seq=self.last + 1, subject=self.subject, next=True) if tries > 1 else None
+            if stored is None or (stored.headers or {}).get(Header.MSG_ID.value) != id:
+                await wire.discard(body)
+                return False
+            sequence = stored.seq or 0
+        wire.tell(
+            self.news, codec.encode([self.tip, sequence if block else self.tip, block if wire.fits(block) else None])
+        )
+        self.head, self.last, self.tip = head, sequence, sequence if block else self.tip
+        return True

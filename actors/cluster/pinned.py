@@ -1,0 +1,286 @@
+"""An actor that is pinned to a pool. Each of its contracts is a run of its own there, so it is durable in the same way.
+
+`Proxy` stands in for the actor, and `Host` is the root of that run. Steps have the same paths on both sides, so the
+proxy can copy what happens into the outer run, where usage, artifacts, caveats and questions then are as if local.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext, suppress
+from time import time
+from typing import TYPE_CHECKING, Any, cast
+
+from remit.actors.cluster.settings import PINNED, checked_name
+from remit.actors.cluster.watch import RemoteRun
+from remit.actors.context import Context
+from remit.actors.definition import Definition
+from remit.actors.delegation import Terms, delegate
+from remit.actors.execution import ROOT
+from remit.actors.handoffs import Seat
+from remit.actors.journal.store import Record
+from remit.actors.ledger import Ledger, add, usage_of
+from remit.actors.signals import Suspended, TaskFailed
+from remit.actors.steps import check_live, failure_of, snapshot
+from remit.actors.task import Task
+from remit.protocol.budget import Budget
+from remit.protocol.errors import (
+    AlreadyAnswered,
+    Busy,
+    Closed,
+    DeadLetter,
+    JournalError,
+    NoWorker,
+    RemitError,
+)
+from remit.protocol.messages import Contract, Outcome, Submission
+from remit.protocol.ownership import Ownership, Rules
+
+if TYPE_CHECKING:
+    from remit.actors.cluster.node import Node
+
+_COPIED = frozenset({"opened", "finished", "owner", "model", "intent", "tool", "artifact", "caveat", "question"})
+
+
+class Host(Definition):
+    """Named `ACTOR@POOL`. It takes the place of the task that sent the contract."""
+
+    def __init__(self, pinned: Definition) -> None:
+        super().__init__(pinned.name)
+        self.serves = checked_name("pool", pinned.pool or "")
+        self.name, self._actor = f"{pinned.name}@{self.serves}", copy.copy(pinned)
+        self._actor.pool = None
+
+    def members(self) -> Sequence[Definition]:
+        return [self._actor]
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        task, run = ctx.task, ctx.task.run
+        order: Any = run.submission.order
+        sent: Contract = order["contract"]
+        task.contract = contract.model_copy(update={"receiver": sent.sender, "grant": sent.grant})
+        task.depth, task.level = order["depth"], order["level"] - 1
+        renewed = run.past.get(("allowance", ROOT))
+        task.ledger = Ledger(renewed.value if renewed else order["share"], task.ledger)
+        if order["max_depth"] is not None:
+            task.seat = Seat(Rules({}, {}, (), order["max_depth"]), Ownership(""), False, False)
+        for step, (artifact, is_evidence) in order["artifacts"].items():
+            run.once("artifact", step, artifact.author, [artifact, is_evidence])
+        terms = Terms(
+            history="pinned",
+            returns=str if order["returns"] == "text" else order["returns"],
+            context=sent.context,
+            attachments=sent.attachments,
+            artifacts=sent.artifacts,
+            acceptance=sent.acceptance,
+        )
+        seat = order["seat"] and Seat(*order["seat"])
+        goal = sent.goal if sent.input is None else sent.input
+        child = await delegate(run, task, f"{sent.task_id}.1", self._actor, goal, terms, seat)
+        if child.status != "completed":
+            raise TaskFailed(child.outcome())
+        return [child.output, child.owner, child.depth, child.transfers, seat.notes if seat else []]
+
+
+class Proxy(Definition):
+    def __init__(self, pinned: Definition) -> None:
+        super().__init__(pinned.name, budget=pinned.budget)
+        self.declared_output, self.host = pinned.declared_output, f"{pinned.name}@{pinned.pool}"
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        task, run = ctx.task, ctx.task.run
+        if not (recorded := run.past.get(("result", task.path))):
+            outcome = await _Crossing(task, self).see_through()
+            ended = Outcome(status=outcome.status, output=outcome.output, failure=outcome.failure, error=outcome.error)
+            calls, heard = [call.step for call in task.charges], run.heard.get(task.history_key, 0)
+            recorded = run.write("result", task.path, self.name, [ended, calls, heard])
+        else:
+            run.heard[task.history_key] = recorded.value[2]
+            for step in recorded.value[1]:
+                _charge(task, run.past["model", step], replayed=True)
+        if not (outcome := snapshot(recorded.value[0])).ok:
+            raise TaskFailed(outcome)
+        output, task.owner, task.depth, task.transfers, notes = outcome.output
+        if task.seat is not None:
+            task.seat.notes += notes
+        return output
+
+
+class _Crossing:
+    """One attempt of the outer run at one pinned contract. The inner run's id is fixed, so a replay joins it."""
+
+    def __init__(self, task: Task, proxy: Proxy) -> None:
+        self.task, self.run, self.proxy = task, task.run, proxy
+        self.node, self.id = cast("Node", task.run.runtime), f"{task.run.id}{PINNED}{task.path}"
+        self.copied, self.heard = 0, task.run.heard.get(task.history_key, 0)
+
+    async def see_through(self) -> Outcome:
+        task, run = self.task, self.run
+        if self.proxy.name not in self.node.hosts:
+            raise self.proxy.fault("it is pinned to a pool, so it must be among the definitions of the System.")
+        was_sent = ("pinned", task.path) in run.past
+        try:
+            check_live(task, task)
+            run.once("pinned", task.path, self.proxy.name, self.id)
+            await run.flush()
+            async with _share_of_budget(task) as share:
+                was_sent = True
+                with self.node.tickets.lend_room(run) if run.submission.order else nullcontext():
+                    return await self._exchange(share)
+        except asyncio.CancelledError:
+            # A run that is only being moved or restarted leaves the contract running, and joins it again.
+            if was_sent and not run.abandoned:
+                await self._cancel(wait=True)
+            raise
+        except (NoWorker, DeadLetter, Busy) as error:
+            await self._cancel(wait=False)
+            fate = "The contract had begun, and is cancelled." if self.copied > 1 else "The contract is cancelled."
+            failure = failure_of(error).model_copy(update={"message": f"{fate} Cause: {error}"})
+            return Outcome(status="failed", failure=failure, error=failure.message)
+        except (JournalError, Closed) as error:
+            run.give_up(error)
+
+    async def _exchange(self, share: Budget) -> Outcome:
+        run, engine = self.run, self.node.engine
+        while True:
+            outcome = await self._follow(engine.start(self._submission(share)))
+            if outcome.status != "waiting":
+                return outcome
+            steps = {question.id: question.id.rpartition(":")[2] for question in outcome.waiting}
+            if not (
+                answers := {id: run.past["answer", s].value for id, s in steps.items() if ("answer", s) in run.past}
+            ):
+                raise Suspended(tuple(run.past["question", step].value for step in steps.values()))
+            # Its share went back to the others while it waited, so it goes on with a new one.
+            await engine.route(self.id, "allowance", _on_top(share, self.task.charges))
+            for answer in answers.items():
+                with suppress(AlreadyAnswered):
+                    await engine.request(self.id, "answer", list(answer))
+
+    async def _follow(self, inner: RemoteRun) -> Outcome:
+        steering = asyncio.create_task(self._steer(inner))
+        try:
+            await self._copy_from(inner)
+            return await inner
+        finally:
+            steering.cancel()
+
+    async def _copy_from(self, inner: RemoteRun) -> None:
+        stored = 0
+        async for batch in inner._batches():
+            for record in batch:
+                if record.kind in ("calling", "delta", "progress"):
+                    self.run.announce(record.kind, record.step, record.actor, record.value)
+                elif record.kind not in ("parked", "ended") and (stored := stored + 1) > self.copied:
+                    self.copied = stored
+                    self._copy(record)
+
+    def _copy(self, record: Record) -> None:
+        task, run, (kind, step, actor, _, digest, value) = self.task, self.run, record
+        if kind == "heard":
+            run.heard[task.history_key] = self.heard + value
+        if kind not in _COPIED or not step.startswith(f"{task.path}."):
+            return
+        if kind == "question":
+            value = value.model_copy(update={"id": f"{run.id}:{step}"})
+        elif kind == "opened" and value[0] == ROOT:
+            value = [task.path, *value[1:]]
+        elif kind == "owner" and task.parent is None and step.startswith(f"{ROOT}.1.o"):
+            value = [*value[:2], True, *value[3:]]
+        earlier = run.past.get((kind, step))
+        copied = earlier or run.write(kind, step, actor, value, digest)
+        if kind == "model":
+            _charge(task, copied, replayed=earlier is not None)
+
+    async def _steer(self, inner: RemoteRun) -> None:
+        """Pass on the steering that this actor has not had."""
+        with suppress(RemitError):
+            await inner.accepted()
+            index = self.heard + sum(record.kind == "steer" for record in inner.records)
+            while self.task.steerable:
+                if index < len(self.run.steering):
+                    await self.node.engine.steer(self.id, self.run.steering[index])
+                    index += 1
+                else:
+                    await self.run.changed()
+
+    async def _cancel(self, wait: bool) -> None:
+        """If this fails, the contract is cancelled when the outer run ends."""
+        await self.run.flush()  # A worker that has lost the run must cancel nothing.
+        with suppress(RemitError, TimeoutError):
+            if not wait:
+                await self.node.engine.request(self.id, "cancel", None)
+                return
+            async with asyncio.timeout(self.node.cancel_grace + self.node.cluster.lease):
+                await self._copy_from(RemoteRun(self.node, self.id, "cancel", None))
+
+    def _submission(self, share: Budget) -> Submission:
+        task, outer, contract = self.task, self.run.submission, self.task.contract
+        seat, expected, above = task.seat, task.expected, cast("Task | None", task)
+        limits = []
+        while above is not None:
+            limits += [above.seat.max_depth] if above.seat else []
+            above = above.parent
+        passed = (self.run.past.get(("artifact", ref.id.rpartition(":")[2])) for ref in contract.artifacts)
+        order = {
+            "contract": contract,
+            "share": share,
+            "returns": None
+            if expected is None or expected is self.proxy.declared_output
+            else expected.schema or "text",
+            "artifacts": {record.step: record.value for record in passed if record is not None},
+            "seat": seat and [seat.rules, seat.state, seat.owns_run, seat.wants_tool_notes],
+            "max_depth": min(limits, default=None),
+            "depth": task.depth,
+            "level": task.level,
+        }
+        # The actor's history at this place is a conversation of its own.
+        history = f"{outer.conversation or PINNED + outer.run_id}{PINNED}{task.history_key}"
+        return outer.model_copy(
+            update={
+                "run_id": self.id,
+                "to": self.proxy.host,
+                "goal": contract.goal,
+                "input": None,
+                "attachments": (),
+                "conversation": None if task.history_key[0] == "~" else history,
+                "if_busy": "queue",
+                "budget": Budget(seconds=contract.deadline and max(contract.deadline - time(), 0.001)),
+                "order": order,
+            }
+        )
+
+
+@asynccontextmanager
+async def _share_of_budget(task: Task) -> AsyncIterator[Budget]:
+    """Reserve what the contract may spend: its own budget, or else an equal part with the branches beside it."""
+    ledger, chain, own = task.ledger, task.ledger.chain, task.contract.budget or Budget()
+    while chain[-1].holds and 0 in (left := ledger.remaining()).model_dump().values():
+        refund = chain[-1].refund = chain[-1].refund or asyncio.Event()
+        refund.clear()
+        await refund.wait()
+    branches, above, left = 1, task.parent, ledger.remaining()
+    while above is not None:
+        branches, above = branches * len(above.children or "1"), above.parent
+    share = own.over(left.share(1 / branches)).within(left).model_copy(update={"seconds": None})
+    calls, tokens, cost = share.model_calls or 0, share.tokens or 0, share.cost or 0.0
+    add(chain, calls, tokens, cost, holds=1)
+    try:
+        yield share
+    finally:
+        add(chain, -calls, 0, 0.0)
+        ledger.settle(-tokens, -cost)
+
+
+def _on_top(share: Budget, charges: list[Record]) -> Budget:
+    spent = usage_of(charges)
+    return Budget(**{name: left + getattr(spent, name) for name, left in share.model_dump(exclude_none=True).items()})
+
+
+def _charge(task: Task, call: Record, replayed: bool) -> None:
+    """The run's own ledger has had a replayed call since the attempt began."""
+    chain = task.ledger.chain
+    add(chain[:-1] if replayed else chain, 1, call.value[3] + call.value[4], call.value[7] or 0.0)
+    task.charges.append(call)

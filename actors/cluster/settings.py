@@ -1,0 +1,84 @@
+"""`Cluster`: where a cluster is, and what this process does in it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from remit.protocol.errors import DefinitionError
+
+if TYPE_CHECKING:
+    from remit.actors.journal.store import Store
+    from remit.actors.runtime import Config, Runtime
+
+DEFAULT_POOL = "default"
+PINNED = "@@"
+"""Joins the id of a run or conversation to the place of a pinned contract in it."""
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+
+
+class Cluster:
+    """With neither `work` nor `pools`, a system only submits and watches.
+
+    `work` takes runs, and `pools` the contracts of actors pinned to those pools, up to `max_runs` of each at a time.
+    A worker that is silent for `lease` seconds loses its runs. `patience` is how long anything waits for a server or
+    for a suitable worker. Finished runs and idle conversations are deleted after `retention` seconds, if it is set.
+    Any other option goes to `nats.connect`.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str],
+        *,
+        namespace: str = "remit",
+        replicas: int | None = None,
+        retention: float | None = None,
+        work: bool = False,
+        pools: str | Iterable[str] = (),
+        max_runs: int = 100,
+        lease: float = 5.0,
+        patience: float = 30.0,
+        **client: Any,
+    ) -> None:
+        if find_spec("nats") is None:
+            raise DefinitionError("a cluster needs the NATS client. Install it with: pip install 'remit[cluster]'")
+        self.servers = [each.strip() for each in (url.split(",") if isinstance(url, str) else url)]
+        if not self.servers or not all(self.servers):
+            raise DefinitionError("a cluster needs the URL of a NATS server, such as nats://127.0.0.1:4222.")
+        self.namespace = checked_name("namespace", namespace)
+        self.pools = {checked_name("pool", pool) for pool in ([pools] if isinstance(pools, str) else pools)}
+        self.pools |= {DEFAULT_POOL} if work else set()
+        for option, value in {"retention": retention, "lease": lease, "patience": patience}.items():
+            if not (isinstance(value, int | float) and value > 0) and (value is not None or option != "retention"):
+                raise DefinitionError(f"{option} must be a number of seconds above 0, not {value!r}.")
+        if not isinstance(max_runs, int) or max_runs < 1:
+            raise DefinitionError(f"max_runs must be a whole number from 1, not {max_runs!r}.")
+        if replicas not in (None, 1, 2, 3, 4, 5):
+            raise DefinitionError(f"replicas must be from 1 to 5, not {replicas!r}.")
+        self.replicas, self.retention, self.max_runs = replicas, retention, max_runs
+        self.lease, self.patience, self.client = lease, patience, client
+
+    def store(self) -> Store:
+        """The cluster's journal, as in `async with Journal(cluster.store()) as journal`."""
+        from remit.actors.cluster.store import NatsStore
+
+        return NatsStore(self)
+
+    def runtime(self, config: Config) -> Runtime:
+        from remit.actors.cluster.node import Node
+
+        return Node(config, self)
+
+
+def checked_name(what: str, name: str) -> str:
+    """These names become parts of subjects, where a dot or a wildcard would reach others."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise DefinitionError(f"{name!r} cannot name a {what}: use 1 to 64 ASCII letters, digits, '_' or '-'.")
+    return name
+
+
+def pool_of(actor: str) -> str:
+    """The pool that takes runs of this actor. The host of a pinned one is named `ACTOR@POOL`."""
+    return actor.partition("@")[2] or DEFAULT_POOL

@@ -1,0 +1,250 @@
+"""The journal on JetStream.
+
+Every append names the sequence that it expects to follow, and a claim is an append. So a holder that was paused or cut
+off and lost its claim can store nothing more. Safety rests on that alone; asking whether a holder lives is a courtesy.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Collection
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+
+from nats.aio.msg import Msg
+from nats.js.api import ConsumerConfig, DeliverPolicy
+
+from remit.actors.cluster.chain import Chain, Head, head_of
+from remit.actors.cluster.settings import PINNED, Cluster
+from remit.actors.cluster.wire import Wire
+from remit.actors.journal.encoding import encode, pack
+from remit.actors.journal.store import Entry, Log, Record, Shelf, Store
+from remit.protocol.errors import Busy, JournalError
+
+# A record that nobody flushes waits this long for company, so that a result and the next intent share a message.
+_LINGER = 0.005
+_PROGRESS = frozenset({"model", "tool", "result", "fault", "parked"})
+
+
+class Held(Busy):
+    """A log is claimed. `holder` is the node that has it, if that is known."""
+
+    def __init__(self, name: str, holder: str | None) -> None:
+        super().__init__(f"{name} is in use. Let it finish, or cancel it first.")
+        self.holder = holder
+
+
+class Fenced(JournalError):
+    """Another node has taken the log over."""
+
+
+class NatsStore(Store):
+    def __init__(self, cluster: Cluster) -> None:
+        self.wire, self.lease = Wire(cluster), cluster.lease
+        self.held: dict[str, NatsLog | None] = {}
+        self._silent_until: dict[str, float] = {}
+        self._is_open = False
+
+    async def open(self) -> None:
+        self.node = os.urandom(8).hex()
+        await self.wire.open()
+        self._is_open = True
+        await self.wire.nc.subscribe(self.wire.subject("live", "holds", self.node), cb=self._say_if_held)
+
+    async def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            await asyncio.gather(*(log.release() for log in self.held.values() if log), return_exceptions=True)
+            await self.wire.close()
+
+    async def _say_if_held(self, question: Msg) -> None:
+        self.wire.tell(question.reply, b"yes" if question.data.decode() in self.held else b"no")
+
+    async def _holds(self, node: str, chain: Chain) -> bool:
+        """Whether `node` says that it holds the log. One that is silent for a lease is taken for dead."""
+        now = asyncio.get_running_loop().time
+        if node == self.node or self._silent_until.get(node, 0) > now():
+            return False
+        ask, deadline = partial(self.wire.ask, self.wire.subject("live", "holds", node)), now() + self.lease
+        # Nobody listens for a dead node, but neither for one that is moving to another server. So ask again.
+        while (left := deadline - now()) > 0:
+            if (reply := await ask(chain.subject.encode(), left)) is not None:
+                return reply == b"yes"
+            await asyncio.sleep(min(self.lease / 10, deadline - now()))
+        self._silent_until = {other: end for other, end in self._silent_until.items() if end > now()}
+        self._silent_until[node] = now() + self.lease
+        return False
+
+    async def claim(self, shelf: Shelf, id: str) -> Log:
+        return await self._claim(Chain(self.wire, shelf, id))
+
+    async def reclaim(self, shelf: Shelf, id: str, earlier: Log) -> Log:
+        assert isinstance(earlier, NatsLog)
+        return await self._claim(earlier.chain)
+
+    async def _claim(self, chain: Chain) -> NatsLog:
+        if chain.subject in self.held:
+            raise Held(chain.name, None)
+        self.held[chain.subject] = None
+        try:
+            await chain.refresh()
+            if (head := chain.head).holder is not None:
+                if await self._holds(head.holder, chain):
+                    raise Held(chain.name, head.holder)
+                head = head._replace(crashes=head.crashes or 1)
+            if not await chain.extend(head._replace(holder=self.node), b""):
+                raise Held(chain.name, None)
+        except BaseException:
+            del self.held[chain.subject]
+            raise
+        log = self.held[chain.subject] = NatsLog(self, chain)
+        return log
+
+    async def read(self, shelf: Shelf, id: str) -> list[Record]:
+        await (chain := Chain(self.wire, shelf, id)).refresh()
+        return chain.records
+
+    async def entries(
+        self,
+        shelf: Shelf,
+        *,
+        status: Collection[str] | None = None,
+        conversation: str | None = None,
+        limit: int | None = None,
+    ) -> list[Entry]:
+        """Unlike the other stores, this reads the last header of every log on the shelf, whatever the filter."""
+        found = [
+            entry
+            for entry in await self.wire.retry(partial(self._scan, shelf))
+            if (status is None or entry.status in status) and conversation in (None, entry.conversation)
+        ]
+        return sorted(found, key=lambda entry: -entry.created)[:limit]
+
+    async def _scan(self, shelf: Shelf) -> list[Entry]:
+        wire, latest = self.wire, dict[str, Entry | None]()
+        reader = await wire.js.subscribe(
+            wire.subject("log", shelf, "*"),
+            stream=wire.logs,
+            config=ConsumerConfig(inactive_threshold=5),
+            ordered_consumer=True,
+            deliver_policy=DeliverPolicy.LAST_PER_SUBJECT,
+            headers_only=True,
+        )
+        try:
+            info = await reader.consumer_info()
+            more = bool(info.num_pending or (info.delivered and info.delivered.consumer_seq))
+            while more:
+                message = await reader.next_msg(self.lease)
+                with suppress(JournalError):  # One foreign message must not hide all other logs.
+                    latest[message.subject] = head_of(message.headers).entry
+                more = message.metadata.num_pending > 0
+        finally:
+            await reader.unsubscribe()
+        return [entry for entry in latest.values() if entry is not None]
+
+    async def delete(self, shelf: Shelf, ids: Collection[str]) -> None:
+        wire = self.wire
+        async with AsyncExitStack() as claims:
+            logs = []
+            for id in set(ids):
+                logs.append(log := await self._claim(Chain(wire, shelf, id)))
+                claims.push_async_callback(log.release)
+            await self._delete_pinned(shelf, logs)
+            for log in logs:
+                log.error = JournalError(f"{log.chain.name} was deleted")
+                bodies = [body async for _, _, body in log.chain.messages()]
+                await wire.retry(partial(wire.js.purge_stream, wire.logs, subject=log.chain.subject))
+                for body in bodies:
+                    await wire.discard(body)
+                del self.held[log.chain.subject]
+
+    async def _delete_pinned(self, shelf: Shelf, logs: list[NatsLog]) -> None:
+        """The runs and histories of pinned contracts go with the run or conversation that they were part of."""
+        runs = {record.value for log in logs for record in log.records if record.kind == "pinned"}
+        if runs:
+            await self.delete("run", runs)
+        if runs or (logs and shelf == "conversation"):
+            owners = tuple(f"{PINNED if shelf == 'run' else ''}{log.chain.id}{PINNED}" for log in logs)
+            found = {entry.id for entry in await self.entries("conversation") if entry.id.startswith(owners)}
+            await self.delete("conversation", found - {log.chain.id for log in logs if shelf == "conversation"})
+
+
+class NatsLog(Log):
+    """One message is in flight at a time, with all that has been appended since the last."""
+
+    error: JournalError | None = None
+    _sending: asyncio.Task[None] | None = None
+    _timer: asyncio.TimerHandle | None = None
+
+    def __init__(self, store: NatsStore, chain: Chain) -> None:
+        self._store, self.chain, self.records = store, chain, chain.records
+        self._holder: str | None = store.node
+        self._entry, self.crashes = chain.head.entry, chain.head.crashes
+        self._pending: list[bytes] = []
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def append(self, record: Record) -> None:
+        if self.error is not None:
+            raise self.error
+        self._pending.append(encode(record))
+        self.records.append(record)
+        if record.kind in _PROGRESS:
+            self.crashes = 0
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_LINGER, self._send)
+
+    def describe(self, entry: Entry) -> None:
+        self._entry = entry
+
+    def _head(self) -> Head:
+        return Head(self._holder, self._entry if self.records else None, self.crashes, self.chain.head.previous)
+
+    def _is_stored(self) -> bool:
+        return not self._pending and self._head() == self.chain.head
+
+    async def flush(self) -> None:
+        if self.error is None and (self._sending or not self._is_stored()):
+            self._waiters.append(stored := asyncio.get_running_loop().create_future())
+            self._send()
+            await stored
+        if self.error is not None:
+            raise self.error
+
+    def _send(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._sending = None, self._sending or asyncio.create_task(self._pump())
+
+    async def _pump(self) -> None:
+        while self._waiters or (self._pending and self.error is None):
+            waiters, self._waiters = self._waiters, []
+            try:
+                if self.error is None and not self._is_stored():
+                    await self._store_pending()
+            except JournalError as error:
+                self.error = error
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_result(None)
+        self._sending = None
+
+    async def _store_pending(self) -> None:
+        now, head = asyncio.get_running_loop().time, self._head()
+        block, self._pending = pack(self._pending) if self._pending else b"", []
+        while True:
+            began = now()
+            if not await self.chain.extend(head, block):
+                raise Fenced(f"another worker has taken {self.chain.name} over, after this one was silent too long")
+            # A late acknowledgement says that the claim held then. An effect may start only if it holds now.
+            if head.holder is None or now() - began < self._store.lease / 2:
+                return
+            block = b""
+
+    async def release(self) -> None:
+        held, subject = self._store.held, self.chain.subject
+        if held.get(subject) is self and self._holder is not None:
+            self._holder = None
+            try:
+                await self.flush()
+            finally:
+                del held[subject]

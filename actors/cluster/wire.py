@@ -1,0 +1,194 @@
+"""The connection to NATS: its streams, retries through a change of leader, and values too large for one message."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import io
+import logging
+import os
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import nats.errors
+from nats.aio.client import Client
+from nats.js import api
+from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
+from nats.js.object_store import ObjectStore
+
+from remit.actors.cluster.settings import Cluster
+from remit.protocol.errors import DefinitionError, JournalError, Unavailable, suggest
+
+T = TypeVar("T")
+logger = logging.getLogger("remit")
+
+_REQUEST_SECONDS = 3.0
+_ROOM_FOR_HEADERS = 8_192
+_INLINE, _OBJECT = b"i", b"o"
+# JetStream's codes for a lack of leader or quorum. Its other errors do not pass with time.
+_PASSING = (None, 10008, 10009, 10118)
+
+
+class Wire:
+    """Subjects are `NAMESPACE.log.SHELF.KEY` and `NAMESPACE.work.POOL`, which are stored, and `NAMESPACE.live.…`."""
+
+    nc: Client
+    _objects: ObjectStore
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.logs, self.work = f"{cluster.namespace}_log", f"{cluster.namespace}_work"
+        self._outbox: deque[tuple[str, bytes]] = deque()
+        self._sender: asyncio.Task[None] | None = None
+        self._last_error: Exception | None = None
+
+    def subject(self, *parts: str) -> str:
+        return ".".join((self.cluster.namespace, *parts))
+
+    async def open(self) -> None:
+        known = inspect.signature(Client.connect).parameters
+        if unknown := self.cluster.client.keys() - known.keys():
+            own = inspect.signature(Cluster).parameters
+            raise DefinitionError(f"a cluster has no option {min(unknown)!r}. {suggest(min(unknown), [*own, *known])}")
+        self.nc = Client()
+        options: dict[str, Any] = {"error_cb": self._note, "reconnect_time_wait": 0.25, "ping_interval": 2}
+        options |= self.cluster.client
+        try:
+            await self.nc.connect(list(self.cluster.servers), **options | {"max_reconnect_attempts": 1})
+        except (OSError, ValueError, ImportError, nats.errors.Error) as error:
+            places = ", ".join(server.rpartition("@")[2] for server in self.cluster.servers)
+            raise Unavailable(
+                f"cannot connect to NATS at {places}: {self._last_error or error}. "
+                "Check that the server is up, and the URL, credentials and TLS options."
+            ) from None
+        # A wrong address fails at once. A connection that has worked is tried for ever.
+        self.nc.options["max_reconnect_attempts"] = options.get("max_reconnect_attempts", -1)
+        self.js = self.nc.jetstream(timeout=_REQUEST_SECONDS)
+        try:
+            await self._declare()
+        except BaseException:
+            await self.close()
+            raise
+
+    async def _note(self, error: Exception) -> None:
+        self._last_error = error
+        logger.debug("NATS: %r", error)
+
+    async def _declare(self) -> None:
+        try:
+            await self.js.account_info()
+        except (ServiceUnavailableError, TimeoutError) as error:
+            if isinstance(error, APIError) and error.err_code != 10008:
+                raise JournalError(
+                    "JetStream is off on this NATS server or account. Start it with: nats-server -js"
+                ) from None
+        await self.retry(partial(self._stream, self.logs, "log", api.RetentionPolicy.LIMITS))
+        await self.retry(partial(self._stream, self.work, "work", api.RetentionPolicy.WORK_QUEUE))
+        self._objects = await self.retry(self._bucket)
+
+    async def _stream(self, name: str, subjects: str, retention: api.RetentionPolicy) -> None:
+        try:
+            await self._set_replicas(name)
+        except NotFoundError:
+            config = api.StreamConfig(name=name, subjects=[self.subject(subjects, ">")], retention=retention)
+            await self.js.add_stream(config, num_replicas=self._replicas, duplicate_window=60)
+
+    async def _bucket(self) -> ObjectStore:
+        name = self.cluster.namespace
+        try:
+            await self._set_replicas(f"OBJ_{name}")
+        except NotFoundError:
+            return await self.js.create_object_store(name, replicas=self._replicas)
+        return await self.js.object_store(name)
+
+    @property
+    def _replicas(self) -> int:
+        """By default, up to three of the servers that this one knows."""
+        return self.cluster.replicas or (3 if len(self.nc._server_info.get("connect_urls", ())) >= 3 else 1)
+
+    async def _set_replicas(self, stream: str) -> None:
+        config = (await self.js.stream_info(stream)).config
+        if self.cluster.replicas not in (None, config.num_replicas):
+            await self.js.update_stream(config, num_replicas=self.cluster.replicas)
+
+    async def close(self) -> None:
+        if self._sender is not None:
+            await self._sender
+        with suppress(OSError, nats.errors.Error):
+            await self.nc.close()
+
+    async def retry(self, request: Callable[[], Awaitable[T]]) -> T:
+        """The result of a request that is safe to repeat. A refusal is a `JournalError`, caused by the server's."""
+        loop, pause, tries = asyncio.get_running_loop(), 0.05, 0
+        deadline = loop.time() + self.cluster.patience
+        while True:
+            try:
+                return await request()
+            except (TimeoutError, nats.errors.Error) as error:
+                if isinstance(error, APIError) and error.err_code not in _PASSING:
+                    raise JournalError(f"NATS refused a request: {error.description}") from error
+                # A process that was frozen finds its time up at the first failure, so that one never counts.
+                if self.nc.is_closed or ((tries := tries + 1) > 1 and loop.time() > deadline):
+                    raise Unavailable(
+                        f"NATS gave no answer for {self.cluster.patience:g} seconds ({error}). "
+                        "Check that most of its servers are up, and this user's permissions."
+                    ) from error
+            await asyncio.sleep(pause := min(2 * pause, 1.0))
+
+    async def ask(self, subject: str, data: bytes, timeout: float) -> bytes | None:
+        """Another node's reply, or `None` if nobody listens or replies."""
+        try:
+            return (await self.nc.request(subject, data, timeout)).data
+        except nats.errors.Error:
+            return None
+
+    def tell(self, subject: str, data: bytes) -> None:
+        """Send in order, without waiting. It may be lost, so nothing depends on it but speed."""
+        self._outbox.append((subject, data))
+        self._sender = self._sender or asyncio.create_task(self._send())
+
+    async def _send(self) -> None:
+        while self._outbox:
+            with suppress(nats.errors.Error):
+                await self.nc.publish(*self._outbox.popleft())
+        self._sender = None
+
+    def fits(self, data: bytes) -> bool:
+        return len(data) <= self.nc.max_payload - _ROOM_FOR_HEADERS
+
+    async def wrap(self, data: bytes) -> bytes:
+        """The body of a message that stands for `data`."""
+        if self.fits(data):
+            return _INLINE + data
+        name = os.urandom(16).hex()
+        await self.retry(partial(self._objects.put, name, data))
+        return _OBJECT + name.encode()
+
+    async def unwrap(self, body: bytes) -> bytes:
+        if not body.startswith(_OBJECT):
+            return body[1:]
+
+        async def get() -> bytes:
+            chunks = io.BytesIO()
+            async with asyncio.timeout(self.cluster.patience):
+                await self._objects.get(body[1:].decode(), chunks)
+            return chunks.getvalue()
+
+        return await self.retry(get)
+
+    async def discard(self, body: bytes) -> None:
+        """Delete the object behind a body, if it has one."""
+
+        async def delete() -> None:
+            with suppress(NotFoundError):
+                await self._objects.delete(body[1:].decode())
+
+        if body.startswith(_OBJECT):
+            await self.retry(delete)
+
+
+def refused_with(error: JournalError, code: int) -> bool:
+    return getattr(error.__cause__, "err_code", None) == code
