@@ -91,7 +91,7 @@ class System:
         cancel_grace: float = 2.0,
         drain: float = 5.0,
     ) -> None:
-        self.root, self.definitions = root, collect([root, *others])
+        self.root, self.definitions, self.model = root, collect([root, *others]), model
         if deps is not None and not callable(deps):
             raise DefinitionError("System(deps=) takes a function of the run's principal. Pass a value to run(deps=).")
         self._budget = (budget or Budget()).over(Budget(model_calls=DEFAULT_MODEL_CALLS))

@@ -10,7 +10,16 @@ from remit.protocol.errors import DefinitionError, NotFound, RemitError, suggest
 
 # Each is the module `remit.cli.NAME`, with `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS = {
+    "demo": "watch a support desk of peers at work; needs no key",
     "run": "give a topology one message and print its answer",
+    "chat": "talk to a topology, or to a coding agent in this folder",
+    "runs": "list the runs in the journal, and their open questions",
+    "resume": "go on with a run whose process stopped",
+    "answer": "answer a question that a run is waiting for",
+    "cancel": "cancel a waiting or unfinished run",
+    "prune": "delete old finished runs",
+    "delete": "delete runs or conversations by id",
+    "worker": "work for a cluster",
 }
 
 COMPLETED, NOT_COMPLETED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130

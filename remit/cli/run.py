@@ -1,21 +1,31 @@
 """Give a topology one message and print its answer."""
 
 import argparse
+import sys
 
-from remit.cli import COMPLETED, NOT_COMPLETED, targets
-from remit.cli.text import harmless
-from remit.protocol.framing import as_text
+from remit.actors.run import Run
+from remit.actors.system import System
+from remit.cli import one_run, targets
+from remit.console.attachments import read_attachment, with_attachments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     targets.add_target(parser)
-    parser.add_argument("message", metavar="MESSAGE")
+    parser.add_argument("message", metavar="MESSAGE", help="the goal, or - to read it from standard input")
     targets.add_system_options(parser)
+    parser.add_argument("--conversation", metavar="ID", help="go on with this conversation, or start it")
+    parser.add_argument("--run-id", metavar="ID", help="name the run; an id that is known joins that run")
+    parser.add_argument("--attach", metavar="FILE", action="append", default=[], help="send an image, PDF or text file")
+    one_run.add_output_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    target = targets.load(args.target, model=args.model)
-    with targets.build_system(args, target) as system:
-        outcome = system.run_sync(args.message, **targets.run_options(args, target))
-    print(harmless(outcome.error or as_text(outcome.output)))
-    return COMPLETED if outcome.ok else NOT_COMPLETED
+    message = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if args.message == "-" else args.message
+    message, media = with_attachments(message, [read_attachment(path) for path in args.attach])
+
+    async def start(system: System, target: targets.Target) -> Run:
+        options = targets.run_options(args, target)
+        options.update({"conversation": args.conversation, "run_id": args.run_id, "attachments": media})
+        return system.start(message, **options)
+
+    return one_run.see_through(args, start)

@@ -12,10 +12,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from remit.actors.cluster.settings import Cluster
 from remit.actors.definition import Definition
+from remit.actors.journal.store import Store
 from remit.actors.system import RunOptions, System
 from remit.actors.wiring import collect
-from remit.protocol.errors import DefinitionError, JournalError, RemitError, suggest
+from remit.protocol.errors import DefinitionError, JournalError, NotFound, RemitError, suggest
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,13 @@ def add_target(parser: argparse.ArgumentParser, *, optional: bool = False) -> No
 
 def add_system_options(parser: argparse.ArgumentParser) -> None:
     """--model, --to, --journal and --no-journal."""
-    parser.add_argument("--model", help="the model for every agent: sonnet, opus, haiku, a Claude id or openai:NAME")
+    add_model_option(parser)
     parser.add_argument("--to", metavar="NAME", help="the actor to start with")
     add_journal_option(parser, optional=True)
+
+
+def add_model_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--model", help="the model for every agent: sonnet, opus, haiku, a Claude id or openai:NAME")
 
 
 def add_journal_option(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
@@ -54,6 +60,22 @@ def add_journal_option(parser: argparse.ArgumentParser, *, optional: bool = Fals
     group.add_argument("--journal", metavar="FILE", help="default: $REMIT_JOURNAL, or journal.db in your state folder")
     if optional:
         group.add_argument("--no-journal", action="store_true", help="keep nothing on disk")
+    add_cluster_options(parser, group)
+
+
+def add_cluster_options(parser: argparse.ArgumentParser, group: argparse._ActionsContainer | None = None) -> None:
+    (group or parser).add_argument("--cluster", metavar="URL", help="a cluster's NATS servers; default: $REMIT_CLUSTER")
+    parser.add_argument("--namespace", default="remit", metavar="NAME", help="the application's name in the cluster")
+    parser.add_argument("--nats", action="append", metavar="OPTION=TEXT", help="such as user_credentials=FILE")
+
+
+def cluster_of(args: argparse.Namespace, **settings: Any) -> Cluster | None:
+    """The cluster that the options name, or the environment if they name no journal."""
+    local = getattr(args, "journal", None) or getattr(args, "no_journal", False)
+    if local or not (url := getattr(args, "cluster", None) or os.environ.get("REMIT_CLUSTER")):
+        return None
+    client = dict(option.partition("=")[::2] for option in args.nats or ())
+    return Cluster(url, namespace=args.namespace, **client | settings)
 
 
 def journal_path(args: argparse.Namespace) -> Path | None:
@@ -70,12 +92,22 @@ def journal_path(args: argparse.Namespace) -> Path | None:
     return folder / "journal.db"
 
 
+def existing_journal(args: argparse.Namespace) -> Path | Store:
+    """For commands that look into a journal, and so must not make one."""
+    if cluster := cluster_of(args):
+        return cluster.store()
+    if (path := journal_path(args)) is None or not path.exists():
+        raise NotFound(f"there is no journal at {path}. Name one with --journal FILE.")
+    return path
+
+
 def build_system(args: argparse.Namespace, target: Target | None = None, **options: Any) -> System:
     """A system, not yet started, of `target` or else `args.target`. `options` go to `System`."""
     model = getattr(args, "model", None)
     target = target or load(args.target, model=model)
     first = target.default or target.roots[0]
-    given: dict[str, Any] = {"journal": journal_path(args)} | ({"model": model} if model else {})
+    given: dict[str, Any] = {"cluster": cluster} if (cluster := cluster_of(args)) else {"journal": journal_path(args)}
+    given |= {"model": model} if model else {}
     return System(first, *(root for root in target.roots if root is not first), **given | options)
 
 
@@ -102,6 +134,14 @@ def load(target: str, *, model: str | None = None) -> Target:
         kind = type(getattr(module, name)).__name__
         raise DefinitionError(f"{target} is a {kind}, not an Agent, Worker or Workflow. {suggest(name, found)}")
     raise DefinitionError(f"{source} has no actor named {name!r}. {suggest(name, found)}")
+
+
+def load_function(target: str) -> Any:
+    """The function that file.py:name or module:name names."""
+    source, _, name = target.rpartition(":")
+    if not source or not callable(found := getattr(_import(source, target), name, None)):
+        raise DefinitionError(f"{target} is not a function. Write it as file.py:name or module:name.")
+    return found
 
 
 def _load_cards(path: Path, model: str | None) -> Target:

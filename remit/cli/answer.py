@@ -1,0 +1,34 @@
+"""Answer a question that a run is waiting for, and go on with the run."""
+
+import argparse
+import re
+
+from remit.actors.run import Run
+from remit.actors.system import System
+from remit.cli import one_run, targets
+from remit.protocol.errors import DefinitionError
+
+_FLAGS = {"approve=True": "--approve", "approve=False": "--deny", "text=": "--text"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    targets.add_target(parser)
+    parser.add_argument("id", metavar="ID", help="a question's id, from `remit runs`")
+    verdict = parser.add_mutually_exclusive_group()
+    verdict.add_argument("--approve", action="store_const", const=True, help="let the call run")
+    verdict.add_argument("--deny", action="store_const", const=False, dest="approve", help="refuse it, or decline")
+    parser.add_argument("--text", help="the answer to a question, the reason for --deny, or a lost call's result")
+    targets.add_model_option(parser)
+    targets.add_journal_option(parser)
+    one_run.add_output_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    async def start(system: System, _: targets.Target) -> Run:
+        try:
+            return await system.start_answer(args.id, approve=args.approve, text=args.text)
+        except DefinitionError as error:
+            raise DefinitionError(re.sub("|".join(_FLAGS), lambda found: _FLAGS[found[0]], str(error))) from error
+
+    targets.existing_journal(args)
+    return one_run.see_through(args, start)

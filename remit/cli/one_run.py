@@ -1,0 +1,72 @@
+"""What `run`, `resume` and `answer` share: follow one run, print its outcome, give the exit status."""
+
+import argparse
+import asyncio
+import json
+import shlex
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import redirect_stdout
+
+from pydantic_core import to_jsonable_python
+
+from remit.actors.run import Run
+from remit.actors.system import System
+from remit.cli import COMPLETED, NOT_COMPLETED, targets
+from remit.cli.text import harmless
+from remit.console.render import Renderer, say, terminal
+from remit.console.turn import follow
+from remit.protocol.framing import as_text
+from remit.protocol.messages import Outcome
+
+Start = Callable[[System, targets.Target], Awaitable[Run]]
+
+_ANSWERS = {
+    "approval": "--approve | --deny [--text WHY]",
+    "review": "--approve | --deny [--text WHY]",
+    "question": "--text ANSWER | --deny",
+    "unknown_effect": "--approve | --text RESULT | --deny",
+}
+
+
+def add_output_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the whole outcome as JSON")
+    parser.add_argument("--quiet", "-q", action="store_true", help="print the answer alone, and ask nothing")
+
+
+def see_through(args: argparse.Namespace, start: Start) -> int:
+    """On a terminal the run is shown as it happens. Otherwise stdout gets the result alone, and stderr the rest."""
+    watched = sys.stdout.isatty() and not (args.json or args.quiet)
+    # What the target's own code prints must not get mixed into the result.
+    with redirect_stdout(sys.stdout if watched else sys.stderr):
+        outcome = asyncio.run(_follow(args, start, watched))
+    if args.json:
+        print(json.dumps(to_jsonable_python(outcome, fallback=str, bytes_mode="base64", inf_nan_mode="null"), indent=2))
+    elif outcome.ok and outcome.output is not None and not watched:
+        print(harmless(as_text(outcome.output)))
+    return COMPLETED if outcome.ok else NOT_COMPLETED
+
+
+async def _follow(args: argparse.Namespace, start: Start, watched: bool) -> Outcome:
+    console, ask = terminal(), None
+    if watched and sys.stdin.isatty():
+        from remit.console.keyboard import Keyboard
+
+        ask = Keyboard().answer
+    renderer = Renderer(console, show_text=watched)
+    target = targets.load(args.target, model=args.model)
+    async with targets.build_system(args, target) as system:
+        console.quiet = args.quiet or args.json
+        outcome = await follow(system, await start(system, target), renderer, ask)
+    if args.quiet and not outcome.ok:
+        console.quiet = False
+        renderer.outcome(outcome)
+    for question in outcome.waiting:
+        renderer.question(question)
+        if getattr(args, "no_journal", False):
+            say(console, "With --no-journal nothing is kept, so this cannot be answered later.", "dim", 2)
+        else:
+            journal = ["--journal", args.journal] if args.journal else []
+            command = shlex.join(["remit", "answer", args.target, question.id, *journal])
+            say(console, f"{command} {_ANSWERS[question.kind]}", indent=2)
+    return outcome

@@ -1,0 +1,33 @@
+"""Delete old finished runs from the journal. Runs that are waiting or unfinished stay."""
+
+import argparse
+import asyncio
+import re
+
+from remit.actors.journal.journal import Journal
+from remit.cli import COMPLETED, targets
+from remit.cli.text import count
+
+_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--older-than", metavar="AGE", type=_age, required=True, help="such as 90m, 12h, 30d or 2w")
+    parser.add_argument("--conversations", action="store_true", help="also delete conversations idle for that long")
+    targets.add_journal_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    async def prune() -> int:
+        async with Journal(targets.existing_journal(args)) as journal:
+            return await journal.prune(args.older_than, conversations=args.conversations)
+
+    deleted = asyncio.run(prune())
+    print(f"Deleted {f'{deleted:,} runs and conversations' if args.conversations else count(deleted, 'run')}.")
+    return COMPLETED
+
+
+def _age(text: str) -> float:
+    if not (age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number and a unit, such as 90m, 12h, 30d or 2w")
+    return float(age[1]) * _SECONDS[age[2]]

@@ -1,0 +1,23 @@
+"""Go on with a run whose process stopped. Nothing that was recorded is repeated."""
+
+import argparse
+
+from remit.actors.run import Run
+from remit.actors.system import System
+from remit.cli import one_run, targets
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    targets.add_target(parser)
+    parser.add_argument("run", metavar="RUN", help="an id from `remit runs`")
+    targets.add_model_option(parser)
+    targets.add_journal_option(parser)
+    one_run.add_output_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    async def start(system: System, _: targets.Target) -> Run:
+        return system.start_resume(args.run)
+
+    targets.existing_journal(args)
+    return one_run.see_through(args, start)

@@ -1,0 +1,71 @@
+"""Reading what a person types: prompt_toolkit on a terminal, plain lines from a pipe."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import Completer
+from prompt_toolkit.history import FileHistory, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+
+from remit.cli.text import harmless
+from remit.console.turn import Interrupted
+
+_KEYS = KeyBindings()
+
+
+@_KEYS.add("enter")
+def _send(event: KeyPressEvent) -> None:
+    buffer = event.current_buffer
+    if buffer.document.text_before_cursor.endswith("\\"):
+        buffer.delete_before_cursor()
+        buffer.newline(copy_margin=False)
+    else:
+        buffer.validate_and_handle()
+
+
+@_KEYS.add("escape", "enter")
+def _new_line(event: KeyPressEvent) -> None:
+    event.current_buffer.newline(copy_margin=False)
+
+
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
+
+
+class Keyboard:
+    """Both methods raise `EOFError` when input ends, and `Interrupted` on Ctrl-C."""
+
+    def __init__(self, history: Path | None = None, completer: Completer | None = None) -> None:
+        self._messages: PromptSession[str] | None = None
+        if is_interactive():
+            if history is not None:
+                history.touch(0o600)
+            self._messages = PromptSession(
+                history=FileHistory(history) if history else InMemoryHistory(),
+                completer=completer,
+                key_bindings=_KEYS,
+                multiline=True,
+                reserve_space_for_menu=6,
+                interrupt_exception=Interrupted,
+            )
+
+    async def message(self, prompt: str, draft: str = "") -> str:
+        if self._messages is None:
+            return await _piped_line(prompt)
+        return await self._messages.prompt_async([("bold", prompt)], default=draft, handle_sigint=False)
+
+    async def answer(self, prompt: str) -> str:
+        """One line, which is kept out of the history."""
+        if self._messages is None:
+            return await _piped_line(prompt)
+        return await PromptSession[str](interrupt_exception=Interrupted).prompt_async(prompt, handle_sigint=False)
+
+
+async def _piped_line(prompt: str) -> str:
+    if not (line := await asyncio.to_thread(sys.stdin.readline)):
+        raise EOFError
+    line = line.removeprefix("\ufeff").rstrip("\r\n")
+    print(prompt + harmless(line), flush=True)
+    return line

@@ -1,0 +1,154 @@
+"""The state of a chat, apart from any terminal: its system, its conversation, and whom it addresses."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from remit.actors.definition import Definition
+from remit.actors.journal.store import UNFINISHED, Entry
+from remit.actors.run import Run
+from remit.actors.system import System
+from remit.cli import targets
+from remit.cli.targets import Target
+from remit.console.attachments import with_attachments
+from remit.protocol.errors import DefinitionError, NotFound, suggest
+from remit.protocol.messages import Media, Outcome
+
+
+class Session:
+    """`sources` are TARGETs; with none, the coding agent. `build` makes a system of what they define.
+
+    `draft` is text for the next prompt to start with. `unseen` says that the conversation has just been resumed.
+    """
+
+    system: System
+    target: Target
+    last: Outcome | None
+
+    def __init__(
+        self,
+        sources: Sequence[str | None],
+        build: Callable[[Target], System],
+        *,
+        to: str | None = None,
+        model: str | None = None,
+    ) -> None:
+        self.sources, self._build, self.model = list(sources), build, model
+        self.target = self._load(self.sources)
+        self.to = self.target.entry(to).name
+        self.system = build(self.target)
+        # One journal serves every folder and target, so a conversation's id begins with a mark of its own.
+        self._prefix = f"{zlib.crc32(os.fsencode(os.path.abspath(sources[0] or '.'))):08x}-"
+        self.attached: list[Media | str] = []
+        self.draft, self.closed = "", False
+        self.start_afresh()
+
+    async def __aenter__(self) -> Self:
+        await self.system.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.system.aclose(0)
+
+    def _load(self, sources: Sequence[str | None]) -> Target:
+        loaded = [self._load_one(source) for source in sources]
+        return Target(tuple(root for target in loaded for root in target.roots), loaded[0].default)
+
+    def _load_one(self, source: str | None) -> Target:
+        if source is not None:
+            return targets.load(source, model=self.model)
+        from remit.console.coder import coder
+
+        return Target((agent := coder(),), agent)
+
+    async def reload(self, sources: Sequence[str | None]) -> None:
+        """Replace the system with one of `sources`. If that fails, the old one goes on."""
+        target = await asyncio.to_thread(self._load, sources)
+        system = self._build(target)
+        to = self.to if self.to in system.definitions else (target.default or target.roots[0]).name
+        await self.system.aclose(0)
+        try:
+            await system.__aenter__()
+        except BaseException:
+            await self.system.__aenter__()
+            raise
+        self.system, self.target, self.sources, self.to = system, target, list(sources), to
+
+    def actor(self, name: str = "") -> Definition:
+        """The actor of that name, or else the one that messages go to."""
+        if (name := name.removeprefix("@") or self.to) not in self.system.definitions:
+            raise DefinitionError(f"no actor is named {name!r}. {suggest(name, self.system.definitions)}")
+        return self.system.definitions[name]
+
+    @property
+    def owner(self) -> str:
+        """Who last owned the conversation with the actor that messages go to."""
+        return self._owners.get(self.to, self.to)
+
+    def send(self, message: str, to: str = "") -> Run:
+        """Start a turn. It takes the place of one that was left unfinished."""
+        goal, media = with_attachments(message, self.attached)
+        run = self.system.start(
+            goal,
+            to=self.actor(to),
+            conversation=self.conversation,
+            attachments=media,
+            model=self.model,
+            if_busy="interrupt",
+        )
+        self.attached = []
+        return run
+
+    def record(self, outcome: Outcome) -> None:
+        self.last = outcome
+        self._owners[outcome.actor] = outcome.current_owner or outcome.actor
+
+    def new_id(self) -> str:
+        return self._prefix + os.urandom(3).hex()
+
+    def start_afresh(self) -> None:
+        self.conversation, self.unseen = self.new_id(), False
+        self.last = None
+        self._owners: dict[str, str] = {}
+
+    async def conversations(self, everywhere: bool = False) -> list[Entry]:
+        """Those of this target, or of the coding agent in this folder; the one last used first."""
+        entries = await self.system.journal.conversations()
+        ours = [entry for entry in entries if everywhere or entry.id.startswith(self._prefix)]
+        return sorted(ours, key=lambda entry: -entry.updated)
+
+    async def find(self, id: str) -> str:
+        """The conversation with this id, or the only one of this target whose id ends so."""
+        known = [entry.id for entry in await self.conversations(everywhere=True)]
+        for candidate in (id, self._prefix + id):
+            if candidate in known:
+                return candidate
+        raise NotFound(f"no conversation has the id {id!r}. {suggest(id, known)}")
+
+    async def resume(self, id: str = "") -> None:
+        """Switch to a stored conversation; with no id, to the one last used before this."""
+        if not id:
+            earlier = [entry.id for entry in await self.conversations() if entry.id != self.conversation]
+            if not earlier:
+                raise NotFound("there is no earlier conversation to resume here.")
+            id = earlier[0]
+        found = await self.find(id)
+        self.start_afresh()
+        self.conversation, self.unseen = found, True
+        for _, outcome in await self.turns():
+            self.record(outcome)
+
+    async def turns(self) -> list[tuple[str, Outcome]]:
+        try:
+            return await self.system.journal.turns(self.conversation)
+        except NotFound:
+            return []
+
+    async def unfinished(self) -> list[str]:
+        """The conversation's runs that wait for an answer or whose process stopped, oldest first."""
+        entries = await self.system.journal.runs(status=UNFINISHED, conversation=self.conversation)
+        return [entry.id for entry in reversed(entries)]
