@@ -36,6 +36,8 @@ class Execution:
     error: BaseException | None = None
     cancelling = False
     """The run was revived only to be cancelled, so it needs neither its deps nor its old definitions."""
+    unsafe = False
+    """Its handlers kill the process, so it is ended without a replay."""
     accepting = False
     """Answers, steering and cancellation can be written to the log now."""
     done = False
@@ -188,6 +190,15 @@ class Execution:
         elif ("stopped", ROOT) not in self.past:
             self.past["stopped", ROOT] = self.write("stopped", ROOT, self.submission.to, [status, failure])
 
+    def finish_abandoned_tasks(self, under: str, status: Status, failure: Failure | None) -> None:
+        """Give an end to tasks that waited or were interrupted, and that will now never be replayed."""
+        finished = set()
+        for record in self.log.records[::-1]:
+            if record.kind == "finished":
+                finished.add(record.step)
+            elif record.kind == "opened" and record.step not in finished and record.step.startswith(under):
+                self.write("finished", record.step, record.actor, [status, failure])
+
     def history(self, key: str) -> History:
         """The history under this key: the conversation's, unless the key starts with `~` or there is none."""
         if (history := self.histories.get(key)) is None:
@@ -249,7 +260,7 @@ class Execution:
 
 
 _ABSORBED = frozenset({"model", "owner", "steer", "question", "answer", "stopped", "artifact", "caveat"})
-_FROM_OUTSIDE = frozenset({"submitted", "answer", "stopped", "steer"})
+_FROM_OUTSIDE = frozenset({"submitted", "answer", "stopped", "steer", "allowance", "dead_letter"})
 
 
 def _active_seconds(records: list[Record]) -> float:

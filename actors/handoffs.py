@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any, Unpack
 
 from remit.actors.context import Context
@@ -20,23 +21,23 @@ from remit.protocol.ownership import Answered, HandedOff, Ownership, Refusal, Ru
 class Seat:
     """A peer's view of its supervisor for one turn. An agent adds to `notes` what it said and did on the way."""
 
-    __slots__ = ("_rules", "_state", "notes", "owns_run", "wants_tool_notes")
+    __slots__ = ("notes", "owns_run", "rules", "state", "wants_tool_notes")
 
     def __init__(self, rules: Rules, state: Ownership, owns_run: bool, wants_tool_notes: bool) -> None:
-        self._rules, self._state = rules, state
+        self.rules, self.state = rules, state
         self.owns_run, self.wants_tool_notes = owns_run, wants_tool_notes
         self.notes: list[Note] = []
 
     @property
     def targets(self) -> Mapping[str, str]:
-        return targets_of(self._rules, self._state.owner)
+        return targets_of(self.rules, self.state.owner)
 
     @property
     def max_depth(self) -> int:
-        return self._rules.max_depth
+        return self.rules.max_depth
 
     def refusal(self, target: str) -> Refusal | None:
-        return refuse_handoff(self._rules, self._state, target)
+        return refuse_handoff(self.rules, self.state, target)
 
 
 class HandoffSupervisor:
@@ -81,10 +82,11 @@ class HandoffSupervisor:
         if isinstance(moved, Refusal):
             if moved.code != "depth":
                 raise RemitError(moved.message)
-            path = " > ".join([move.source for move in task.transfers[:1]] + [move.target for move in task.transfers])
+            moves = task.run.transfers if self._owns_run else task.transfers
+            stops = [name for move in moves for name in (move.source, move.target)] + [state.owner]
+            path = " > ".join(name for name, _ in groupby(stops))
             raise LimitReached(
-                f"{moved.message}, and {state.owner!r} still hands off to {result.target!r}. "
-                f"Path: {path or state.owner}",
+                f"{moved.message}, and {state.owner!r} still hands off to {result.target!r}. Path: {path}",
                 reason="handoff_depth",
             )
         if moved.completed:

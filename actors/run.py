@@ -92,8 +92,9 @@ class LocalRun(Run):
         return self._run.result()
 
     async def _cancel(self) -> Outcome:
-        outcome = self._run.outcome
-        return outcome if outcome is not None and outcome.status != "waiting" else await super()._cancel()
+        if self._run.outcome is None or self._run.outcome.status == "waiting":
+            self._run.outcome = await super()._cancel()
+        return self._run.outcome
 
     async def _accepted(self) -> None:
         run = self._run

@@ -55,6 +55,7 @@ async def begin_effect(
     if run.past and (earlier := run.recall("intent", scope.path, task.actor.name, digest)):
         attempt = earlier.value[2] + 1
         if not idempotent and ("paused", f"{scope.path}.p{attempt - 1}") not in run.past:
+            scope.attempt = attempt - 1
             prompt = (
                 f"{name} started, and the process stopped before its result was recorded. Check whether it took "
                 "effect. Approve to run it again, give its result as text, or decline to treat it as failed."

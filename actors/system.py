@@ -173,6 +173,7 @@ class System:
         return [run for run, refusal in zip(runs, taken, strict=True) if not isinstance(refusal, Busy)]
 
     def run_sync(self, goal: Any, **options: Unpack[RunOptions]) -> Outcome:
+        self._open(own_thread=True)
         return self.wait(self.run(goal, **options))
 
     def wait(self, work: Awaitable[T]) -> T:

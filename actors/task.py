@@ -99,7 +99,7 @@ class Task(Scope):
         if self.status is None or self.status == "waiting":
             self.status, self.failure = status, self._placed(failure)
             # Recorded ahead of the children's ends, so that a crash in between cannot hide their cause.
-            if not self.run.abandoned:
+            if not self.run.abandoned and ("finished", self.path) not in self.run.past:
                 self.run.write("stopped", self.path, self.actor.name, [status, self.failure])
         self.cut = True
         if self.runner is None:
@@ -200,6 +200,8 @@ class Task(Scope):
         if self.status != "waiting" and not run.abandoned:
             ended = run.past.get(("finished", self.path))
             if ended is None:
+                if parent is None and run.past:
+                    run.finish_abandoned_tasks(f"{self.path}.", "cancelled", CANCELLED)
                 run.write("finished", self.path, self.actor.name, [self.status, self.failure])
             elif ended.value[0] != self.status and not self.cut:
                 run.diverged(f"task {self.path} had completed, and now ends with: {self.failure}")

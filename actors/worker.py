@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import pykka
 
 from remit.actors.definition import Definition, Options
-from remit.actors.signals import Crash
+from remit.actors.signals import Crash, Suspended
 from remit.protocol.messages import Contract
 
 if TYPE_CHECKING:
@@ -57,7 +57,9 @@ class Worker(Definition):
         fn, args = self.fn, [contract]
         if self._asks:
             if self._owns_actor and not ctx.resource.is_alive():
-                raise Crash(f"the pykka actor behind {self.name!r} has died")
+                # Nothing has been sent yet, so the contract can wait for the restart and be replayed.
+                ctx.task.actor.crash(Crash(f"the pykka actor behind {self.name!r} has died"))
+                raise Suspended
             fn = ctx.resource.ask
         elif self._ctx_at is not None:
             args.insert(self._ctx_at, ctx)  # type: ignore[arg-type]
