@@ -17,8 +17,8 @@ class Address(BaseModel):
 def ship(
     address: Address,
     json: "Literal['a', 'b']",
-    deps: "NotImportable",
-    count: Annotated[int, Field(ge=1)] = 1,  # noqa: F821
+    deps: "NotImportable",  # noqa: F821
+    count: Annotated[int, Field(ge=1)] = 1,
 ):
     """Ship a parcel.
 

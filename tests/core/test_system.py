@@ -300,5 +300,5 @@ def test_a_changed_copy_can_be_derived():
 
 
 def test_importing_remit_loads_no_sdk():
-    code = "import sys; from remit import *; import remit.topologies; print({'anthropic', 'mcp', 'nats'} & set(sys.modules))"
+    code = "from remit import *; import sys, remit.topologies; print({'anthropic', 'mcp', 'nats'} & {*sys.modules})"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
