@@ -142,6 +142,16 @@ class Definition:
             if not isinstance(value, int | None):
                 raise self.fault(f"{option} must be a whole number, not {value!r}.")
 
+    def require_fraction(self, **options: float) -> None:
+        for option, value in options.items():
+            if not (isinstance(value, int | float) and 0 <= value <= 1):
+                raise self.fault(f"{option} must be a number from 0 to 1, not {value!r}.")
+
+    def require_functions(self, **options: object) -> None:
+        for option, value in options.items():
+            if value is not None and not callable(value):
+                raise self.fault(f"{option} must be a function, not {value!r}.")
+
     def require_choice(self, option: str, value: str, choices: Iterable[str]) -> None:
         if value not in choices:
             raise self.fault(f"{option} has {value!r}, which is unknown. {suggest(str(value), choices)}")

@@ -1,7 +1,5 @@
 """How actors are wired: one file for each pattern, written only with what a user can import."""
 
-from remit.topologies.chain import Chain
-from remit.topologies.parallel import Map, Parallel
-from remit.topologies.peers import Peers
+import lazy_loader
 
-__all__ = ["Chain", "Map", "Parallel", "Peers"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

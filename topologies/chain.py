@@ -5,9 +5,8 @@ from typing import Any, Unpack
 
 from remit.actors.context import Context
 from remit.actors.definition import Definition, Options, Workflow
-from remit.actors.signals import TaskFailed
 from remit.protocol.messages import ArtifactRef, Contract, Note
-from remit.topologies.terms import Calls, carried, demanded, framed, goal_of, note, wants_text
+from remit.topologies.terms import Calls, carried, completed, demanded, framed, goal_of, note, wants_text
 
 
 class Chain(Workflow):
@@ -44,8 +43,7 @@ class Chain(Workflow):
         made: list[ArtifactRef] = []
         for number, step in enumerate(self.steps, 1):
             terms = carried(contract, *answers, artifacts=made) | (demanded(ctx) if number == len(self.steps) else {})
-            if not (outcome := await ctx.attempt(step, goal_of(contract), **terms)).ok:
-                raise TaskFailed(outcome)
+            outcome = completed(await ctx.attempt(step, goal_of(contract), **terms))
             answers.append(note(step.name, outcome.output))
             made += outcome.artifacts
         return framed(answers) if wants_text(ctx) else outcome.output

@@ -109,6 +109,11 @@ class Peers(Workflow):
             "max_handoff_depth": max_depth,
         }
 
+    def most_calls(self, calls: Callable[[Definition], float]) -> float:
+        # An agent's transfer tools let it loop. Each handoff may be followed by a return and a proposal.
+        turn = max(max(calls(peer), getattr(peer, "max_turns", 0)) for peer in self.peers.values())
+        return turn * (2 + 3 * self.rules.max_depth)
+
     async def handle(self, ctx: Context, contract: Contract) -> Any:
         # The group's history: notes of what was said, and a peer's name wherever its turn ended.
         said: list[Note | str] = ctx.history.entries

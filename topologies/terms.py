@@ -5,6 +5,7 @@ from typing import Any
 
 from remit.actors.context import Context
 from remit.actors.definition import Definition
+from remit.actors.signals import TaskFailed
 from remit.protocol.framing import as_text, frame
 from remit.protocol.messages import Artifact, ArtifactRef, Contract, Note, Outcome
 
@@ -69,6 +70,18 @@ def may_see(ctx: Context, reader: Definition, artifact: Artifact) -> bool:
     """Whether the content of `artifact` may be put before `reader`."""
     grant = reader.role.own_grant(ctx.grant) if reader.role else ctx.grant
     return grant.may_read(artifact.kind)
+
+
+def require_received(owner: Definition, member: Definition, *kinds: str) -> None:
+    """Refuse a role that would withhold the notes on which the pattern rests."""
+    if member.role is not None and (lost := [kind for kind in kinds if not member.role.takes(kind)]):
+        raise owner.fault(f"the role of {member.name!r} does not receive {', '.join(lost)}. Add that to `receives`.")
+
+
+def completed(outcome: Outcome) -> Outcome:
+    if not outcome.ok:
+        raise TaskFailed(outcome)
+    return outcome
 
 
 def out_of_budget(outcome: Outcome, member: Definition) -> bool:

@@ -1,0 +1,78 @@
+"""How a topology has a model decide: what it is told of the members, and asking again after a bad decision."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from remit.actors.agent.agent import Agent
+from remit.actors.context import Context
+from remit.actors.definition import Definition
+from remit.actors.models.base import Model, Settings
+from remit.protocol.errors import RemitError, suggest
+from remit.protocol.messages import Contract, Note
+from remit.topologies.terms import excerpt, note, request_of, subtree
+
+T = TypeVar("T")
+TRIES = 3
+"""How often one decision is asked for: when it does not fit its schema, and again when it makes no sense."""
+
+
+def adviser(
+    owner: Definition, job: str, task: str, instruction: str, model: str | Model | None, settings: Settings | None
+) -> Agent:
+    """The member of `owner` that makes one kind of decision. The user's `instruction` is added to its `task`."""
+    if not isinstance(instruction, str):
+        raise owner.fault(f"the instruction must be text, not {instruction!r}.")
+    text = f"{task}\n\n{instruction.replace('{{agents}}', '(they are listed in the message)')}".strip()
+    return Agent(f"{owner.name}-{job}", text, model=model, settings=settings, output_retries=TRIES - 1)
+
+
+def by_name(owner: Definition, option: str, actors: Iterable[Definition]) -> dict[str, Definition]:
+    named: dict[str, Definition] = {}
+    for actor in owner.require_actors(option, actors):
+        if named.setdefault(actor.name, actor) is not actor:
+            raise owner.fault(f"{option} has two actors named {actor.name!r}. Rename one.")
+    return named
+
+
+def tools_under(root: Definition) -> list[str]:
+    agents = (actor for actor in subtree(root) if isinstance(actor, Agent))
+    return sorted({tool.name for agent in agents for tool in agent.declared_tools()})
+
+
+def cards(owner: Definition, actors: Iterable[Definition]) -> Note:
+    """What each actor is for, and its tools."""
+    lines = []
+    for actor in actors:
+        purpose = actor.description or (actor.role and actor.role.purpose) or getattr(actor, "instruction", "")
+        purpose = purpose or ", ".join([type(actor).__name__, *(member.name for member in actor.members())])
+        tools = f" Tools: {', '.join(names)}." if (names := tools_under(actor)) else ""
+        lines.append(f"- {actor.name}: {' '.join(excerpt(purpose, 600).split())}{tools}")
+    return note(owner.name, "\n".join(lines), "actors")
+
+
+def brief(contract: Contract) -> list[Note]:
+    """The request and its acceptance criteria, for a member that advises on them."""
+    criteria = "\n".join(f"- {criterion}" for criterion in contract.acceptance)
+    return [request_of(contract), *([note(contract.sender, criteria, "acceptance criteria")] if criteria else [])]
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> str:
+    return f"There is no {what} {name!r}. {suggest(name, known)}"
+
+
+async def decide(
+    ctx: Context,
+    decider: Definition,
+    question: str,
+    returns: type[T],
+    problems: Callable[[T], Sequence[str]],
+    **terms: Any,
+) -> T:
+    """A decision with no `problems`. Each try is complete in itself, so the decider may be any actor."""
+    context = list(terms.pop("context", ()))
+    for _ in range(TRIES):
+        decision: T = await ctx.delegate(decider, question, returns=returns, history=False, context=context, **terms)
+        if not (found := problems(decision)):
+            return decision
+        context += [note(decider.name, decision, "rejected"), note(ctx.contract.receiver, "\n".join(found), "error")]
+    raise RemitError(f"{decider.name} gave no usable decision in {TRIES} tries. The last: {' '.join(found)}")

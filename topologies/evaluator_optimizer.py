@@ -1,0 +1,83 @@
+"""Draft, rate, refine."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Unpack, get_args
+
+from pydantic import BaseModel
+
+from remit.actors.context import Context
+from remit.actors.definition import Definition, Options, Workflow
+from remit.actors.signals import TaskFailed
+from remit.protocol.messages import Contract
+from remit.topologies.decisions import brief
+from remit.topologies.terms import Calls, carried, demanded, goal_of, keep, note, out_of_budget, require_received
+
+Rating = Literal["POOR", "FAIR", "GOOD", "EXCELLENT"]
+RATINGS: tuple[str, ...] = get_args(Rating)
+_RATE = "Rate how well the draft meets the request, and say what would improve it."
+_REFINE = "Write a better draft that deals with the feedback. Give the whole draft and nothing else."
+
+
+class Evaluation(BaseModel):
+    rating: Rating
+    feedback: str = ""
+    focus_areas: list[str] = []
+
+
+class EvaluatorOptimizer(Workflow):
+    """Refines until a draft is rated `min_rating`. Failing that, the result is the best draft, with a caveat.
+
+    The evaluator gets the draft as the last note of its contract, and gives an `Evaluation`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        generator: Definition,
+        evaluator: Definition,
+        *,
+        min_rating: str = "GOOD",
+        max_refinements: int = 3,
+        refinement_instruction: str | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(name, **options)
+        self.generator, self.evaluator = self.require_actors("generator or evaluator", [generator, evaluator])
+        self.min_rating, self.max_refinements = str(min_rating).upper(), max_refinements
+        self.refinement_instruction = refinement_instruction or _REFINE
+        self.require_choice("min_rating", self.min_rating, RATINGS)
+        self.require_count(0, max_refinements=max_refinements)
+        require_received(self, evaluator, "request", "draft")
+        require_received(self, generator, *(("draft", "feedback", "instruction") if max_refinements else ()))
+
+    def members(self) -> Sequence[Definition]:
+        return self.generator, self.evaluator
+
+    def most_calls(self, calls: Calls) -> float:
+        return (1 + self.max_refinements) * (calls(self.generator) + calls(self.evaluator))
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        best, best_rank = None, -1
+        terms = carried(contract)
+        for number in range(1, self.max_refinements + 2):
+            member = self.generator
+            try:
+                draft = await ctx.delegate(member, goal_of(contract), history="drafts", **terms, **demanded(ctx))
+                keep(ctx, "draft", draft, f"draft {number} by {member.name}")
+                shown, member = note(member.name, draft, "draft"), self.evaluator
+                evaluation = await ctx.delegate(
+                    member, _RATE, returns=Evaluation, history=False, **carried(contract, *brief(contract), shown)
+                )
+            except TaskFailed as error:
+                if best_rank < 0 or out_of_budget(error.outcome, member):
+                    raise
+                ctx.caveat(f"refinement stopped early: {error}")
+                break
+            if (rank := RATINGS.index(evaluation.rating)) >= RATINGS.index(self.min_rating):
+                return draft
+            if rank >= best_rank:
+                best, best_rank = draft, rank
+            advice = note(self.name, self.refinement_instruction, "instruction")
+            terms = carried(contract, shown, note(self.evaluator.name, evaluation, "feedback"), advice)
+        ctx.caveat(f"the best draft is rated {RATINGS[best_rank]}, below min_rating {self.min_rating}")
+        return best

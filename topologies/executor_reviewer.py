@@ -1,0 +1,146 @@
+"""Work that counts only once someone else has checked it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, Unpack
+
+from remit.actors.context import Context
+from remit.actors.definition import Definition, Options, Workflow
+from remit.actors.signals import LimitReached
+from remit.protocol.framing import as_text
+from remit.protocol.messages import Artifact, Contract, Note, Outcome, Verdict
+from remit.protocol.roles import Permit
+from remit.topologies.terms import (
+    Calls,
+    carried,
+    completed,
+    excerpt,
+    goal_of,
+    keep,
+    may_see,
+    note,
+    request_of,
+    require_received,
+)
+
+_REVIEW = (
+    "Review the work against the requirement and its acceptance criteria. Go by the evidence, not by what the work "
+    "claims. In evidence_refs, give the id or kind of each artifact that you relied on."
+)
+_REWORK = "The work was not accepted. Put right what the review found, and give the whole result again."
+
+
+class ExecutorReviewer(Workflow):
+    """The reviewer gets the requirement, the artifacts and, as its last note, the work. It may read but not write.
+
+    Its `Verdict` is checked, and then `gate` decides: by default a pass that stands up is accepted; a function of the
+    checked verdict gives true or false; with `"human"` a person is asked.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        executor: Definition,
+        reviewer: Definition,
+        *,
+        acceptance: Iterable[str] = (),
+        required_evidence: Iterable[str] = (),
+        min_confidence: float = 0.0,
+        max_rework: int = 2,
+        gate: Callable[[Verdict], Any] | Literal["human"] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(name, **options)
+        self.executor, self.reviewer = self.require_actors("executor or reviewer", [executor, reviewer])
+        if executor is reviewer:
+            raise self.fault(f"{executor.name!r} cannot review its own work. Give it another actor as reviewer.")
+        self.acceptance, self.required_evidence = _listed(acceptance), _listed(required_evidence)
+        self.min_confidence, self.max_rework, self.gate = min_confidence, max_rework, gate
+        self.require_fraction(min_confidence=min_confidence)
+        self.require_count(0, max_rework=max_rework)
+        if gate is not None and not callable(gate):
+            self.require_choice("gate", gate, ["human"])
+        require_received(self, reviewer, "requirement", "work")
+        require_received(self, executor, *(("work", "verdict", "instruction") if max_rework else ()))
+        # A role that lists a tool under may_read vouches that it only reads.
+        vouched = (reviewer.role.may_read or ()) if reviewer.role else ()
+        self.review_permit = Permit(may_read=("*", *vouched), may_write=("review",))
+
+    def members(self) -> Sequence[Definition]:
+        return self.executor, self.reviewer
+
+    def most_calls(self, calls: Calls) -> float:
+        return (1 + self.max_rework) * (calls(self.executor) + calls(self.reviewer))
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        acceptance = (*contract.acceptance, *self.acceptance)
+        terms = carried(contract)
+        for number in range(1, self.max_rework + 2):
+            sent = ctx.attempt(
+                self.executor, goal_of(contract), returns=ctx.returns, acceptance=acceptance, history="work", **terms
+            )
+            done = completed(await sent)
+            work = note(self.executor.name, done.output, "work")
+            keep(ctx, "work", done.output, f"try {number} by {self.executor.name}")
+            verdict = await self._review(ctx, done, work, acceptance)
+            keep(ctx, "verdict", verdict, f"try {number}: {verdict.verdict}")
+            accepted, remarks = await self._decide(ctx, verdict, work)
+            if accepted:
+                if verdict.verdict != "pass":
+                    ctx.caveat(f"the gate accepted work that did not pass review: {_reasons(verdict)}")
+                return done.output
+            if verdict.verdict == "escalate" and self.gate != "human":
+                raise LimitReached(f"{self.reviewer.name} escalated: {_reasons(verdict)}", reason="review")
+            found = note(self.reviewer.name, verdict, "verdict")
+            terms = carried(contract, work, found, *remarks, note(self.name, _REWORK, "instruction"))
+        why = "; ".join([_reasons(verdict), *(remark.text for remark in remarks)])
+        raise LimitReached(f"not accepted after {self.max_rework} reworks (max_rework): {why}", reason="max_rework")
+
+    async def _review(self, ctx: Context, done: Outcome, work: Note, acceptance: Sequence[str]) -> Verdict:
+        # A plan is the executor's reasoning, which must not sway the review.
+        made = [a for a in done.artifacts if a.kind != "plan" and may_see(ctx, self.reviewer, a)]
+        contents = [note(artifact.author, artifact.content, artifact.kind) for artifact in made]
+        terms = carried(ctx.contract, request_of(ctx.contract, "requirement"), *contents, work, artifacts=made)
+        terms.update(returns=Verdict, acceptance=acceptance, permit=self.review_permit, history=False)
+        review = completed(await ctx.attempt(self.reviewer, _REVIEW, **terms))
+        verdict: Verdict = review.output
+        evidence = [a for outcome in (done, review) for a in outcome.artifacts if a.id in outcome.evidence_refs]
+        objections = self._objections(verdict, evidence, [*ctx.contract.artifacts, *made, *review.artifacts])
+        if verdict.verdict == "pass" and objections:
+            return verdict.model_copy(update={"verdict": "fail", "failed_criteria": tuple(objections)})
+        return verdict
+
+    def _objections(self, verdict: Verdict, evidence: list[Artifact], citable: list[Any]) -> list[str]:
+        """Why a pass would not stand."""
+        known = {name for artifact in (*evidence, *citable) for name in (artifact.id, artifact.kind)}
+        kinds = {artifact.kind for artifact in evidence}
+        objections = [*verdict.failed_criteria]
+        objections += [f"there is no evidence of kind {kind!r}" for kind in self.required_evidence if kind not in kinds]
+        objections += [
+            f"the review cites {ref!r}, which does not exist"
+            for ref in verdict.evidence_refs
+            if ref not in known | _NOTES
+        ]
+        if verdict.confidence < self.min_confidence:
+            objections.append(f"confidence of {verdict.confidence:g} is below {self.min_confidence:g}")
+        return objections
+
+    async def _decide(self, ctx: Context, verdict: Verdict, work: Note) -> tuple[bool, list[Note]]:
+        if self.gate is None:
+            return verdict.verdict == "pass", []
+        if callable(self.gate):
+            accepted = bool(await ctx.step(self.gate, verdict, idempotent=True, name="gate"))
+            return accepted, [] if accepted else [note(self.name, "the gate refused it", "verdict")]
+        prompt = f"Accept this work by {work.source}?\nReview: {as_text(verdict)}\nWork: {excerpt(work.text, 4_000)}"
+        answer = await ctx.ask(prompt, kind="review")
+        return bool(answer.approve), [note("user", answer.text or "a person refused it", "verdict")]
+
+
+_NOTES = frozenset({"requirement", "work"})
+
+
+def _listed(items: Iterable[str]) -> tuple[str, ...]:
+    return (items,) if isinstance(items, str) else tuple(items)
+
+
+def _reasons(verdict: Verdict) -> str:
+    return "; ".join(filter(None, [*verdict.failed_criteria, verdict.feedback])) or f"the verdict is {verdict.verdict}"

@@ -1,0 +1,231 @@
+"""A model hands out tasks, reads what comes back, and checks the whole against the goal."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Unpack
+
+from pydantic import BaseModel, Field
+
+from remit.actors.context import Context
+from remit.actors.definition import Definition, Options, Workflow
+from remit.actors.models.base import Model, Settings
+from remit.actors.signals import LimitReached
+from remit.protocol.budget import Budget
+from remit.protocol.framing import as_text
+from remit.protocol.messages import Artifact, Contract, Note, Outcome, Verdict
+from remit.protocol.roles import Permit
+from remit.topologies.decisions import TRIES, adviser, brief, by_name, cards, decide, tools_under, unknown
+from remit.topologies.terms import Calls, carried, demanded, excerpt, keep, may_see, note, request_of
+
+SUMMARY = 500
+_PLAN = (
+    "You get a request done through workers. Give `steps`, which run in order; the tasks of one step run together. "
+    "A worker sees only its task, so give each a clear objective, acceptance criteria and the least context it needs. "
+    "You see summaries of results: list ids in `open` to read them in full. Deal with missing and conflicting "
+    "results. When the results are enough, set `is_complete`, and list in `open` what the answer must draw on."
+)
+_WRITE = "Answer the request from the workers' results. Say where a result is missing or in conflict. Invent nothing."
+_CHECK = "Check the answer against the request, its acceptance criteria and the results. Pass it only if it meets them."
+
+
+class Assignment(BaseModel):
+    worker: str
+    objective: str
+    acceptance: list[str] = []
+    context: str = ""
+    inputs: list[str] = Field(default=[], description="Ids of results and artifacts that the worker gets in full.")
+    tools: list[str] | None = Field(default=None, description="Which of its listed tools it may use. Null for all.")
+    budget_share: float | None = Field(default=None, gt=0, le=1, description="Of what is left. Null for an even one.")
+    subject: str = Field(default="", description="Give two tasks one subject to be told if their results differ.")
+
+
+class Decision(BaseModel):
+    steps: list[list[Assignment]] = []
+    open: list[str] = []
+    is_complete: bool = False
+
+
+@dataclass
+class _Board:
+    """What is known so far. `items` can be opened by id; results are numbered `r1`, `r2` and so on."""
+
+    notes: list[Note]
+    items: dict[str, Artifact] = field(default_factory=dict)
+    subjects: dict[str, Artifact] = field(default_factory=dict)
+    tasks: int = 0
+
+    def contents(self, ids: Iterable[str]) -> list[Note]:
+        return [note((item := self.items[id]).author, item.content, item.kind) for id in dict.fromkeys(ids)]
+
+
+class Orchestrator(Workflow):
+    """Plans up to `plan_iterations` times: one step each time if `plan_type` is `iterative`, else up to `max_tasks`
+    tasks in any number of steps. Its members NAME-planner, NAME-writer and NAME-checker use `model`."""
+
+    def __init__(
+        self,
+        name: str,
+        workers: Iterable[Definition],
+        *,
+        plan_type: Literal["full", "iterative"] = "full",
+        plan_iterations: int = 5,
+        max_tasks: int = 20,
+        use_history: bool = False,
+        model: str | Model | None = None,
+        instruction: str = "",
+        settings: Settings | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(name, **options)
+        self.workers = by_name(self, "workers", workers)
+        self.plan_type, self.plan_iterations, self.max_tasks = plan_type, plan_iterations, max_tasks
+        self.use_history = use_history
+        self.require_choice("plan_type", plan_type, ("full", "iterative"))
+        self.require_count(1, plan_iterations=plan_iterations, max_tasks=max_tasks)
+        pace = " Give one step at a time." if plan_type == "iterative" else ""
+        self.planner = adviser(self, "planner", _PLAN + pace, instruction, model, settings)
+        self.writer = adviser(self, "writer", _WRITE, instruction, model, settings)
+        self.checker = adviser(self, "checker", _CHECK, "", model, settings)
+        self._cards = cards(self, self.workers.values())
+        self._tools = {name: tools_under(worker) for name, worker in self.workers.items()}
+
+    def members(self) -> Sequence[Definition]:
+        return self.planner, *self.workers.values(), self.writer, self.checker
+
+    def most_calls(self, calls: Calls) -> float:
+        tasks = self.plan_iterations * self.max_tasks * max(map(calls, self.workers.values()))
+        return tasks + self._turns * (TRIES * calls(self.planner) + calls(self.writer) + calls(self.checker))
+
+    @property
+    def _turns(self) -> int:
+        """Each iteration may be followed by a turn that only reads or answers."""
+        return 2 * self.plan_iterations + 1
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        earlier: list[Note] = ctx.history.entries if self.use_history else []
+        board = _Board([*earlier, *brief(contract)])
+        for ref in contract.artifacts:
+            if ctx.grant.may_read(ref.kind):
+                board.items[ref.id] = ctx.open(ref)
+        opened: list[Note] = []
+        left, last = self.plan_iterations, "the planner did not call the work complete"
+        for _ in range(self._turns):
+            decision = await decide(
+                ctx,
+                self.planner,
+                f"Decide what comes next. Times that you may still hand out tasks: {left}. "
+                f"Their results will be numbered in order from r{board.tasks + 1}.",
+                Decision,
+                lambda decision: self._problems(decision, board),
+                **carried(contract, self._cards, *board.notes, *opened),
+            )
+            keep(ctx, "plan", decision, f"{sum(map(len, decision.steps))} tasks")
+            opened = board.contents(decision.open)
+            if decision.steps:
+                if not left:
+                    break
+                left -= 1
+                await self._carry_out(ctx, decision.steps, board)
+            elif decision.is_complete:
+                answer, verdict = await self._conclude(ctx, board, opened)
+                if verdict.verdict == "pass" and not verdict.failed_criteria:
+                    earlier += [request_of(contract, "message"), note(self.name, answer, "message")]
+                    return answer
+                last = f"the answer failed its check: {as_text(verdict)}"
+                board.notes += [note(self.writer.name, excerpt(answer, SUMMARY), "rejected answer")]
+                board.notes += [note(self.checker.name, verdict, "verdict")]
+                if verdict.verdict == "escalate":
+                    raise LimitReached(last, reason="review")
+        raise LimitReached(f"plan_iterations ({self.plan_iterations}) ran out, and {last}", reason="plan_iterations")
+
+    def _problems(self, decision: Decision, board: _Board) -> list[str]:
+        tasks = [task for step in decision.steps for task in step]
+        problems = []
+        if not (decision.steps or decision.open or decision.is_complete) or not all(decision.steps):
+            problems.append("Give steps that each have a task, or ids to open, or set is_complete.")
+        if self.plan_type == "iterative" and len(decision.steps) > 1:
+            problems.append("Give one step at a time.")
+        if len(tasks) > self.max_tasks:
+            problems.append(f"Give at most {self.max_tasks} tasks at a time.")
+        problems += [unknown("id", id, board.items) for id in decision.open if id not in board.items]
+        ids, number = list(board.items), board.tasks
+        for step in decision.steps:
+            if sum(task.budget_share or 0 for task in step) > 1 + 1e-9:
+                problems.append("The budget shares of one step add up to more than 1.")
+            for task in step:
+                problems += [unknown("id", id, ids) for id in task.inputs if id not in ids]
+                if not task.objective.strip():
+                    problems.append("A task has no objective.")
+                if (tools := self._tools.get(task.worker)) is None:
+                    problems.append(unknown("worker", task.worker, self.workers))
+                else:
+                    problems += [unknown("tool", tool, tools) for tool in task.tools or () if tool not in tools]
+            ids += [f"r{(number := number + 1)}" for _ in step]
+        return problems
+
+    async def _carry_out(self, ctx: Context, steps: list[list[Assignment]], board: _Board) -> None:
+        for position, step in enumerate(steps, 1):
+            outcomes = await self._run_step(ctx, step, board)
+            for task, outcome in zip(step, outcomes, strict=True):
+                self._post(ctx, task, outcome, board)
+            if position < len(steps) and not all(outcome.ok for outcome in outcomes):
+                skipped = [task.objective for later in steps[position:] for task in later]
+                board.notes.append(note(self.name, f"Not started, after that failure: {as_text(skipped)}", "missing"))
+                return
+
+    async def _run_step(self, ctx: Context, step: list[Assignment], board: _Board) -> list[Outcome]:
+        remaining, shares = ctx.remaining(), [task.budget_share for task in step]
+        # One even share is held back for the orchestrator's own calls.
+        even = max(0.0, 1 - sum(filter(None, shares))) / (shares.count(None) + 1)
+        outcomes: dict[int, Outcome] = {}
+
+        async def in_order(worker: str) -> None:
+            for index, task in enumerate(step):
+                if task.worker == worker:
+                    outcomes[index] = await self._assign(ctx, task, remaining.share(task.budget_share or even), board)
+
+        await ctx.gather(map(in_order, dict.fromkeys(task.worker for task in step)))
+        return [outcomes[index] for index in range(len(step))]
+
+    async def _assign(self, ctx: Context, task: Assignment, budget: Budget, board: _Board) -> Outcome:
+        worker = self.workers[task.worker]
+        context = [note(self.planner.name, task.context, "message")] if task.context else []
+        context += board.contents(
+            id for id in task.inputs if board.items[id].kind == "result" or may_see(ctx, worker, board.items[id])
+        )
+        barred = [] if task.tools is None else [tool for tool in self._tools[task.worker] if tool not in task.tools]
+        return await ctx.attempt(
+            worker,
+            task.objective,
+            acceptance=task.acceptance,
+            context=context,
+            attachments=ctx.contract.attachments,
+            permit=Permit(must_not=tuple(barred)) if barred else None,
+            budget=budget,
+            history="tasks",
+        )
+
+    def _post(self, ctx: Context, task: Assignment, outcome: Outcome, board: _Board) -> None:
+        board.tasks += 1
+        id, asked = f"r{board.tasks}", excerpt(task.objective)
+        if not outcome.ok:
+            ctx.caveat(f"task {id} for {task.worker} gave no result: {outcome.error}")
+            board.notes.append(note(self.name, f"{id} ({asked}) is {outcome.status}: {outcome.error}", "missing"))
+            return
+        result = board.items[id] = Artifact(id=id, kind="result", author=task.worker, content=outcome.output)
+        keep(ctx, "result", outcome.output, f"{task.worker}: {asked}")
+        lines = [f"{id} ({asked}): {excerpt(outcome.output, SUMMARY)}", *(f"Caveat: {c}" for c in outcome.caveats)]
+        for artifact in outcome.artifacts:
+            if ctx.grant.may_read(artifact.kind):
+                board.items[artifact.id] = artifact
+                lines.append(f"Artifact {artifact.id} ({artifact.kind}): {excerpt(artifact.summary)}")
+        board.notes.append(note(task.worker, "\n".join(lines), "summary"))
+        rival = board.subjects.setdefault(task.subject or task.objective, result)
+        if as_text(rival.content).casefold().split() != as_text(result.content).casefold().split():
+            board.notes.append(note(self.name, f"{rival.id} and {id} have one subject, and differ.", "conflict"))
+
+    async def _conclude(self, ctx: Context, board: _Board, opened: list[Note]) -> tuple[Any, Verdict]:
+        terms = carried(ctx.contract, *board.notes, *opened)
+        answer = await ctx.delegate(self.writer, "Answer the request.", history=False, **terms, **demanded(ctx))
+        terms["context"] += (note(self.writer.name, answer, "answer"),)
+        return answer, await ctx.delegate(self.checker, "Check the answer.", returns=Verdict, history=False, **terms)

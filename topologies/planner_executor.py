@@ -1,0 +1,174 @@
+"""A model plans once, a scheduler runs the plan, and the model is asked again only when the plan breaks."""
+
+from collections.abc import Callable, Iterable, Sequence
+from graphlib import TopologicalSorter
+from typing import Any, NamedTuple, Unpack
+
+from remit.actors.agent.agent import Agent
+from remit.actors.context import Context
+from remit.actors.definition import Definition, Options, Workflow
+from remit.actors.models.base import Model, Settings
+from remit.actors.signals import LimitReached
+from remit.protocol.budget import Budget
+from remit.protocol.framing import as_text
+from remit.protocol.messages import Artifact, Contract, Note
+from remit.topologies.decisions import TRIES, adviser, brief, by_name, cards, decide
+from remit.topologies.plans import Plan, PlanStep, StepReport
+from remit.topologies.terms import Calls, carried, excerpt, framed, keep, note, request_of, wants_text
+
+_TASK = (
+    "You plan how executors will meet a request. A step starts as soon as those that it depends on are finished, and "
+    "is given their results, so name only real dependencies. End with one step whose result answers the request. "
+    "When you plan again, finished steps are kept: depend on them by id."
+)
+
+
+class _Result(NamedTuple):
+    step: PlanStep
+    output: Any
+    artifacts: Sequence[Artifact] = ()
+    trouble: str = ""
+    stale: Sequence[str] = ()
+
+
+class PlannerExecutor(Workflow):
+    """The result is that of the plan's last step. Each version of the plan is an artifact of kind `plan`.
+
+    `planner` replaces the model with any actor that gives a `Plan`. `accept(step, output)` gives the criteria that a
+    result fails. `step_budget` holds for each step.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        executors: Iterable[Definition],
+        *,
+        planner: Definition | None = None,
+        accept: Callable[[PlanStep, Any], Any] | None = None,
+        step_budget: Budget | None = None,
+        max_replans: int = 3,
+        max_steps: int = 50,
+        max_parallel: int | None = None,
+        model: str | Model | None = None,
+        instruction: str = "",
+        settings: Settings | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(name, **options)
+        self.executors = by_name(self, "executors", executors)
+        self.accept, self.step_budget = accept, step_budget
+        self.max_replans, self.max_steps, self.max_parallel = max_replans, max_steps, max_parallel
+        self.require_count(0, max_replans=max_replans)
+        self.require_count(1, max_steps=max_steps, max_parallel=max_parallel)
+        self.require_functions(accept=accept)
+        if not isinstance(step_budget, Budget | None):
+            raise self.fault(f"step_budget must be a Budget, not {step_budget!r}.")
+        if planner is not None and (model or instruction or settings):
+            raise self.fault("model, instruction and settings have no effect with planner=. Set them on the planner.")
+        planner = planner or adviser(self, "planner", _TASK, instruction, model, settings)
+        (self.planner,) = self.require_actors("planner", [planner])
+        self._cards = cards(self, self.executors.values())
+
+    def members(self) -> Sequence[Definition]:
+        return self.planner, *self.executors.values()
+
+    def most_calls(self, calls: Calls) -> float:
+        step = max(map(calls, self.executors.values()))
+        if self.step_budget is not None and self.step_budget.model_calls is not None:
+            step = min(step, self.step_budget.model_calls)
+        return (1 + self.max_replans) * (TRIES * calls(self.planner) + self.max_steps * step)
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        finished: dict[str, _Result] = {}
+        news: list[Note] = []
+        for version in range(1, self.max_replans + 2):
+            kept = [note(r.step.executor, f"{id}: {excerpt(r.output, 500)}", "finished") for id, r in finished.items()]
+            plan = await decide(
+                ctx,
+                self.planner,
+                f"Give version {version} of the plan.",
+                Plan,
+                lambda plan: self._problems(ctx, plan, finished),
+                **carried(contract, self._cards, *brief(contract), *kept, *news),
+            )
+            if plan.impossible:
+                raise LimitReached(f"{self.planner.name} has no plan: {plan.impossible}", reason="no_plan")
+            keep(ctx, "plan", plan, f"version {version}")
+            if not (broken := await self._run(ctx, plan, finished)):
+                ends = [finished[id] for id in plan.ends()]
+                return ends[0].output if len(ends) == 1 else framed(note(r.step.executor, r.output) for r in ends)
+            troubles = [note(r.step.executor, f"step {r.step.id}: {r.trouble}", "trouble") for r in broken]
+            why = "; ".join(trouble.text for trouble in troubles)
+            ctx.caveat(f"version {version} of the plan broke at {why}")
+            _forget(finished, {id for result in broken for id in result.stale})
+            news = [*(n for n in news if n.kind == "trouble"), note(self.planner.name, plan, "plan"), *troubles]
+        raise LimitReached(f"max_replans ({self.max_replans}) ran out at {why}", reason="max_replans")
+
+    def _problems(self, ctx: Context, plan: Plan, finished: dict[str, _Result]) -> list[str]:
+        if plan.impossible:
+            return []
+        if len(plan.steps) > self.max_steps:
+            return [f"Give at most {self.max_steps} steps."]
+        problems = plan.problems(self.executors, {id: result.step for id, result in finished.items()})
+        if not wants_text(ctx) and len(plan.ends()) > 1:
+            problems.append("End with one step that gives the answer, and that depends on the other last steps.")
+        return problems
+
+    async def _run(self, ctx: Context, plan: Plan, finished: dict[str, _Result]) -> list[_Result]:
+        """Run what is not yet `finished`, and give the steps that broke. After one does, no more start."""
+        steps = {step.id: step for step in plan.steps if step.id not in finished}
+        order = TopologicalSorter({id: [d for d in step.depends_on if d in steps] for id, step in steps.items()})
+        order.prepare()
+        ends = plan.ends()
+        ready: list[str] = []
+        broken: list[_Result] = []
+        async with ctx.branches() as branches:
+            while True:
+                ready += order.get_ready()
+                while ready and not broken and len(branches) < (self.max_parallel or len(steps)):
+                    step = steps[ready.pop(0)]
+                    needs = [finished[id] for id in dict.fromkeys(step.depends_on)]
+                    branches.start(self._execute(ctx, step, needs, ends == [step.id]))
+                if not len(branches):
+                    return broken
+                result: _Result = (await branches.next()).result()
+                if result.trouble:
+                    broken.append(result)
+                else:
+                    finished[result.step.id] = result
+                    order.done(result.step.id)
+
+    async def _execute(self, ctx: Context, step: PlanStep, needs: list[_Result], is_last: bool) -> _Result:
+        executor, contract = self.executors[step.executor], ctx.contract
+        inputs = [note(need.step.executor, f"step {need.step.id}: {as_text(need.output)}") for need in needs]
+        terms = carried(contract, request_of(contract), *inputs, artifacts=[a for n in needs for a in n.artifacts])
+        if is_last and not wants_text(ctx):
+            terms["returns"] = ctx.returns
+        elif isinstance(executor, Agent) and executor.declared_output is None:
+            terms["returns"] = StepReport
+        terms["acceptance"] = [*step.acceptance, *(contract.acceptance if is_last else ())]
+        outcome = await ctx.attempt(executor, step.objective, budget=self.step_budget, history=False, **terms)
+        output = outcome.output
+        if not outcome.ok:
+            return _Result(step, None, trouble=f"{outcome.status}: {outcome.error}")
+        if isinstance(output, StepReport):
+            if trouble := _trouble(output):
+                return _Result(step, None, trouble=trouble, stale=output.changed_dependencies)
+            output = output.observations
+        if self.accept and (unmet := await ctx.step(self.accept, step, output, idempotent=True, name="accept")):
+            return _Result(step, None, trouble=f"unmet criteria: {as_text(unmet)}")
+        keep(ctx, "result", output, f"step {step.id} by {step.executor}")
+        return _Result(step, output, outcome.artifacts)
+
+
+def _trouble(report: StepReport) -> str:
+    parts = report.model_dump(exclude={"observations"}).items()
+    return ", ".join(f"{name.replace('_', ' ')}: {as_text(value)}" for name, value in parts if value)
+
+
+def _forget(finished: dict[str, _Result], stale: set[str]) -> None:
+    """Drop the results that no longer hold, and all that were built on them. Dependencies finished first."""
+    for id, result in list(finished.items()):
+        if id in stale or stale.intersection(result.step.depends_on):
+            stale.add(id)
+            del finished[id]

@@ -1,0 +1,56 @@
+"""A plan as a dependency graph, and what makes one valid."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from graphlib import CycleError, TopologicalSorter
+
+from pydantic import BaseModel, Field
+
+from remit.topologies.decisions import unknown
+
+
+class PlanStep(BaseModel):
+    id: str
+    executor: str
+    objective: str
+    depends_on: list[str] = Field(default=[], description="Ids of the steps whose results this one needs.")
+    acceptance: list[str] = []
+
+
+class Plan(BaseModel):
+    steps: list[PlanStep] = []
+    impossible: str = Field(default="", description="Only if no plan can meet the request: why not.")
+
+    def ends(self) -> list[str]:
+        """The steps that no other depends on. Their results are the plan's."""
+        needed = {id for step in self.steps for id in step.depends_on}
+        return [step.id for step in self.steps if step.id not in needed]
+
+    def problems(self, executors: Collection[str], finished: Mapping[str, PlanStep]) -> list[str]:
+        """What stops this plan from running. It may build on `finished` steps, whether or not it repeats them."""
+        ids = Counter(step.id for step in self.steps)
+        known = {*ids, *finished}
+        problems = [f"Two steps have the id {id!r}." for id, count in ids.items() if count > 1]
+        if not self.steps:
+            problems.append("The plan has no steps.")
+        for step in self.steps:
+            problems += [unknown("step", id, sorted(known)) for id in step.depends_on if id not in known]
+            if step.executor not in executors:
+                problems.append(unknown("executor", step.executor, executors))
+            if not step.objective.strip():
+                problems.append(f"Step {step.id!r} has no objective.")
+            before = finished.get(step.id, step)
+            if (before.executor, before.objective) != (step.executor, step.objective):
+                problems.append(f"Step {step.id!r} is finished, and cannot be changed. Use a new id.")
+        try:
+            TopologicalSorter({step.id: step.depends_on for step in self.steps}).prepare()
+        except CycleError as error:
+            problems.append(f"The steps form a cycle: {' > '.join(error.args[1])}.")
+        return problems
+
+
+class StepReport(BaseModel):
+    observations: str = Field(default="", description="The result of the step.")
+    blocker: str = Field(default="", description="Only if the step cannot be done: what is in the way.")
+    unmet_criteria: list[str] = Field(default=[], description="Acceptance criteria that the result does not meet.")
+    changed_dependencies: list[str] = Field(default=[], description="Ids of steps whose results no longer hold.")

@@ -1,0 +1,107 @@
+"""One actor is picked, and does all the work."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, Unpack
+
+from pydantic import BaseModel, Field, create_model
+
+from remit.actors.context import Context
+from remit.actors.definition import Definition, Options, Workflow
+from remit.actors.models.base import Model, Settings
+from remit.actors.signals import LimitReached, TaskFailed
+from remit.protocol.errors import RemitError, suggest
+from remit.protocol.messages import Contract
+from remit.topologies.decisions import adviser, brief, by_name, cards
+from remit.topologies.terms import Calls, carried, demanded, goal_of, out_of_budget
+
+_TASK = "You route requests. Pick the one actor best able to handle the request. Do not handle it yourself."
+
+
+class Route(BaseModel):
+    agent: str
+    confidence: float = Field(default=1.0, ge=0, le=1)
+    reasoning: str = Field(default="", description="One short sentence.")
+
+
+class Router(Workflow):
+    """A model picks one of `agents`, or `route(contract)` does, giving a name, a `Route` or `None`.
+
+    With no choice, or one below `min_confidence`, the work goes to `default`. Without that, the router escalates.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        agents: Iterable[Definition],
+        *,
+        route: Callable[[Contract], Any] | None = None,
+        default: Definition | str | None = None,
+        min_confidence: float = 0.0,
+        use_history: bool = False,
+        model: str | Model | None = None,
+        instruction: str = "",
+        settings: Settings | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(name, **options)
+        self.agents = by_name(self, "agents", agents)
+        self.route, self.min_confidence, self.use_history = route, min_confidence, use_history
+        self.require_fraction(min_confidence=min_confidence)
+        self.require_functions(route=route)
+        if default is not None and not isinstance(default, Definition):
+            self.require_choice("default", default, self.agents)
+            default = self.agents[default]
+        self.default = default
+        self.chooser: Definition | None = None
+        if route is None and len(self.agents) > 1:
+            self.chooser = adviser(self, "router", _TASK, instruction, model, settings)
+            self._cards = cards(self, self.agents.values())
+            names: Any = Literal[tuple(self.agents)]
+            sure = Field(ge=0, le=1, description="From 0, no actor fits, to 1, certain.")
+            self._choice = create_model("Route", __base__=Route, agent=(names, ...), confidence=(float, sure))
+
+    def members(self) -> Sequence[Definition]:
+        return [actor for actor in dict.fromkeys([self.chooser, *self.agents.values(), self.default]) if actor]
+
+    def most_calls(self, calls: Calls) -> float:
+        routes = [calls(actor) for actor in self.members() if actor is not self.chooser]
+        return max(routes) + (calls(self.chooser) if self.chooser else 0)
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        try:
+            route = await self._choose(ctx, contract)
+        except TaskFailed as error:
+            if self.default is None or out_of_budget(error.outcome, self.chooser or self):
+                raise
+            chosen = self._fall_back(ctx, f"no route was chosen: {error}")
+        else:
+            if route is None:
+                chosen = self._fall_back(ctx, "no route was chosen")
+            elif route.confidence < self.min_confidence:
+                doubt = f"{route.confidence:g} is below min_confidence {self.min_confidence:g}"
+                chosen = self._fall_back(ctx, f"confidence in {route.agent} of {doubt}")
+            else:
+                chosen = self.agents[route.agent]
+                ctx.progress(f"routed to {route.agent}, with confidence {route.confidence:g}. {route.reasoning}")
+        return await ctx.delegate(chosen, goal_of(contract), history="route", **carried(contract), **demanded(ctx))
+
+    async def _choose(self, ctx: Context, contract: Contract) -> Route | None:
+        if self.chooser is not None:
+            terms = carried(contract, self._cards, *brief(contract))
+            question = "Which actor should handle the request?"
+            return await ctx.delegate(self.chooser, question, returns=self._choice, history=self.use_history, **terms)  # type: ignore[no-any-return]
+        if self.route is None:
+            return Route(agent=next(iter(self.agents)))
+        route = await ctx.step(self.route, contract, idempotent=True, name="route")
+        if route is None:
+            return None
+        picked = route if isinstance(route, Route) else Route(agent=str(route))
+        if picked.agent not in self.agents:
+            raise RemitError(f"route gave {picked.agent!r}, which is no route. {suggest(picked.agent, self.agents)}")
+        return picked
+
+    def _fall_back(self, ctx: Context, why: str) -> Definition:
+        if self.default is None:
+            raise LimitReached(f"{why}, and there is no default route", reason="no_route")
+        ctx.caveat(f"took the default route, {self.default.name}, since {why}")
+        return self.default
