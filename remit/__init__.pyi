@@ -43,6 +43,11 @@ from .actors.tools.workspace import LocalWorkspace as LocalWorkspace
 from .actors.tools.workspace import Shell as Shell
 from .actors.tools.workspace import Workspace as Workspace
 from .actors.worker import Worker as Worker
+from .cards.builder import Cards as Cards
+from .cards.loader import load_cards as load_cards
+from .checks import Report as Report
+from .checks import check as check
+from .graph import graph as graph
 from .protocol.budget import Budget as Budget
 from .protocol.budget import Usage as Usage
 from .protocol.errors import AlreadyAnswered as AlreadyAnswered
@@ -75,3 +80,4 @@ from .protocol.roles import Completion as Completion
 from .protocol.roles import Grant as Grant
 from .protocol.roles import Permit as Permit
 from .protocol.roles import Role as Role
+from .roles import load_role as load_role

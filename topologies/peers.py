@@ -110,9 +110,9 @@ class Peers(Workflow):
         }
 
     def most_calls(self, calls: Callable[[Definition], float]) -> float:
-        # An agent's transfer tools let it loop. Each handoff may be followed by a return and a proposal.
+        # An agent's transfer tools let it loop. A handoff allows one return, and a proposal may follow either.
         turn = max(max(calls(peer), getattr(peer, "max_turns", 0)) for peer in self.peers.values())
-        return turn * (2 + 3 * self.rules.max_depth)
+        return turn * (2 + 4 * self.rules.max_depth)
 
     async def handle(self, ctx: Context, contract: Contract) -> Any:
         # The group's history: notes of what was said, and a peer's name wherever its turn ended.

@@ -1,0 +1,45 @@
+"""A topology as a Mermaid flowchart."""
+
+import re
+from collections.abc import Iterator
+
+from remit.actors.definition import Definition
+from remit.actors.wiring import collect
+from remit.topologies.chain import Chain
+from remit.topologies.peers import Peers
+
+_MARKUP = re.compile(r"[^\w ,.()'/?!-]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def graph(root: Definition, *others: Definition) -> str:
+    """Solid arrows delegate, thick ones hand off, and dotted ones return a result. Final owners have a double edge."""
+    actors = collect([root, *others])
+    ids = {name: f"n{number}" for number, name in enumerate(actors)}
+    finals = {name for group in actors.values() if isinstance(group, Peers) for name in group.rules.final_owners}
+    lines = ["flowchart TD"]
+    for name, actor in actors.items():
+        label = f"{_text(name)}<br/>{_text(type(actor).__name__)}"
+        lines.append(f'  {ids[name]}[["{label}, final owner"]]' if name in finals else f'  {ids[name]}["{label}"]')
+    for actor in actors.values():
+        for source, arrow, label, target in _edges(actor):
+            caption = f'|"{_text(label)}"|' if label.strip() else ""
+            lines.append(f"  {ids[source]} {arrow}{caption} {ids[target]}")
+    return "\n".join(lines) + "\n"
+
+
+def _edges(actor: Definition) -> Iterator[tuple[str, str, str, str]]:
+    if not isinstance(actor, Peers):
+        for number, member in enumerate(actor.members(), 1):
+            yield actor.name, "-->", f"step {number}" if isinstance(actor, Chain) else "", member.name
+        return
+    yield actor.name, "-->", "entry", actor.entry
+    for source, targets in actor.rules.allowed.items():
+        for target, reason in targets.items() if actor.rules.policies[source] != "finish" else ():
+            yield source, "==>", reason, target
+            if actor.rules.policies[target] == "return":
+                yield target, "-.->", "returns", source
+
+
+def _text(text: str) -> str:
+    """`text` on one line, with all that Mermaid, Markdown or HTML could act on written as character codes."""
+    return _MARKUP.sub(lambda match: f"#{ord(match[0])};", " ".join(text.split()))
