@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import Iterator
 from time import time
 from typing import Any
 
@@ -19,6 +20,8 @@ IDLE_CONVERSATIONS = 256
 
 
 class Conversation:
+    """`pending` holds the ids of its unfinished runs, in order. Only the first of them may work."""
+
     log: Log
 
     def __init__(self, id: str) -> None:
@@ -28,9 +31,39 @@ class Conversation:
         self.users = 0
         self.claimed = False
         self.lock = asyncio.Lock()
+        """Held while the log is claimed or released."""
+        self.door = asyncio.Lock()
+        """Held while a message is admitted, so that messages sent together keep their order."""
         self._histories: dict[str, History] = {}
         self._first: Record | None = None
         self._applied = 0
+
+    @property
+    def first(self) -> str | None:
+        return next(iter(self.pending), None)
+
+    @property
+    def places(self) -> list[str]:
+        """The keys of its histories."""
+        return list(self._histories)
+
+    def ahead_of(self, run_id: str) -> Iterator[str]:
+        """The runs that come before this one, nearest first."""
+        ids = [] if self.first == run_id else list(self.pending)
+        return reversed(ids and ids[: ids.index(run_id)])
+
+    def outcome_of(self, run_id: str, since: float) -> Outcome | None:
+        """How the run's turn ended, if it has. An older turn is that of a deleted run with the same id."""
+        turns = (r for r in reversed(self.log.records) if r.kind == "turn" and r.step == run_id and r.time >= since)
+        return next((turn.value[1] for turn in turns), None)
+
+    async def claim(self, store: Store) -> None:
+        """Take the log. If it is still in memory from the last time, only what was added since is read."""
+        if self._applied:
+            self.catch_up(await store.reclaim("conversation", self.id, self.log))
+        else:
+            self.catch_up(await store.claim("conversation", self.id))
+        self.claimed = True
 
     def history(self, key: str) -> History:
         return self._histories.get(key) or self._histories.setdefault(key, History())
@@ -45,7 +78,8 @@ class Conversation:
                 self.pending[record.step] = None
                 continue
             self.pending.pop(record.step, None)
-            added, self.last_outcome = record.value
+            added, outcome = record.value
+            self.last_outcome = outcome or self.last_outcome
             for key, entries in added.items():
                 history = self.history(key)
                 history.entries += entries
@@ -69,9 +103,14 @@ class Conversation:
         for history in lasting.values():
             history.saved = len(history.entries)
         self.pending.pop(run_id, None)
-        self.last_outcome = outcome
+        self.last_outcome = outcome or self.last_outcome
         self._mark()
         self._describe()
+
+    def drop(self, run_id: str) -> None:
+        """Give up the place of a run that was deleted."""
+        if run_id in self.pending:
+            self.commit(run_id, {}, None)
 
     def _mark(self) -> None:
         records = self.log.records
@@ -101,8 +140,7 @@ class Conversations:
         try:
             async with conversation.lock:
                 if not conversation.claimed:
-                    conversation.catch_up(await self._store.claim("conversation", id))
-                    conversation.claimed = True
+                    await conversation.claim(self._store)
         except BaseException:
             await self.leave(conversation)
             raise

@@ -14,7 +14,7 @@ from remit.actors.scope import SCOPE
 from remit.actors.signals import LimitReached, Suspended
 from remit.actors.task import Task
 from remit.protocol.budget import Budget
-from remit.protocol.errors import DefinitionError
+from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Artifact, ArtifactRef, Contract, Failure, Media, Note, Status
 from remit.protocol.roles import Permit, Role
@@ -55,31 +55,18 @@ async def delegate(
     goal: Any,
     terms: Terms,
     seat: Seat | None = None,
+    visitors: dict[Definition, Actor] | None = None,
 ) -> Task:
     """Send a contract and return its closed task. If that is waiting, so is the caller."""
     tree = run.runtime.tree
-    visitors = parent.visitors if parent else None
-    actor = tree.named(to) if isinstance(to, str) else tree.actors.get(to) or (visitors or {}).get(to)
-    if parent is not None and parent.level >= run.runtime.max_delegation_depth:
-        limit = run.runtime.max_delegation_depth
+    if parent is not None and parent.level >= (limit := run.runtime.max_delegation_depth):
         raise LimitReached(f"delegation is {limit} deep, which is max_delegation_depth", reason="delegation_depth")
+    visitors = visitors or (parent.visitors if parent else None)
+    actor = tree.named(to) if isinstance(to, str) else tree.actors.get(to) or (visitors or {}).get(to)
     if actor is None:
         assert parent is not None and not isinstance(to, str)
         async with tree.temporary(to, parent.actor) as grown:
-            return await _see_through(run, parent, step, grown[to], goal, terms, seat, (visitors or {}) | grown)
-    return await _see_through(run, parent, step, actor, goal, terms, seat, visitors)
-
-
-async def _see_through(
-    run: Execution,
-    parent: Task | None,
-    step: str,
-    actor: Actor,
-    goal: Any,
-    terms: Terms,
-    seat: Seat | None,
-    visitors: dict[Definition, Actor] | None,
-) -> Task:
+            return await delegate(run, parent, step, to, goal, terms, seat, (visitors or {}) | grown)
     first = task = _draw_up(run, parent, step, actor, goal, terms)
     for retry in range(1, actor.definition.retries + 2):
         if seat is not None:
@@ -108,44 +95,55 @@ async def _see_through(
 
 def _draw_up(run: Execution, parent: Task | None, step: str, actor: Actor, goal: Any, terms: Terms) -> Task:
     definition, name = actor.definition, actor.name
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {"run_id": run.id, "task_id": step, "sender": "user", "receiver": name, "goal": goal}
     if not isinstance(goal, str):
-        fields["input"], goal = goal, as_text(goal)
-    if terms:
-        if not terms.keys() <= _TERMS:
-            raise DefinitionError(f"a contract has no term {min(terms.keys() - _TERMS)!r}. It has: {sorted(_TERMS)}.")
-        fields.update((term, terms[term]) for term in _CARRIED if terms.get(term))  # type: ignore[literal-required]
-    if "artifacts" in fields:
-        fields["artifacts"] = [ref.ref if isinstance(ref, Artifact) else ref for ref in fields["artifacts"]]
+        fields["input"], fields["goal"] = goal, as_text(goal)
+    expected, budget, timeout, permit = definition.declared_output, definition.budget, None, None
+    history: bool | str = True
+    value: Any
+    for term, value in terms.items():
+        if term in _CARRIED:
+            if value:
+                fields[term] = (
+                    [ref.ref if isinstance(ref, Artifact) else ref for ref in value] if term == "artifacts" else value
+                )
+        elif term == "history":
+            history = value
+        elif term == "returns":
+            expected = output_for(value) or expected
+        elif term == "budget":
+            budget = value.within(budget) if value else budget
+        elif term == "timeout":
+            timeout = value
+        elif term == "permit":
+            permit = value
+        else:
+            raise DefinitionError(f"a contract has no term {term!r}. {suggest(term, Terms.__annotations__)}")
     if definition.role is not None:
         _withhold(run, step, name, definition.role, fields)
-    expected = output_for(terms.get("returns")) or definition.declared_output
     if expected is not None:
         fields["output_schema"] = expected.schema
-    budget, own = terms.get("budget"), definition.budget
-    if budget is not None or own is not None:
-        fields["budget"] = budget = budget.within(own) if budget else own
     deadline = parent.contract.deadline if parent else None
-    if seconds := _seconds(budget, terms):
-        left = run.once("value", f"{step}.t", name, run.clock() + seconds) - run.clock()
-        deadline = min(deadline or float("inf"), time() + left)
+    if budget is not None or timeout is not None:
+        fields["budget"] = budget
+        if (seconds := _seconds(budget, terms)) is not None:
+            left = run.once("value", f"{step}.t", name, run.clock() + seconds) - run.clock()
+            deadline = min(deadline or float("inf"), time() + left)
     if deadline is not None:
         fields["deadline"] = deadline
 
-    history = terms.get("history", True)
-    if parent is None:
-        sender, key = "user", name
-    else:
-        sender, role, grant = parent.actor.name, parent.actor.definition.role, parent.contract.grant
-        grant = (role.delegated_grant(grant) if role else grant).narrowed(terms.get("permit"))
-        if grant.permits:
-            fields["grant"] = grant
-        fields["parent_id"] = parent.path
+    key = name
+    if parent is not None:
+        role, grant = parent.actor.definition.role, parent.contract.grant
+        if role is not None or permit is not None or grant.permits:
+            fields["grant"] = (role.delegated_grant(grant) if role else grant).narrowed(permit)
+        fields["sender"], fields["parent_id"] = parent.contract.receiver, parent.path
         place = history if isinstance(history, str) else step[len(parent.path) + 1 :].partition(".r")[0]
         key = f"{parent.history_key}/{place}:{name}" if history else f"~{step}"
-    contract = Contract(run_id=run.id, task_id=step, sender=sender, receiver=name, goal=goal, **fields)
-    task = Task(run, parent, actor, contract, expected, key)
-    if budget is not None and (parent is not None or own is not None):
+    task = Task(run, parent, actor, Contract.of(fields), expected, key)
+    if history is not True or definition.retries or (parent.keeps_history if parent else run.conversation):
+        task.keeps_history = True
+    if budget is not None and (parent is not None or definition.budget is not None):
         task.ledger = Ledger(budget, task.ledger)
     return task
 
@@ -181,6 +179,3 @@ def _set_timer(task: Task, terms: Terms) -> None:
     # A replay passes through finished work at once, and must not be stopped there by a deadline that it had met.
     if ("finished", task.path) not in run.past or task.cut:
         task.stop_after(max(0.0, (task.contract.deadline or 0.0) - time()) + task.cut, status, failure)
-
-
-_TERMS = frozenset(Terms.__annotations__)

@@ -7,6 +7,7 @@ import inspect
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+from remit.actors.agent.compactor import COMPACTOR
 from remit.actors.delegation import Terms, delegate
 from remit.actors.execution import ROOT, Execution
 from remit.actors.journal.store import Entry
@@ -203,7 +204,7 @@ async def _attempts(run: Execution) -> Outcome:
         if stopped is not None and (run.unsafe or not _can_replay(run)):
             return stopped
         try:
-            root = await delegate(run, None, ROOT, submission.to, goal, terms)
+            root = await delegate(run, None, ROOT, COMPACTOR if submission.compact else submission.to, goal, terms)
         except asyncio.CancelledError:
             if run.error is None:
                 raise

@@ -12,7 +12,7 @@ from remit.actors.journal.store import Log, Record
 from remit.actors.ledger import Ledger, add
 from remit.actors.models.base import Settings
 from remit.protocol.errors import JournalError, ReplayError
-from remit.protocol.messages import Failure, Outcome, Status, Submission, Transfer
+from remit.protocol.messages import Artifact, Failure, Outcome, Status, Submission, Transfer
 
 if TYPE_CHECKING:
     from remit.actors.conversation import Conversation
@@ -41,6 +41,8 @@ class Execution:
     accepting = False
     """Answers, steering and cancellation can be written to the log now."""
     done = False
+    readable = False
+    """Someone holds a handle through which they could read its events."""
     halting = False
     """No new effect may start; the attempt is abandoned when the running ones end."""
     abandoned = False
@@ -119,6 +121,8 @@ class Execution:
 
     def announce(self, kind: str, step: str, actor: str, value: Any) -> None:
         """Tell readers something that is not worth storing. Only the newest of these are kept."""
+        if not self.readable and self.runtime.observer is None:
+            return
         record = _new_record(Record, (kind, step, actor, time(), 0, value))
         if self.transient is None:
             self.transient = deque(maxlen=TRANSIENT_EVENTS)
@@ -149,6 +153,11 @@ class Execution:
     def once(self, kind: str, step: str, actor: str, value: Any) -> Any:
         """Record `value`, unless the step has a record already; give the recorded one."""
         return (self.past.get((kind, step)) or self.write(kind, step, actor, value)).value
+
+    def keep(self, step: str, actor: str, kind: str, content: Any, summary: str) -> None:
+        """Publish what the runtime withheld from a model. No role has to allow that."""
+        artifact = Artifact(id=f"{self.id}:{step}", kind=kind, author=actor, summary=summary, content=content)
+        self.once("artifact", step, actor, [artifact, False])
 
     async def flush(self) -> None:
         try:

@@ -113,6 +113,7 @@ class System:
             max_threads=max_threads,
             cancel_grace=cancel_grace,
             ask=self._ask,
+            system=self,
         )
         self._runtime: Runtime | None = None
         self._thread: threading.Thread | None = None
@@ -122,6 +123,7 @@ class System:
     async def run(self, goal: Any, **options: Unpack[RunOptions]) -> Outcome:
         """Run `goal` until it ends or waits. Cancelling this call cancels the run, unless it was joined by id."""
         run = self.start(goal, **options)
+        run.ignore_events()
         try:
             return await run
         except asyncio.CancelledError:
@@ -157,6 +159,13 @@ class System:
         """Like `answer`, but gives the `Run` as soon as the answer is in the journal."""
         runtime = self._open()
         return await runtime.bridge(runtime.engine.answer(id, Answer(approve=approve, text=text), deps))
+
+    async def compact(self, conversation: str, **options: Unpack[RunOptions]) -> Outcome:
+        """Have each agent's older turns summarised, as a run of the conversation. The output names those agents."""
+        await self.journal.histories(conversation)
+        runtime, options["conversation"] = self._open(), conversation
+        submission = self._submission(runtime, "Compact the history.", options).model_copy(update={"compact": True})
+        return await self._call(lambda: runtime.engine.submit(submission, options.get("deps")))
 
     async def cancel(self, run_id: str) -> Outcome:
         """Cancel a run, live, waiting or left by a dead process."""

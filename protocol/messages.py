@@ -171,3 +171,6 @@ class Submission(Message):
     settings: dict[str, Any] | None = None
     principal: str | None = None
     has_deps: bool = False
+    compact: bool = False
+    order: dict[str, Any] | None = None
+    """Set in a cluster on the run that does a pinned contract: the contract, and its place in the outer run."""

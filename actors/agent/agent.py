@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
+from remit.actors.agent.instruction import Template
 from remit.actors.agent.kit import ESCALATE, TRANSFER, Kit
 from remit.actors.agent.loop import Loop
+from remit.actors.agent.media import remember_left_out
+from remit.actors.agent.paging import PAGER
 from remit.actors.agent.transcript import Transcript
 from remit.actors.context import Context
 from remit.actors.definition import Definition, Options
@@ -21,6 +25,7 @@ from remit.protocol.messages import Contract
 
 if TYPE_CHECKING:
     from remit.actors.actor import Actor
+    from remit.actors.execution import Execution
 
 _KITS = 64
 
@@ -29,7 +34,10 @@ class Agent(Definition):
     """`tools` takes functions, tools and toolsets. An answer that fails `output` is sent back `output_retries` times.
 
     `max_parallel` caps the tool calls of one turn that run together. `fallback` models are tried in order when the
-    model fails.
+    model fails. The instruction includes files only from `include_root`, by default the current folder, and
+    `placeholders` adds to what it can name. A tool result over `max_result_chars` is paged, and the history is
+    compacted when it fills the share `compact_at` of the context window; `None` turns either off. With
+    `use_history=False` each contract starts with an empty transcript.
     """
 
     def __init__(
@@ -49,16 +57,27 @@ class Agent(Definition):
         max_turns: int = 100,
         output_retries: int = 2,
         max_parallel: int | None = None,
+        include_root: str | os.PathLike[str] | None = None,
+        placeholders: Mapping[str, object] | None = None,
+        max_result_chars: int | None = 50_000,
+        compact_at: float | None = 0.8,
+        use_history: bool = True,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(name, **options)
         self.require_at_least(1, max_turns=max_turns, max_parallel=max_parallel)
         self.require_at_least(0, output_retries=output_retries)
+        self.require_at_least(1_000, max_result_chars=max_result_chars)
+        if compact_at is not None and not (isinstance(compact_at, int | float) and 0 < compact_at <= 1):
+            raise self.fault(f"compact_at is a share of the context window, such as 0.8, not {compact_at!r}.")
         if not isinstance(instruction, str):
             raise self.fault(f"the instruction must be text, not {instruction!r}.")
         self.instruction, self.model, self.settings = instruction, model, settings or Settings()
+        self.keeps_history = use_history
         self.fallback = [fallback] if isinstance(fallback, str | Model) else fallback
         self.max_turns, self.output_retries, self.max_parallel = max_turns, output_retries, max_parallel
+        self.max_result_chars, self.compact_at = max_result_chars, compact_at
+        self.template = Template(self, instruction, include_root, placeholders or {})
         given = [*tools, *toolsets_of(self, mcp)]
         if agents:
             given.append(AgentTools(self, agents, child_timeout_sec, history_source, history_merge_target))
@@ -67,7 +86,8 @@ class Agent(Definition):
         for taken, count in Counter(declared.name for declared in self.declared_tools()).items():
             if count > 1:
                 raise self.fault(f"two tools are named {taken!r}. Rename one with tool(name=).")
-            if taken.startswith(TRANSFER) or (taken == ESCALATE and self.role and self.role.escalates_when):
+            escalates = taken == ESCALATE and self.role and self.role.escalates_when
+            if taken.startswith(TRANSFER) or taken == PAGER.name or escalates:
                 raise self.fault(f"the tool name {taken!r} is kept for the runtime. Rename it with tool(name=).")
 
     def _as_tool(self, item: Callable[..., Any] | Tool) -> Tool:
@@ -108,26 +128,27 @@ class Agent(Definition):
     async def handle(self, ctx: Context, contract: Contract) -> Any:
         task = ctx.task
         run, prepared = task.run, task.actor.resource
-        models, settings = prepared.models, prepared.settings
-        if (chosen := run.submission.model) is not None:
-            models = [run.runtime.model_named(chosen), *models[1:]]
-        elif task.actor.model is not None:
-            models = [task.actor.model, *models[1:]]
-        if run.settings is not None:
-            settings = run.settings.over(settings)
+        models, settings = prepared.choose(run, task.actor)
         if not models[0].ready:
             await models[0].prepare()
         transcript = Transcript.of(ctx.history)
         sources: list[Sequence[Tool]] = [self.tools]
-        for toolset in self.toolsets + task.actor.attached:
-            sources.append(await toolset.tools(ctx))
+        instruction, toolsets = self.instruction, self.toolsets + task.actor.attached
+        if toolsets or self.template.has_placeholders:
+            sources += [await toolset.tools(ctx) for toolset in toolsets]
+            active = [bool(source) for source in sources[1:]]
+            instruction = await self.template.text_for(ctx, transcript, models[0], toolsets, active)
         targets = task.seat.targets if task.seat else _NO_TARGETS
-        key = (self.instruction, task.grant.permits, task.expected, *targets.items(), *map(id, sources))
+        key = (instruction, task.grant.permits, task.expected, *targets.items(), *map(id, sources))
         if (kit := prepared.kits.get(key)) is None:
             if len(prepared.kits) >= _KITS:
                 del prepared.kits[next(iter(prepared.kits))]
-            kit = prepared.kits[key] = Kit(self.instruction, sources, task.grant, self.role, targets, task.expected)
-        return await Loop(self, ctx, transcript, kit, models, settings).run()
+            kit = prepared.kits[key] = Kit(instruction, sources, task.grant, self.role, targets, task.expected)
+        try:
+            return await Loop(self, ctx, transcript, kit, models, settings).run()
+        finally:
+            if transcript.has_media:
+                remember_left_out(task, transcript)
 
 
 class _Prepared:
@@ -138,6 +159,14 @@ class _Prepared:
     def __init__(self, models: list[Model], settings: Settings) -> None:
         self.models, self.settings = models, settings
         self.kits: dict[tuple[Any, ...], Kit] = {}
+
+    def choose(self, run: Execution, actor: Actor) -> tuple[list[Model], Settings]:
+        models, settings = self.models, self.settings
+        if (chosen := run.submission.model) is not None:
+            models = [run.runtime.model_named(chosen), *models[1:]]
+        elif actor.model is not None:
+            models = [actor.model, *models[1:]]
+        return models, settings if run.settings is None else run.settings.over(settings)
 
 
 _NO_TARGETS: dict[str, str] = {}

@@ -8,6 +8,7 @@ from time import time
 from typing import TYPE_CHECKING
 
 from remit.actors.agent.kit import Kit
+from remit.actors.agent.media import view_for
 from remit.actors.agent.transcript import Transcript
 from remit.actors.ledger import add
 from remit.actors.models.base import DEFAULT_MAX_TOKENS, Model, ModelError, Reply, Request, Settings
@@ -19,14 +20,19 @@ if TYPE_CHECKING:
 
 
 async def call_model(
-    task: Task, step: str, transcript: Transcript, kit: Kit, models: Sequence[Model], settings: Settings
+    task: Task,
+    step: str,
+    transcript: Transcript,
+    kit: Kit,
+    models: Sequence[Model],
+    settings: Settings,
+    quiet: bool = False,
 ) -> Reply:
-    """The reply of the first of `models` that gives one."""
+    """The reply of the first of `models` that gives one. A `quiet` reply is not streamed."""
     run, name = task.run, task.actor.name
     record = run.recall("model", step, name) if run.past else None
     # A recorded reply's thinking is bound to the offer of that time, which may differ from today's.
-    if transcript.offer != (offer := record.value[10] if record else kit.digest):
-        transcript.note({"offer": offer})
+    transcript.use_offer(record.value[10] if record else kit.digest)
     if record is not None:
         reply = Reply(*record.value[:9])
         add(task.ledger.chain[:-1], 1, reply.input_tokens + reply.output_tokens, reply.cost or 0.0)
@@ -34,20 +40,25 @@ async def call_model(
         wanted, ledger, loop = settings.max_tokens or DEFAULT_MAX_TOKENS, task.ledger, run.runtime.loop
         bound = transcript.most_tokens(kit.size) if ledger.metered else 0
         deadline = task.contract.deadline and loop.time() + task.contract.deadline - time()
-        on_text, on_attempt = partial(run.announce, "delta", step, name), partial(run.announce, "calling", step, name)
+        on_text = _ignore if quiet else partial(run.announce, "delta", step, name)
+        on_attempt = partial(run.announce, "calling", step, name)
         for model in models:
             check_live(task, task)
+            turns, memo = transcript.turns, transcript.memo
+            if transcript.has_media:
+                turns, memo = view_for(task, transcript, model)
             max_tokens, held = await ledger.reserve(model, bound, wanted)
             # A call that is cut off may still be billed, and then only its input is known.
             tokens, cost = bound, (model.worst_cost(bound, 0) or 0.0) if held else 0.0
             try:
                 await run.flush()
-                turns, began = transcript.turns, loop.time()
+                began = loop.time()
                 request = Request(
-                    name, run.id, kit.offer, turns, len(turns), transcript.memo, settings, max_tokens,
+                    name, run.id, kit.offer, turns, len(turns), memo, settings, max_tokens,
                     on_text, on_attempt, deadline,
                 )  # fmt: skip
-                reply = await run.runtime.models.complete(model, request)
+                work, tracer = run.runtime.models.complete(model, request), run.runtime.tracer
+                reply = await (work if tracer is None else tracer.chat(task, model, request, work))
                 tokens, cost = reply.input_tokens + reply.output_tokens, reply.cost or 0.0
                 break
             except ModelError as error:
@@ -62,3 +73,7 @@ async def call_model(
     if reply.stop_reason == "max_tokens" and record.value[11]:
         raise LimitReached("the budget left too few tokens to finish the reply. Raise it.", reason="budget")
     return reply
+
+
+def _ignore(text: str) -> None:
+    pass

@@ -1,35 +1,35 @@
-"""Goals and tool results as the content blocks of a user turn."""
+"""Goals and tool results as the content blocks of a user turn. They do not depend on the model in use."""
 
 from base64 import b64encode
 from collections.abc import Sequence
 
-from remit.actors.context import Context
-from remit.actors.models.base import Block, Model
+from remit.actors.models.base import Block
 from remit.actors.tools.base import ToolResult
 from remit.protocol.framing import inert, prompt
 from remit.protocol.messages import Contract, Media
 
 
-def goal_blocks(ctx: Context, model: Model, contract: Contract) -> list[Block]:
-    return [*_media_blocks(ctx, model, contract.attachments), {"type": "text", "text": prompt(contract)}]
+def goal_blocks(contract: Contract) -> list[Block]:
+    return [*map(_media_block, contract.attachments), {"type": "text", "text": prompt(contract)}]
 
 
-def result_block(ctx: Context, model: Model, call: Block, result: ToolResult) -> Block:
-    text = inert(result.text) if result.text.strip() else "(no output)"
-    block: Block = {"type": "tool_result", "tool_use_id": call["id"], "content": text}
-    if result.is_error:
-        block["is_error"] = True
-    elif result.media:
-        block["content"] = [{"type": "text", "text": text}, *_media_blocks(ctx, model, result.media)]
-    return block
-
-
-def _media_blocks(ctx: Context, model: Model, media: Sequence[Media]) -> list[Block]:
+def result_blocks(calls: Sequence[Block], results: Sequence[ToolResult]) -> list[Block]:
     blocks: list[Block] = []
-    for item in media:
-        if model.accepts(item.media_type):
-            source = {"type": "base64", "media_type": item.media_type, "data": b64encode(item.data).decode()}
-            blocks.append({"type": "image" if item.media_type.startswith("image/") else "document", "source": source})
-        else:
-            blocks.append({"type": "text", "text": f"[{item.media_type} left out: this model cannot read it]"})
-    return blocks
+    after: list[Block] = []
+    for call, result in zip(calls, results, strict=True):
+        text = inert(result.text) if result.text.strip() else "(no output)"
+        blocks.append(block := {"type": "tool_result", "tool_use_id": call["id"], "content": text})
+        if result.is_error:
+            block["is_error"] = True
+            after += map(_media_block, result.media)  # An error result may hold only text.
+        elif result.media:
+            block["content"] = [{"type": "text", "text": text}, *map(_media_block, result.media)]
+    return blocks + after
+
+
+def _media_block(item: Media) -> Block:
+    media_type = item.media_type.partition(";")[0].strip().lower().replace("image/jpg", "image/jpeg")
+    source = {"type": "base64", "media_type": media_type, "data": b64encode(item.data).decode()}
+    if media_type.startswith("image/"):
+        return {"type": "image", "source": source}
+    return {"type": "document", "source": source} | ({"title": inert(item.name[:200])} if item.name else {})

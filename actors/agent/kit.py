@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,7 @@ ESCALATE = "escalate"
 class Kit:
     """Built once for each distinct set of inputs, so that a turn does no work for each tool."""
 
-    __slots__ = ("digest", "offer", "size", "sources", "tools", "withheld")
+    __slots__ = ("_wider", "digest", "offer", "size", "sources", "tools", "withheld")
 
     def __init__(
         self,
@@ -45,9 +46,25 @@ class Kit:
         if role is not None and role.escalates_when:
             specs.append(_escalation(role))
         schema = expected.schema if expected else None
-        self.offer = Offer(_system_prompt(instruction, role, schema), specs, schema)
-        encoded = to_json([self.offer.system, specs])
-        self.digest, self.size = zlib.crc32(encoded), len(encoded)
+        self._seal(Offer(_system_prompt(instruction, role, schema), specs, schema))
+
+    def _seal(self, offer: Offer) -> None:
+        # The digest is journaled, so it leaves out a managed server's address and token.
+        specs = [spec | {"server": None} if "server" in spec else spec for spec in offer.tools]
+        encoded = to_json([offer.system, specs])
+        self.offer, self.digest, self.size = offer, zlib.crc32(encoded), len(encoded)
+        self._wider: Kit | None = None
+
+    def including(self, tool: Tool) -> Kit:
+        """The same with the runtime's own pager, which needs no grant."""
+        if tool.name in self.tools:
+            return self
+        if self._wider is None:
+            wider = copy.copy(self)
+            wider.tools = self.tools | {tool.name: tool}
+            wider._seal(Offer(self.offer.system, [*self.offer.tools, tool.spec], self.offer.output_schema))
+            self._wider = wider
+        return self._wider
 
 
 def _system_prompt(instruction: str, role: Role | None, schema: dict[str, Any] | None) -> str:

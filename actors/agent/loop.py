@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from remit.actors.agent.calls import call_model
-from remit.actors.agent.content import goal_blocks, result_block
+from remit.actors.agent.compaction import Compaction
+from remit.actors.agent.content import goal_blocks, result_blocks
 from remit.actors.agent.kit import ESCALATE, TRANSFER, Kit
+from remit.actors.agent.paging import COUNT, PAGER, shortened
 from remit.actors.agent.tool_calls import call_tool
 from remit.actors.agent.transcript import THINKING, Transcript
 from remit.actors.context import Context
@@ -24,9 +27,11 @@ if TYPE_CHECKING:
     from remit.actors.agent.agent import Agent
 
 MAX_RESENDS = 10
+MAX_SQUEEZES = 3
+_OVERFLOW = "model_context_window_exceeded"
 _TRUNCATED = {
     "max_tokens": "the reply was cut off at max_tokens. Raise it with Settings(max_tokens=).",
-    "model_context_window_exceeded": "the reply was cut off by the model's context window. Send less.",
+    _OVERFLOW: "the reply was cut off by the model's context window. Send less.",
     "server_timeout": "the reply was cut off by a timeout at the provider. Ask for less at once.",
 }
 _NOT_RUN = ToolResult("This call was not run, because the turn was interrupted.", True)
@@ -37,13 +42,14 @@ _AGAIN: Any = object()
 class Loop:
     """Whenever it ends, for whatever reason, each tool call in the transcript has its result."""
 
-    __slots__ = ("agent", "ctx", "kit", "models", "rejections", "settings", "task", "transcript", "warned")
+    __slots__ = ("agent", "ctx", "goal", "kit", "models", "rejections", "settings", "task", "transcript", "warned")
 
     def __init__(
         self, agent: Agent, ctx: Context, transcript: Transcript, kit: Kit, models: Sequence[Model], settings: Settings
     ) -> None:
         self.agent, self.ctx, self.task, self.transcript = agent, ctx, ctx.task, transcript
-        self.kit, self.models, self.settings = kit, models, settings
+        self.kit = kit.including(PAGER) if COUNT in transcript.facts else kit
+        self.models, self.settings = models, settings
         self.rejections = 0
         self.warned = False
 
@@ -53,14 +59,21 @@ class Loop:
             raise RemitError(f"the goal from {task.contract.sender!r} is empty, so there is nothing to ask the model")
         # Steering is for the agent in charge, not for those that it calls.
         steerable, task.steerable = task.steerable, False
-        transcript.add("user", goal_blocks(self.ctx, self.models[0], task.contract))
-        resends, result = 0, _AGAIN
+        transcript.add("user", goal := goal_blocks(task.contract), len(goal) > 1)
+        self.goal = goal[-1]
+        full = self.models[0].context_window * (self.agent.compact_at or inf)
+        resends, result, reason = 0, _AGAIN, ""
         for _ in range(self.agent.max_turns):
             step = task.next_step()
             steered = steerable and task.run.steering and self._hear(step)
             if result is not _AGAIN and not steered:
                 return result
-            reply = await call_model(task, step, transcript, self.kit, self.models, self.settings)
+            if task.run.past or reason == _OVERFLOW or transcript.most_tokens(self.kit.size) > full:
+                await self._make_room(step, full, forced=reason == _OVERFLOW)
+            try:
+                reply = await call_model(task, step, transcript, self.kit, self.models, self.settings)
+            except ModelError as error:
+                reply = await self._squeeze(step, error)
             result, reason = _AGAIN, reply.stop_reason
             calls = [block for block in reply.content if block["type"] == "tool_use"]
             if reason in ("pause_turn", "compaction", "schema_enforcement_failed"):
@@ -68,6 +81,8 @@ class Loop:
                     raise ModelError(f"the model stopped with {reason} {resends} times in a row")
                 if reason != "schema_enforcement_failed":
                     self._keep(reply, with_calls=False)
+                continue
+            if reason == _OVERFLOW and (resends := resends + 1) <= MAX_SQUEEZES:
                 continue
             resends = 0
             if reason == "tool_use" and calls:
@@ -84,6 +99,36 @@ class Loop:
         if result is not _AGAIN:
             return result
         raise LimitReached(f"no answer after {self.agent.max_turns} model calls. Raise max_turns.", reason="max_turns")
+
+    def _compaction(self) -> Compaction:
+        return Compaction(self.task, self.transcript, self.models, self.settings, self.goal)
+
+    async def _make_room(self, step: str, full: float, forced: bool) -> None:
+        """Compact before this call as the journal says, or else if the history is nearly too long."""
+        past, kit = self.task.run.past, self.kit
+        recorded = [each for number in range(MAX_SQUEEZES + 1) if ("value", each := f"{step}.k{number}") in past]
+        for each in recorded:
+            await self._compaction().replay(each)
+        if recorded or ("model", step) in past:
+            return
+        wanted = self.agent.compact_at and (forced or self.transcript.likely_tokens(kit.size) > full)
+        if not (wanted and await self._compaction().run(f"{step}.k0", kit.digest, forced=forced)) and forced:
+            raise ModelError(_TRUNCATED[_OVERFLOW])
+
+    async def _squeeze(self, step: str, error: ModelError) -> Reply:
+        """If the request was refused as too long, compact and send it again."""
+        for number in range(1, MAX_SQUEEZES + 1):
+            if ("value", each := f"{step}.k{number}") in self.task.run.past:
+                continue
+            if not (error.too_long and self.agent.compact_at):
+                break
+            if not await self._compaction().run(each, self.kit.digest, forced=True):
+                break
+            try:
+                return await call_model(self.task, step, self.transcript, self.kit, self.models, self.settings)
+            except ModelError as again:
+                error = again
+        raise error
 
     def _keep(self, reply: Reply, with_calls: bool) -> None:
         """Add the reply to the transcript, less what the API would refuse to take back."""
@@ -155,8 +200,14 @@ class Loop:
             return self._leave(calls, exits, scopes, results) if exits else None
         finally:
             answers = [results.get(i) or (_CUT_OFF if scope.attempt else _NOT_RUN) for i, scope in enumerate(scopes)]
-            blocks = [result_block(self.ctx, self.models[0], *pair) for pair in zip(calls, answers, strict=True)]
-            self.transcript.add("user", blocks)
+            has_media, limit = False, self.agent.max_result_chars
+            for index, answer in enumerate(answers):
+                has_media |= bool(answer.media)
+                if limit and len(answer.text) > limit:
+                    name, path = calls[index]["name"], scopes[index].path
+                    answers[index] = shortened(task, self.transcript, path, name, answer, limit)
+                    self.kit = kit.including(PAGER)
+            self.transcript.add("user", result_blocks(calls, answers), has_media)
             if seat is not None:
                 if (said := text_of(reply.content)).strip():
                     seat.notes.append(Note(source=task.actor.name, text=said))

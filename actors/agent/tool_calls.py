@@ -38,7 +38,8 @@ async def call_tool(ctx: Context, scope: Scope, kit: Kit, call: Block) -> ToolRe
                 known = [spec["name"] for spec in kit.offer.tools if "name" in spec]
                 problem = "You may not use the tool" if name in kit.withheld else "There is no tool"
                 raise ToolError(f"{problem} {name!r}. {suggest(name, known)}")
-            result = await _run(ctx, scope, tool, arguments, digest)
+            work, tracer = _run(ctx, scope, tool, arguments, digest), run.runtime.tracer
+            result = await (work if tracer is None or recorded else tracer.tool(call, work))
         except ToolError as error:
             unknown = isinstance(error, ResultUnknown) and not (tool is not None and tool.idempotent)
             result = ToolResult(str(error), True, (), unknown)

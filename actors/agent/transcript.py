@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic_core import to_json
 
 from remit.actors.history import History
-from remit.actors.models.base import Block, Turn
+from remit.actors.models.base import Block, Turn, text_of
+from remit.protocol.framing import as_text
+from remit.protocol.messages import Note
 
 THINKING = ("thinking", "redacted_thinking")
+MEDIA = ("image", "document")
+_IMAGE_TOKENS = 6_000  # Providers scale an image down, so its bytes say nothing of its tokens.
 
 
 class Transcript:
@@ -19,7 +24,7 @@ class Transcript:
     system prompt or tools changed, and `{"restart": turns}` when it was compacted. `facts` are other things to keep.
     """
 
-    __slots__ = ("_entries", "_measured", "facts", "memo", "offer", "tokens", "turns")
+    __slots__ = ("_entries", "_measured", "facts", "has_media", "memo", "offer", "tokens", "turns")
 
     def __init__(self, history: History) -> None:
         self._entries = history.entries
@@ -27,9 +32,12 @@ class Transcript:
         self.memo: dict[Any, Any] = {}
         self.facts: dict[str, Any] = {}
         self.offer: int | None = None
+        self.has_media = False
         self.tokens = self._measured = 0
         for entry in self._entries:
             self._apply(entry)
+        if self.turns:
+            self.has_media = any(_media_in(self.turns))
 
     @staticmethod
     def of(history: History) -> Transcript:
@@ -37,7 +45,8 @@ class Transcript:
             history.view = Transcript(history)
         return history.view  # type: ignore[no-any-return]
 
-    def add(self, role: str, content: list[Block]) -> None:
+    def add(self, role: str, content: list[Block], has_media: bool = False) -> None:
+        self.has_media |= has_media
         turn = {"role": role, "content": content}
         self._entries.append(turn)
         self.turns.append(turn)
@@ -48,6 +57,10 @@ class Transcript:
     def note(self, entry: dict[str, Any]) -> None:
         self._entries.append(entry)
         self._apply(entry)
+
+    def use_offer(self, digest: int | None) -> None:
+        if digest != self.offer:
+            self.note({"offer": digest})
 
     def _apply(self, entry: dict[str, Any]) -> None:
         if "role" in entry:
@@ -72,4 +85,46 @@ class Transcript:
 
     def most_tokens(self, offer_bytes: int) -> int:
         """An upper bound on the next request's input: what the model last counted, and a token for each new byte."""
-        return (self.tokens or offer_bytes) + len(to_json(self.turns[self._measured :], fallback=str))
+        new = self.turns[self._measured :]
+        bound = (self.tokens or offer_bytes) + len(to_json(new, fallback=str))
+        if self.has_media:
+            bound += sum(_IMAGE_TOKENS - len(b["source"]["data"]) for b in _media_in(new) if b["type"] == "image")
+        return bound
+
+    def likely_tokens(self, offer_bytes: int) -> int:
+        return (self.tokens or offer_bytes // 3) + size_of(self.turns[self._measured :]) // 3
+
+
+def size_of(turns: list[Turn]) -> int:
+    """In characters, with a guess at how much text each piece of media is worth."""
+    size = len(to_json(turns, fallback=str))
+    for block in _media_in(turns):
+        length = len(block["source"]["data"])
+        size += (_IMAGE_TOKENS if block["type"] == "image" else max(_IMAGE_TOKENS, length // 20)) - length
+    return size
+
+
+def _media_in(turns: Iterable[Turn]) -> Iterator[Block]:
+    for turn in turns:
+        for block in turn["content"]:
+            if block["type"] in MEDIA:
+                yield block
+            elif block["type"] == "tool_result" and not isinstance(block["content"], str):
+                yield from (inner for inner in block["content"] if inner["type"] in MEDIA)
+
+
+def is_turn(entry: Any) -> bool:
+    return isinstance(entry, dict) and "role" in entry
+
+
+def notes_of(entries: Iterable[Any], asker: str, agent: str) -> Iterator[Note]:
+    """A transcript as notes, without thinking or media."""
+    for turn in filter(is_turn, entries):
+        for block in turn["content"]:
+            if block["type"] == "text":
+                yield Note(source=agent if turn["role"] == "assistant" else asker, text=block["text"])
+            elif block["type"].endswith("tool_use"):
+                yield Note(source=agent, text=f"called {block['name']}({as_text(block['input'])})", kind="tool")
+            elif block["type"] in ("tool_result", "mcp_tool_result"):
+                said = "got an error" if block.get("is_error") else "got"
+                yield Note(source=agent, text=f"{said}: {text_of(block['content'])}", kind="tool")

@@ -14,7 +14,6 @@ from remit.actors.mcp.results import Content, is_page
 from remit.actors.scope import SCOPE
 from remit.actors.tools.base import Tool, ToolError, ToolResult, Toolset
 from remit.protocol.framing import as_text, frame
-from remit.protocol.messages import Artifact
 from remit.protocol.roles import matches
 
 if TYPE_CHECKING:
@@ -89,7 +88,7 @@ class McpTools(Toolset):
             if allowed.templates or any(not is_page(each.uri) for each in allowed.resources):
                 taken = any(listed.name == "read_resource" for listed in catalog.tools)
                 tools.append(self._reader(link, "read.resource" if taken else "read_resource"))
-        return tools  # type: ignore[no-any-return]
+        return tools
 
     def _tool(self, link: Link, listed: types.Tool) -> Tool:
         from remit.actors.mcp.calls import call_tool
@@ -164,10 +163,8 @@ async def _result(ctx: Context, link: Link, headers: Headers, content: Content, 
             task.run.once("caveat", f"{path}.ui", task.actor.name, f"the page {uri} could not be read: {error}")
     for number, page in enumerate(content.pages):
         step = f"{path}.ui{number}"
-        id, author = f"{task.run.id}:{step}", task.actor.name
-        artifact = Artifact(id=id, kind="mcp_ui", author=author, summary=page.name, content=page)
-        task.run.once("artifact", step, author, [artifact, False])
-        content.texts.append(f"[A page for the user to open was kept as artifact {id}.]")
+        task.run.keep(step, task.actor.name, "mcp_ui", page, page.name)
+        content.texts.append(f"[A page for the user to open was kept as artifact {task.run.id}:{step}.]")
     return ToolResult(content.text, is_error, tuple(content.media))
 
 

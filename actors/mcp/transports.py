@@ -53,7 +53,7 @@ class Local:
     async def open(self) -> AsyncIterator[Any]:
         server, loop = self._server, asyncio.get_running_loop()
         arguments = ["-c", _LAUNCH, str(server.command), *server.args]
-        cwd = server.cwd and os.fspath(server.cwd)
+        cwd = os.fspath(server.cwd) if server.cwd else None
         parameters = StdioServerParameters(command="/bin/sh", args=arguments, env=server.env, cwd=cwd)
         reader, writer = os.pipe()
         os.set_blocking(reader, False)

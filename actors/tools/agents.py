@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from remit.actors.agent.transcript import is_turn, notes_of
 from remit.actors.output import InvalidOutput, Output, output_for
 from remit.actors.tools.base import Tool, ToolError, Toolset
 from remit.protocol.framing import as_text
@@ -71,7 +72,7 @@ class AgentTools(Toolset):
         remembered = f"{ctx.task.history_key}/{PREFIX}{child.name}"
         context: list[Note] = []
         if self._source == "orchestrator":
-            context += _notes(ctx.history.entries, ctx.contract.sender, parent)
+            context += notes_of(ctx.history.entries, ctx.contract.sender, parent)
         elif self._source == "child":
             # Calls of this turn are left out, or what a call sees would depend on which of them finished first.
             earlier = sorted((e for e in run.history(remembered).entries if e[0] < turn), key=lambda e: e[:2])
@@ -82,8 +83,8 @@ class AgentTools(Toolset):
             raise ToolError(f"{child.name} did not complete ({outcome.status}): {outcome.error}")
         if self._target == "none":
             return as_text(outcome.output)
-        turns = [entry for entry in run.history(f"~{outcome.task_id}").entries if _is_turn(entry)]
-        working = list(_notes(turns[1:-1], parent, child.name))
+        turns = [entry for entry in run.history(f"~{outcome.task_id}").entries if is_turn(entry)]
+        working = list(notes_of(turns[1:-1], parent, child.name))
         if self._target == "orchestrator":
             return as_text({"steps": [note.text for note in working], "answer": outcome.output})
         asked, answered = Note(source=parent, text=as_text(goal)), Note(source=child.name, text=as_text(outcome.output))
@@ -100,21 +101,3 @@ def _parse(typed: Output | None, arguments: dict[str, Any]) -> Any:
     if not isinstance(message := arguments.get("message"), str) or not message.strip():
         raise ToolError("Give the task as text in `message`.")
     return message
-
-
-def _is_turn(entry: Any) -> bool:
-    return isinstance(entry, dict) and "role" in entry
-
-
-def _notes(entries: Iterable[Any], asker: str, agent: str) -> Iterator[Note]:
-    """A transcript as notes, without thinking or media."""
-    for turn in filter(_is_turn, entries):
-        for block in turn["content"]:
-            if block["type"] == "text":
-                yield Note(source=agent if turn["role"] == "assistant" else asker, text=block["text"])
-            elif block["type"] == "tool_use":
-                yield Note(source=agent, text=f"called {block['name']}({as_text(block['input'])})", kind="tool")
-            elif block["type"] == "tool_result":
-                content = block["content"]
-                text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-                yield Note(source=agent, text=f"got: {text}", kind="tool")

@@ -1,0 +1,55 @@
+"""A tool result that is too long to send becomes an artifact, of which the model gets a preview and can read pages."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, cast
+
+from pydantic import Field
+
+from remit.actors.agent.transcript import Transcript
+from remit.actors.context import Context
+from remit.actors.tools.base import ToolError, ToolResult
+from remit.actors.tools.function import tool
+
+if TYPE_CHECKING:
+    from remit.actors.agent.agent import Agent
+    from remit.actors.task import Task
+
+COUNT = "long results"
+"""The fact that counts them. Each is a fact too, so that it can be read in later turns."""
+PREVIEW = 4_000
+
+
+def shortened(task: Task, transcript: Transcript, step: str, name: str, result: ToolResult, limit: int) -> ToolResult:
+    text, number = result.text, transcript.facts.get(COUNT, 0) + 1
+    transcript.note({"facts": {COUNT: number, f"long result {number}": text}})
+    task.run.keep(f"{step}.long", task.actor.name, "tool_result", text, f"{len(text):,} characters from {name}")
+    shown = min(PREVIEW, limit // 2)
+    head, tail = shown * 3 // 4, shown // 4
+    gap = f"{len(text) - head - tail:,} characters left out. Read on with {PAGER.name}(id={number}, offset={head})."
+    return result._replace(text=f"{text[:head]}\n[{gap}]\n{text[-tail:]}")
+
+
+@tool(name="read_long_result", writes=(), replayed=True)
+async def PAGER(ctx: Context, id: int, offset: Annotated[int, Field(ge=0)] = 0, find: str = "") -> str:
+    """Read a page of a tool result that was too long to show whole.
+
+    Args:
+        id: The number that the shortened result gave.
+        offset: The character to start from.
+        find: Skip to just before the next place where this exact text occurs.
+    """
+    facts = Transcript.of(ctx.history).facts
+    text: str | None = facts.get(f"long result {id}")
+    if text is None:
+        raise ToolError(f"There is no long result {id}. The ids are 1 to {facts[COUNT]}.")
+    if offset >= len(text):
+        raise ToolError(f"Long result {id} has only {len(text)} characters.")
+    size = (cast("Agent", ctx.task.actor.definition).max_result_chars or len(text)) // 2
+    if find:
+        if (found := text.find(find, offset)) < 0:
+            return f"{find[:100]!r} does not occur after offset {offset}."
+        offset = max(offset, found - size // 20)
+    end = min(offset + size, len(text))
+    onward = f"Read on with offset={end}." if end < len(text) else "That is the end."
+    return f"{text[offset:end]}\n[Characters {offset} to {end} of {len(text)}. {onward}]"
