@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import logging
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from remit.actors import driver
+from remit.actors import driver, tracing
 from remit.actors.execution import ROOT, Execution
 from remit.actors.run import LocalRun, Run
 from remit.protocol.errors import AlreadyAnswered, Closed, DefinitionError, NotFound, Overloaded
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from remit.actors.runtime import Runtime
 
 logger = logging.getLogger("remit")
+# How long shutdown waits for a run that is stuck outside its handlers, as in a `deps` factory.
+_ADMISSION_SECONDS = 1.0
 
 
 class Runs:
@@ -39,13 +42,25 @@ class Runs:
         return LocalRun(self.revive(run_id, deps), started=False)
 
     def revive(self, run_id: str, deps: Any = None) -> Execution:
-        return self.live.get(run_id) or self._launch(run_id, None, deps)
+        if (run := self.live.get(run_id)) is None:
+            return self._launch(run_id, None, deps)
+        if run.deps is None:
+            run.deps = deps
+        return run
+
+    def wake(self, run_id: str) -> Execution:
+        """Revive a run for the sake of its conversation. It gets none of the waker's context variables."""
+        if (run := self.live.get(run_id)) is None:
+            run = contextvars.Context().run(self.revive, run_id)
+            run.ended().add_done_callback(lambda _: _report_unattended(run))
+        return run
 
     def _launch(self, run_id: str, submission: Submission | None, deps: Any) -> Execution:
         if self._runtime.closing and (submission is not None or self._runtime.store.durable):
             raise Closed("the system has shut down. Make a new System.")
         if submission is not None and len(self.live) >= self.limit:
             raise Overloaded(f"{self.limit:,} runs are live, which is max_live_runs. Try again later, or raise it.")
+        self._runtime.tracer = self._runtime.tracer or tracing.find_tracer()
         run = self.live[run_id] = Execution(self._runtime, run_id)
         if deps is not None:
             run.deps = deps
@@ -62,22 +77,27 @@ class Runs:
         del self.live[run.id], run.driver
         run.done, run.past, run.histories = True, run.past if run.first_event else {}, {}
         run.notify()
-        if run.outcome is None:
+        if (outcome := run.outcome) is None:
+            logger.info("run %s stopped: %s", run.id, run.error)
             return
-        if run.outcome.status == "waiting":
-            self._keep_deps(run)
-        elif run.conversation is not None and run.conversation.pending and not self._runtime.closing:
-            # The next message may have parked behind this run, with nobody left to wake it.
-            self.revive(next(iter(run.conversation.pending)))
+        logger.debug("run %s is %s, with %s", run.id, outcome.status, run.owner)
+        self._keep_deps(run, outcome)
+        first = run.conversation and run.conversation.first
+        # The next message may have parked behind this run, or this one behind a run that has ended meanwhile.
+        its_turn = outcome.status != "waiting" or (first == run.id and driver.is_queued(outcome))
+        if first and its_turn and not self._runtime.closing:
+            self.wake(first)
 
-    def _keep_deps(self, run: Execution) -> None:
+    def _keep_deps(self, run: Execution, outcome: Outcome) -> None:
         """So that an answer in this process needs no deps of its own."""
-        if run.deps is not None and run.submission.has_deps:
+        if outcome.status != "waiting":
+            self.parked_deps.pop(run.id, None)
+        elif run.deps is not None:
             self.parked_deps[run.id] = run.deps
             if len(self.parked_deps) > self.limit:
                 self.parked_deps.popitem(last=False)
 
-    async def _amend(
+    async def amend(
         self, run_id: str, change: Callable[[Execution], None], deps: Any = None, cancelling: bool = False
     ) -> Execution:
         """Apply `change` to the run once it can take one, or has ended for good."""
@@ -111,25 +131,25 @@ class Runs:
                 raise NotFound(f"run {run_id} has asked no question {question_id!r}. See `outcome.waiting`.")
             if ("answer", step) in run.past:
                 raise AlreadyAnswered(f"{question_id} has been answered, and the first answer stands.")
-            if not run.accepting:
+            if not run.accepting or ("stopped", ROOT) in run.past:
                 raise NotFound(f"run {run_id} has ended, so {question_id} is no longer open.")
             check_answer(asked.value, answer)
             since = len(run.log.records)
-            run.write("answer", step, asked.actor, answer)
+            driver.amend(run, "answer", step, asked.actor, answer)
 
-        return LocalRun(await self._amend(run_id, record, deps), started=False, since=since)
+        return LocalRun(await self.amend(run_id, record, deps), started=False, since=since)
 
     async def steer(self, run_id: str, text: str) -> None:
         def record(run: Execution) -> None:
             if not run.accepting:
                 raise Closed(f"run {run_id} has ended and cannot be steered. Send a new message.")
-            run.write("steer", ROOT, run.owner, text)
+            driver.amend(run, "steer", ROOT, run.owner, text)
 
-        await self._amend(run_id, record)
+        await self.amend(run_id, record)
 
     async def cancel(self, run_id: str, *, missing_ok: bool = False) -> Outcome | None:
         try:
-            run = await self._amend(run_id, lambda run: driver.cancel(run) if run.accepting else None, cancelling=True)
+            run = await self.amend(run_id, lambda run: driver.cancel(run) if run.accepting else None, cancelling=True)
         except NotFound:
             if missing_ok:
                 return None
@@ -143,17 +163,29 @@ class Runs:
 
     async def drain(self, seconds: float) -> None:
         """Let runs finish for a while. Then leave them resumable or, with no journal to resume from, cancel them."""
+        runtime = self._runtime
         if self.live and seconds > 0:
             await asyncio.wait([run.driver for run in self.live.values()], timeout=seconds)
+        # An effect that is cut off leaves a question for a person, so those under way get a little longer.
+        grace = min(seconds, runtime.cancel_grace)
+        given_up = runtime.loop.time() + grace + _ADMISSION_SECONDS
         while self.live:
-            if self._runtime.store.durable:
-                for run in list(self.live.values()):
-                    run.interrupt(0)
-                    run.notify()
-            else:
+            if not runtime.store.durable:
                 self.stop_all(Failure(kind="cancelled", message="cancelled: the system shut down"))
+            for run in list(self.live.values()):
+                if runtime.store.durable:
+                    run.interrupt(grace)
+                    run.notify()
+                if not run.accepting and run.error is None and runtime.loop.time() > given_up:
+                    run.error = driver.shut_down(run)
+                    run.driver.cancel()
             # A run that was still being admitted is caught on the next round.
             await asyncio.wait([run.driver for run in self.live.values()], timeout=0.05)
+
+
+def _report_unattended(run: Execution) -> None:
+    if run.error is not None and not isinstance(run.error, Closed | NotFound):
+        logger.warning("run %s holds up its conversation: %s", run.id, run.error)
 
 
 def check_answer(question: Question, answer: Answer) -> None:
@@ -161,11 +193,8 @@ def check_answer(question: Question, answer: Answer) -> None:
         raise DefinitionError(f"{question.id} needs approve=True or approve=False.")
     if question.kind == "question" and answer.text is None and answer.approve is not False:
         raise DefinitionError(f"{question.id} needs text=, or approve=False to decline.")
-    if (
-        question.kind == "unknown_effect"
-        and (answer.approve in (None, True))
-        and (answer.text is None) != bool(answer.approve)
-    ):
+    says_one_thing = answer.approve is False or bool(answer.approve) == (answer.text is None)
+    if question.kind == "unknown_effect" and not says_one_thing:
         raise DefinitionError(
             f"{question.id} needs one of: approve=True to run it again, text= as its result, approve=False."
         )

@@ -22,7 +22,8 @@ from remit.actors.models.pool import ModelPool
 from remit.actors.run import Run
 from remit.actors.runs import Runs
 from remit.actors.supervision import Tree
-from remit.actors.wiring import shape_of
+from remit.actors.tracing import Tracer
+from remit.actors.wiring import collect, shape_of
 from remit.protocol.errors import Closed
 from remit.protocol.messages import Answer, Failure, Outcome, Submission
 
@@ -57,6 +58,7 @@ class Config:
     max_threads: int
     cancel_grace: float
     ask: Callable[[str, Any], Awaitable[Outcome]]
+    system: System
 
 
 class Runtime:
@@ -65,6 +67,10 @@ class Runtime:
     """Waits to be cancelled by the end of the loop."""
     observer: Callable[[Execution, Record], None] | None = None
     """Sees every record as it is written, in the task that writes it."""
+    gate: Callable[[Execution], Awaitable[None]] | None = None
+    """Awaited between a run's admission and its work. A cluster raises here on a node that is not to do that."""
+    tracer: Tracer | None = None
+    """Set once the program has an OpenTelemetry tracer provider."""
 
     def __init__(self, config: Config) -> None:
         self.config, self.store, self.ask, self.make_deps = config, config.store, config.ask, config.make_deps
@@ -78,6 +84,7 @@ class Runtime:
         self.runs = Runs(self, config.max_live_runs)
         self.engine: Engine = self.runs
         self.is_open = self.closing = False
+        self._definitions = {name: each for root in config.roots for name, each in collect([root]).items()}
         self._shapes: dict[str, bytes] = {}
         self._background: set[asyncio.Task[Any]] = set()
         self._closer: asyncio.Task[None] | None = None
@@ -132,11 +139,12 @@ class Runtime:
         )
         self.close(drain=0)
 
-    def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run something in the background until it ends or the system does."""
         task = self.loop.create_task(work)
         self._background.add(task)
         task.add_done_callback(self._background.discard)
+        return task
 
     def bridge(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Await `work` on this runtime's loop, from any loop."""
@@ -152,8 +160,7 @@ class Runtime:
         return self.given_models.get(name) or self.models.resolve(name.partition("@@")[0])
 
     def shape(self, name: str) -> dict[str, dict[str, Any]]:
-        roots = {root.name: root for root in self.config.roots}
-        definition = roots.get(name) or (self.tree.by_name[name].definition if name in self.tree.by_name else None)
+        definition = self._definitions.get(name)
         return shape_of(definition) if definition else {}
 
     def stored_shape(self, name: str) -> bytes:

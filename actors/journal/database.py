@@ -35,6 +35,8 @@ _ADD_BLOCKS = """INSERT INTO blocks
     SELECT (SELECT number FROM logs WHERE key = column1), column2, column3 FROM (VALUES {})"""
 _BLOCKS = """SELECT key, position, data FROM (VALUES {})
     CROSS JOIN logs ON key = column1 CROSS JOIN blocks ON log = number"""
+_BLOCKS_FROM = """SELECT position, data FROM logs CROSS JOIN blocks ON log = number
+    WHERE key = ? AND position >= ? ORDER BY position"""
 _DELETE_BLOCKS = "DELETE FROM blocks WHERE log IN (SELECT number FROM (VALUES {}) CROSS JOIN logs ON key = column1)"
 _DELETE_LOGS = "DELETE FROM logs WHERE key IN (VALUES {})"
 
@@ -111,6 +113,9 @@ class Database:
         for key, position, data in self._for_rows(_BLOCKS, [(key,) for key in keys]):
             found.setdefault(key, {})[position] = data
         return found
+
+    def blocks_from(self, key: bytes, position: int) -> dict[int, bytes]:
+        return dict(self._sql.execute(_BLOCKS_FROM, (key, position)).fetchall())
 
     def entries(
         self, shelf: Shelf, status: Collection[str] | None, conversation: str | None, limit: int | None

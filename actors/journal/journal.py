@@ -18,11 +18,12 @@ if TYPE_CHECKING:
     from remit.protocol.events import Event
 
 T = TypeVar("T")
+_DELETED_AT_ONCE = 512
 
 
 def store_for(journal: str | os.PathLike[str] | Store | None) -> Store:
     if journal is None or isinstance(journal, Store):
-        return journal or MemoryStore()
+        return MemoryStore() if journal is None else journal
     from remit.actors.journal.sqlite import SqliteStore
 
     return SqliteStore(journal)
@@ -73,6 +74,17 @@ class Journal:
                 histories.setdefault(key, []).extend(entries)
         return histories
 
+    async def turns(self, conversation: str) -> list[tuple[str, Outcome]]:
+        """Each finished turn's message and outcome, oldest first. Of a deleted run's message only the start is left."""
+        records = await self._read("conversation", conversation)
+        titles = {record.step: record.value for record in records if record.kind == "queued"}
+        turns = []
+        for record in records:
+            if record.kind == "turn" and record.value[1] is not None:
+                run = await self._do(self._store.read("run", record.step))
+                turns.append((run[0].value[0].goal if run else titles[record.step], record.value[1]))
+        return turns
+
     async def fork(self, conversation: str, new_id: str) -> None:
         """Start a new conversation from the finished turns of another."""
         records = await self._read("conversation", conversation)
@@ -114,9 +126,19 @@ class Journal:
         if conversations:
             busy = {entry.conversation for entry in runs if entry.status in UNFINISHED}
             old["conversation"] = [e.id for e in await self.conversations() if e.updated <= cutoff and e.id not in busy]
-        for shelf, ids in old.items():
-            await self._do(self._store.delete(shelf, ids))
-        return sum(map(len, old.values()))
+        return sum([await self._delete_unless_held(shelf, ids) for shelf, ids in old.items()])
+
+    async def _delete_unless_held(self, shelf: Shelf, ids: list[str]) -> int:
+        """In small groups, so that live runs get their commits in between."""
+        if len(ids) <= _DELETED_AT_ONCE:
+            try:
+                await self._do(self._store.delete(shelf, ids))
+                return len(ids)
+            except Busy:
+                if len(ids) == 1:
+                    return 0
+        half = len(ids) // 2
+        return await self._delete_unless_held(shelf, ids[:half]) + await self._delete_unless_held(shelf, ids[half:])
 
     async def _read(self, shelf: Shelf, id: str) -> list[Record]:
         if not (records := await self._do(self._store.read(shelf, id))):

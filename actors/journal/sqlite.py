@@ -45,11 +45,17 @@ class SqliteStore(Store):
             await writer.close()
 
     async def claim(self, shelf: Shelf, id: str) -> Log:
+        return await self._claim(shelf, id, None)
+
+    async def reclaim(self, shelf: Shelf, id: str, earlier: Log) -> Log:
+        return await self._claim(shelf, id, earlier if isinstance(earlier, _SqliteLog) else None)
+
+    async def _claim(self, shelf: Shelf, id: str, earlier: _SqliteLog | None) -> Log:
         writer = self._opened()
         log = writer.take(shelf, id)
         try:
             batch = writer.gathering()
-            batch.claimed.append(log)
+            batch.claimed[log] = earlier
             await batch.finished()
             log.check()
         except BaseException:
@@ -155,7 +161,7 @@ class _Batch:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.records: dict[_SqliteLog, list[bytes]] = {}
         self.entries: dict[_SqliteLog, tuple[Entry, bytes]] = {}
-        self.claimed: list[_SqliteLog] = []
+        self.claimed: dict[_SqliteLog, _SqliteLog | None] = {}  # Each with the earlier log that it may go on from.
         self.calls: list[Callable[[], None]] = []
         self.released: list[_SqliteLog] = []
         self.waiters: list[asyncio.Future[None]] = []
@@ -291,7 +297,7 @@ class _Writer:
     def _work(self, batch: _Batch) -> None:
         try:
             self._or_fail([*batch.records, *batch.entries], partial(self._commit, batch))
-            self._or_fail(batch.claimed, partial(self._load, batch.claimed))
+            self._or_fail([*batch.claimed], partial(self._load, batch.claimed))
             for call in batch.calls:
                 call()
         finally:
@@ -316,7 +322,22 @@ class _Writer:
         for log in batch.records:
             log.position += 1
 
-    def _load(self, logs: list[_SqliteLog]) -> None:
+    def _load_tail(self, log: _SqliteLog, earlier: _SqliteLog) -> bool:
+        """Read on from the earlier log's last block, which tells whether the log was deleted and begun again."""
+        blocks = self.database.blocks_from(log.key, earlier.position - 1)
+        if list(blocks) != list(range(earlier.position - 1, earlier.position - 1 + len(blocks))) or not blocks:
+            return False
+        overlap, *added = blocks.values()
+        try:
+            if unpack([overlap])[-1][:4] != earlier.records[-1][:4]:
+                return False
+            log.records, log.position = earlier.records + unpack(added), earlier.position + len(added)
+        except JournalError:
+            return False  # The whole read says which log it is.
+        return True
+
+    def _load(self, claimed: dict[_SqliteLog, _SqliteLog | None]) -> None:
+        logs = [log for log, earlier in claimed.items() if not (earlier and self._load_tail(log, earlier))]
         found = self.database.blocks([log.key for log in logs])
         for log in logs:
             if blocks := found.get(log.key):

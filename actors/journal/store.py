@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
 Shelf = Literal["run", "conversation"]
-UNFINISHED = ("running", "waiting")
+UNFINISHED = ("running", "queued", "waiting", "dead_letter")
 
 
 class Record(NamedTuple):
@@ -20,7 +20,8 @@ class Record(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A log as listings show it. A run's `status` is `running` or an outcome's; a conversation's is `idle`."""
+    """A log as listings show it. A conversation's `status` is `idle`. A run's is an outcome's, `running`, or `queued`
+    behind a run that waits."""
 
     id: str
     status: str
@@ -72,6 +73,10 @@ class Store(ABC):
     @abstractmethod
     async def claim(self, shelf: Shelf, id: str) -> Log:
         """Take a log, new or old. Raises `Busy` if it is held by anyone alive, this store included."""
+
+    async def reclaim(self, shelf: Shelf, id: str, earlier: Log) -> Log:
+        """Like `claim`, given an earlier log that was released without error, whose records need not be read again."""
+        return await self.claim(shelf, id)
 
     @abstractmethod
     async def read(self, shelf: Shelf, id: str) -> list[Record]:
