@@ -69,6 +69,8 @@ class Definition:
     supervision: Supervision = Supervision()
     pool: str | None = None
     tool_input_schema: Any = None
+    remembers = True
+    """If false, each contract starts with an empty history."""
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:

@@ -140,6 +140,8 @@ def _draw_up(run: Execution, parent: Task | None, step: str, actor: Actor, goal:
         fields["sender"], fields["parent_id"] = parent.contract.receiver, parent.path
         place = history if isinstance(history, str) else step[len(parent.path) + 1 :].partition(".r")[0]
         key = f"{parent.history_key}/{place}:{name}" if history else f"~{step}"
+    if not definition.remembers:
+        key = f"~{step}"
     task = Task(run, parent, actor, Contract.of(fields), expected, key)
     if history is not True or definition.retries or (parent.keeps_history if parent else run.conversation):
         task.keeps_history = True

@@ -76,8 +76,10 @@ class Document:
 
 def read_document(path: str | os.PathLike[str]) -> Document:
     """A `.yaml` or `.yml` file as YAML; any other as Markdown."""
-    path = Path(path)
-    text = read_text(path)
+    return parse_document(read_text(path), Path(path))
+
+
+def parse_document(text: str, path: Path) -> Document:
     if path.suffix.lower() in (".yaml", ".yml"):
         return Document(path, _as_fields(load_yaml(text, path), path, 1))
     return parse_markdown(text, path)

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from pydantic_core import from_json, to_json
 
@@ -26,6 +26,9 @@ from remit.actors.tracing import Tracer
 from remit.actors.wiring import collect, shape_of
 from remit.protocol.errors import Closed
 from remit.protocol.messages import Answer, Failure, Outcome, Submission
+
+if TYPE_CHECKING:
+    from remit.actors.system import System
 
 T = TypeVar("T")
 logger = logging.getLogger("remit")
@@ -68,7 +71,7 @@ class Runtime:
     observer: Callable[[Execution, Record], None] | None = None
     """Sees every record as it is written, in the task that writes it."""
     gate: Callable[[Execution], Awaitable[None]] | None = None
-    """Awaited between a run's admission and its work. A cluster raises here on a node that is not to do that."""
+    """Awaited between a run's admission and its work. It makes the deps, or raises if the work is for another node."""
     tracer: Tracer | None = None
     """Set once the program has an OpenTelemetry tracer provider."""
 

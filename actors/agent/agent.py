@@ -73,7 +73,7 @@ class Agent(Definition):
         if not isinstance(instruction, str):
             raise self.fault(f"the instruction must be text, not {instruction!r}.")
         self.instruction, self.model, self.settings = instruction, model, settings or Settings()
-        self.keeps_history = use_history
+        self.remembers = use_history
         self.fallback = [fallback] if isinstance(fallback, str | Model) else fallback
         self.max_turns, self.output_retries, self.max_parallel = max_turns, output_retries, max_parallel
         self.max_result_chars, self.compact_at = max_result_chars, compact_at

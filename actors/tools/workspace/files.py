@@ -53,7 +53,7 @@ class Files(WorkspaceToolset):
             line: The first line to show, counted from 1.
             limit: How many lines to show at most.
         """
-        async with self._workspace(ctx) as workspace:
+        async with self.workspace(ctx) as workspace:
             content = await workspace.read_text(ctx, await workspace.resolve(ctx, path))
         page: str = await ctx.call(text.page, content, line, limit)
         return page
@@ -65,7 +65,7 @@ class Files(WorkspaceToolset):
             path: The folder.
             glob: Such as `*.py` or `src/**/test_*`. Lists matching files at any depth, except those that git ignores.
         """
-        async with self._workspace(ctx) as workspace:
+        async with self.workspace(ctx) as workspace:
             found = await workspace.list_files(ctx, await workspace.resolve(ctx, path), glob or None, MAX_LISTED + 1)
         return _listing(found, MAX_LISTED, "No files.")
 
@@ -77,7 +77,7 @@ class Files(WorkspaceToolset):
             path: The folder or file to search.
             glob: Search only files that match, such as `*.py`.
         """
-        async with self._workspace(ctx) as workspace:
+        async with self.workspace(ctx) as workspace:
             start = await workspace.resolve(ctx, path)
             found = await workspace.search(ctx, start, glob or None, pattern, MAX_MATCHES + 1)
         return _listing(found, MAX_MATCHES, "No matches.")
@@ -92,13 +92,13 @@ class Files(WorkspaceToolset):
             source = unquote(source.removeprefix("file://"))
         elif "://" in source:
             raise ToolError("Only files in the workspace can be attached, not URLs.")
-        async with self._workspace(ctx) as workspace:
+        async with self.workspace(ctx) as workspace:
             file = await workspace.resolve(ctx, source)
             return attachment(file.name, await workspace.read_bytes(ctx, file))
 
     async def write_text_file(self, ctx: Context, path: str, content: str) -> str:
         """Create a text file, with any missing folders, or replace all of one. To change a part, use edit_file."""
-        async with self._workspace(ctx) as workspace, _one_writer(ctx):
+        async with self.workspace(ctx) as workspace, _one_writer(ctx):
             file = await workspace.resolve(ctx, path, write=True)
             old = await _text_if_any(ctx, workspace, file)
             await workspace.write_text(ctx, file, text.in_style_of(old or "", content))
@@ -115,7 +115,7 @@ class Files(WorkspaceToolset):
             new_string: What to put in its place.
             replace_all: Replace every occurrence.
         """
-        async with self._workspace(ctx) as workspace, _one_writer(ctx):
+        async with self.workspace(ctx) as workspace, _one_writer(ctx):
             file = await workspace.resolve(ctx, path, write=True)
             old = await workspace.read_text(ctx, file)
             new, count = await ctx.call(text.replaced, old, old_string, new_string, replace_all, MAX_FILE_BYTES)
@@ -141,7 +141,7 @@ class Files(WorkspaceToolset):
             input: The whole patch.
         """
         changes = await ctx.call(patch.parse, input)
-        async with self._workspace(ctx) as workspace, _one_writer(ctx):
+        async with self.workspace(ctx) as workspace, _one_writer(ctx):
             draft = _Draft(ctx, workspace)
             report = [await draft.take(change) for change in changes]
             await draft.save()

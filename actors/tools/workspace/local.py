@@ -9,6 +9,7 @@ import stat
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from secrets import token_hex
 
@@ -102,6 +103,10 @@ class LocalWorkspace(Workspace):
         return lines
 
 
+STAND_IN: ContextVar[Callable[[LocalWorkspace], Workspace] | None] = ContextVar("remit_workspace", default=None)
+"""Set by whoever starts a run, such as an editor's server, to replace each plain folder. A subclass is left alone."""
+
+
 class WorkspaceToolset(Toolset):
     """Tools that work in a folder, in a `Workspace`, or in whichever a function picks from the run's context."""
 
@@ -114,9 +119,11 @@ class WorkspaceToolset(Toolset):
         return self._tools
 
     @asynccontextmanager
-    async def _workspace(self, ctx: Context) -> AsyncIterator[Workspace]:
+    async def workspace(self, ctx: Context) -> AsyncIterator[Workspace]:
         root = self._root
         workspace = await ctx.call(_as_workspace, await ctx.call(root, ctx)) if callable(root) else root
+        if type(workspace) is LocalWorkspace and (stand_in := STAND_IN.get()):
+            workspace = stand_in(workspace)
         with told_to_model():
             yield workspace
 

@@ -61,7 +61,7 @@ class Shell(WorkspaceToolset):
         """
         if "\0" in command:
             raise ToolError("A command cannot contain a NUL character.")
-        async with self._workspace(ctx) as workspace:
+        async with self.workspace(ctx) as workspace:
             if run_in_background:
                 jobs = ctx.shared(Shell, _Jobs)
                 async with jobs.starting:
