@@ -81,3 +81,4 @@ from .protocol.roles import Grant as Grant
 from .protocol.roles import Permit as Permit
 from .protocol.roles import Role as Role
 from .roles import load_role as load_role
+from .smart.toolset import Smart as Smart

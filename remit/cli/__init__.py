@@ -13,12 +13,16 @@ COMMANDS = {
     "demo": "watch a support desk of peers at work; needs no key",
     "run": "give a topology one message and print its answer",
     "chat": "talk to a topology, or to a coding agent in this folder",
+    "check": "find faults in a topology, and the most model calls that it can make",
+    "graph": "draw a topology as a Mermaid diagram",
     "runs": "list the runs in the journal, and their open questions",
+    "show": "show a run's task tree, owners and cost, as text or a page",
     "resume": "go on with a run whose process stopped",
     "answer": "answer a question that a run is waiting for",
     "cancel": "cancel a waiting or unfinished run",
     "prune": "delete old finished runs",
     "delete": "delete runs or conversations by id",
+    "serve": "offer a topology to other programs, as MCP tools or to an editor",
     "worker": "work for a cluster",
 }
 

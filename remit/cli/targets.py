@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import os
 import sys
-import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from remit.actors.cluster.settings import Cluster
 from remit.actors.definition import Definition
 from remit.actors.journal.store import Store
 from remit.actors.system import RunOptions, System
 from remit.actors.wiring import collect
-from remit.protocol.errors import DefinitionError, JournalError, NotFound, RemitError, suggest
+from remit.cli.text import harmless
+from remit.importing import import_source
+from remit.protocol.errors import DefinitionError, JournalError, NotFound, suggest
+
+if TYPE_CHECKING:
+    from remit.cards import Cards
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class Target:
 def add_target(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
     meaning = "file.py:name, module:name, a card, or a folder of cards"
     parser.add_argument("target", metavar="TARGET", nargs="?" if optional else None, help=meaning)
+    parser.add_argument(
+        "--config", metavar="FILE", help="for cards: the fast-agent.yaml or .mcp.json with their servers"
+    )
 
 
 def add_system_options(parser: argparse.ArgumentParser) -> None:
@@ -104,7 +109,7 @@ def existing_journal(args: argparse.Namespace) -> Path | Store:
 def build_system(args: argparse.Namespace, target: Target | None = None, **options: Any) -> System:
     """A system, not yet started, of `target` or else `args.target`. `options` go to `System`."""
     model = getattr(args, "model", None)
-    target = target or load(args.target, model=model)
+    target = target or load(args.target, model=model, config=args.config)
     first = target.default or target.roots[0]
     given: dict[str, Any] = {"cluster": cluster} if (cluster := cluster_of(args)) else {"journal": journal_path(args)}
     given |= {"model": model} if model else {}
@@ -116,12 +121,12 @@ def run_options(args: argparse.Namespace, target: Target) -> RunOptions:
     return {"to": target.entry(args.to), "model": args.model}
 
 
-def load(target: str, *, model: str | None = None) -> Target:
-    """The definitions that TARGET names. `model` replaces the models that cards name."""
-    if os.path.exists(target) and not target.endswith(".py"):
-        return _load_cards(Path(target), model)
+def load(target: str, *, model: str | None = None, config: str | None = None) -> Target:
+    """The definitions that TARGET names. `model` replaces the models that cards name; `config` lists their servers."""
+    if is_cards(target):
+        return _load_cards(target, model, config)
     source, _, name = target.rpartition(":") if ":" in target else (target, "", "")
-    module = _import(source, target)
+    module = import_source(source, target)
     found = {key: value for key, value in vars(module).items() if isinstance(value, Definition)}
     if not name:
         held = {member for definition in found.values() for member in definition.members()}
@@ -139,45 +144,45 @@ def load(target: str, *, model: str | None = None) -> Target:
 def load_function(target: str) -> Any:
     """The function that file.py:name or module:name names."""
     source, _, name = target.rpartition(":")
-    if not source or not callable(found := getattr(_import(source, target), name, None)):
+    if not source or not callable(found := getattr(import_source(source, target), name, None)):
         raise DefinitionError(f"{target} is not a function. Write it as file.py:name or module:name.")
     return found
 
 
-def _load_cards(path: Path, model: str | None) -> Target:
-    raise DefinitionError(f"{path} is not Python. Write TARGET as file.py:name or module:name.")
+def is_cards(target: str) -> bool:
+    return os.path.exists(target) and not target.endswith(".py")
 
 
-def _import(source: str, target: str) -> ModuleType:
-    path = Path(source)
-    is_file = source.endswith(".py")
-    if not (path.is_file() if is_file else all(part.isidentifier() for part in source.split("."))):
-        raise _missing(path)
-    # As with `python file.py` and `python -m module`, the code can import its neighbours.
-    sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))
-    try:
-        return _import_file(path) if is_file else importlib.import_module(source)
-    except Exception as error:
-        if not is_file and isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
-            raise _missing(path, "module, file or folder") from None
-        cause = str(error) if isinstance(error, RemitError) else f"{type(error).__name__}: {error}"
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
-        place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
-        raise DefinitionError(f"cannot load {target}: {place}{cause}") from error
+def preview(args: argparse.Namespace) -> Cards:
+    """The target to look at and not to run: no code that a card names is imported."""
+    from remit.cards import Cards, preview_cards
+
+    if is_cards(args.target):
+        cards = preview_cards(args.target, model=getattr(args, "model", None), config=args.config)
+    else:
+        target = load(args.target)
+        cards = Cards({}, target.roots, target.default, ())
+    if args.to is None:
+        return cards
+    entry = Target(cards.roots, None).entry(args.to)
+    return replace(cards, roots=(entry,), default=entry)
 
 
-def _import_file(path: Path) -> ModuleType:
-    # The journal stores outputs by their class's module, so the file gets the name that importing it would give.
-    name = path.stem
-    if name in sys.modules or name in sys.stdlib_module_names:
-        name = f"remit_target_{name}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def _load_cards(path: str, model: str | None, config: str | None) -> Target:
+    from remit.cards import load_cards
+
+    cards = load_cards(path, model=model, config=config, agree=_agree)
+    warn(cards.warnings)
+    return Target(cards.roots, cards.default)
 
 
-def _missing(path: Path, what: str = "file or folder") -> DefinitionError:
-    beside = sorted(str(each) for each in path.parent.glob("[!.]*")) if path.parent.is_dir() else []
-    return DefinitionError(f"there is no {what} {str(path)!r}. {suggest(str(path), beside) if beside else ''}".strip())
+def warn(warnings: tuple[str, ...]) -> None:
+    for warning in warnings:
+        print(f"warning: {harmless(warning)}", file=sys.stderr)
+
+
+def _agree(question: str) -> bool:
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return False
+    print(f"{harmless(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -1,0 +1,76 @@
+"""The types of card. A type's fields are its constructor's parameters, so no option is listed here."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, get_type_hints
+
+import remit
+from remit import topologies
+from remit.actors.definition import Options
+from remit.cards.card import Card
+from remit.protocol.errors import suggest
+
+PLAN_ITERATIONS = 20  # Where fast-agent has no limit.
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`aliases` maps fast-agent's name for a field to the parameter. `defaults` are fields that the type implies."""
+
+    constructor: str
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def cls(self) -> type:
+        found: type = getattr(topologies, self.constructor, None) or getattr(remit, self.constructor)
+        return found
+
+
+KINDS = {
+    "agent": Kind("Agent"),
+    "smart": Kind("Agent", defaults={"subagents": True, "harness_tools": True}),
+    "worker": Kind("Worker"),
+    "chain": Kind("Chain", {"sequence": "steps"}),
+    "parallel": Kind("Parallel"),
+    "map": Kind("Map"),
+    "router": Kind("Router"),
+    "orchestrator": Kind("Orchestrator", {"agents": "workers"}),
+    "iterative_planner": Kind(
+        "Orchestrator", {"agents": "workers"}, {"plan_type": "iterative", "plan_iterations": PLAN_ITERATIONS}
+    ),
+    "planner_executor": Kind("PlannerExecutor", {"agents": "executors"}),
+    "evaluator_optimizer": Kind("EvaluatorOptimizer"),
+    "executor_reviewer": Kind("ExecutorReviewer"),
+    "maker": Kind("Maker"),
+    "peers": Kind("Peers", {"agents": "peers"}),
+}
+
+
+def kind_of(card: Card) -> Kind:
+    written = str(card.fields.pop("type", "agent"))
+    if (name := written.strip().lower().replace("-", "_")) == "a2a":
+        raise card.error("Remit does not call A2A agents. Offer that agent as an MCP server instead.", "type")
+    if name not in KINDS:
+        raise card.error(f"there is no type {written!r}. {suggest(name, KINDS)}", "type")
+    return KINDS[name]
+
+
+@cache
+def parameters(cls: type) -> dict[str, tuple[Any, bool]]:
+    """Each parameter's annotation, and whether it is required. An untyped `**options` goes to the base class."""
+    init = cls.__init__  # type: ignore[misc]
+    hints = get_type_hints(init)
+    own: dict[str, tuple[Any, bool]] = {}
+    passed_on: dict[str, tuple[Any, bool]] = {}
+    for name, parameter in list(inspect.signature(init).parameters.items())[2:]:
+        if parameter.kind is not parameter.VAR_KEYWORD:
+            own[name] = hints[name], parameter.default is parameter.empty
+        elif hints[name] is Any:
+            inherited = parameters(cls.__mro__[1]).items()
+            passed_on = {option: described for option, described in inherited if not described[1]}
+        else:
+            passed_on = {option: (hint, False) for option, hint in get_type_hints(Options).items()}
+    return passed_on | own

@@ -1,0 +1,261 @@
+"""Cards that a person wrote: they may name code, files, variables and the servers of a config file."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import create_model
+
+from remit.actors.documents import DocumentError, read_document, read_text
+from remit.actors.mcp.server import McpServer
+from remit.actors.models import names
+from remit.actors.models.base import Model
+from remit.actors.tools.base import Tool, Toolset
+from remit.actors.tools.function import tool
+from remit.actors.tools.human import ask_human
+from remit.actors.tools.skills import USUAL_PLACES, Skills
+from remit.actors.tools.workspace import Files, Shell
+from remit.cards import dialects, wants
+from remit.cards.builder import Builder, Cards, Use
+from remit.cards.card import SUFFIXES, Card, Field, Sheet, card_files, is_card, read_all
+from remit.cards.servers import NAMES, Config, Entry, find_configs
+from remit.cards.values import CODE
+from remit.importing import import_source
+from remit.protocol.errors import DefinitionError, suggest
+from remit.protocol.framing import as_text
+from remit.protocol.roles import Role
+from remit.roles import load_role
+
+Place = str | os.PathLike[str]
+
+
+def load_cards(
+    path: Place,
+    *,
+    model: str | Model | None = None,
+    config: Place | None = None,
+    agree: Callable[[str], bool] | None = None,
+) -> Cards:
+    """A folder of cards, or one card and those beside it that it names. This imports the code that they name.
+
+    `model` replaces the models that cards name. Servers come from `config`, or else from the config file beside the
+    cards. One in a file that is only in the current folder is used if `agree(question)` is true.
+    """
+    return _Loader(path, model, config, agree).load()
+
+
+def preview_cards(path: Place, *, model: str | Model | None = None, config: Place | None = None) -> Cards:
+    """The same cards to check or draw. No code is imported, so what they name of it is a stand-in that cannot run."""
+    return _Preview(path, model, config, None).load()
+
+
+class _Loader(Builder):
+    def __init__(
+        self, path: Place, model: str | Model | None, config: Place | None, agree: Callable[[str], bool] | None
+    ) -> None:
+        super().__init__()
+        self._path, self._model, self._agree = Path(path).expanduser(), model, agree
+        self._folder = self._path if self._path.is_dir() else self._path.parent
+        self._configs = find_configs(self._folder, Path(config).expanduser() if config else None, self.warnings)
+        self._servers: dict[str, tuple[Entry, McpServer]] = {}
+        self._agreed: dict[str, bool] = {}
+        self._renamed: list[tuple[Entry, str]] = []
+        # Each is slow to make, and the same for most cards.
+        self._toolset: Callable[..., Any] = cache(lambda cls, *args, **options: cls(*args, **options))
+        self._module: Callable[[str, Path], ModuleType] = cache(lambda source, at: import_source(source, source, at))
+
+    def load(self) -> Cards:
+        if isinstance(self._model, str) and not names.is_known(self._model):
+            raise names.unknown_model(self._model)
+        if self._path.is_dir():
+            documents, unread = read_all(card_files(self._path))
+            if not documents and not unread:
+                raise DocumentError(self._path, None, "there are no cards here: YAML, or Markdown with front matter.")
+        elif self._path.exists() and self._path.suffix.lower() not in SUFFIXES:
+            raise DocumentError(self._path, None, f"a card's name ends in {', '.join(SUFFIXES)}.")
+        else:
+            documents, unread = [read_document(self._path)], []
+            if not is_card(documents[0]):
+                raise documents[0].error("this is no card. A card starts with its fields, between two lines of ---.")
+        cards = self.build(documents, unread)
+        if self._renamed and any(definition.role for definition in cards.definitions.values()):
+            entry, name = self._renamed[0]
+            raise entry.sheet.error(
+                f"a card is named {name!r} too, so a role could mean either. Rename one.", *entry.field
+            )
+        return cards
+
+    def find(self, name: str) -> Card | None:
+        if name not in self.cards and not self._path.is_dir():
+            documents, unread = self._neighbours
+            for document in documents:
+                if Card(document, []).name == name:
+                    self.add(document)
+            if name not in self.cards and unread:
+                raise unread[0]
+        return self.cards.get(name)
+
+    @cached_property
+    def _neighbours(self) -> tuple[list[Any], list[DocumentError]]:
+        return read_all(card_files(self._folder))
+
+    def code(self, card: Card, reference: str, field: Field, use: Use) -> Any:
+        if not (match := CODE.fullmatch(reference)):
+            raise card.error(f"write it as file.py:name or module:name, not {reference!r}.", *field)
+        try:
+            return self._imported(card, match[1], match[2], field, use)
+        except DefinitionError as error:
+            raise card.error(str(error), *field) from error
+
+    def _imported(self, card: Card, source: str, name: str, field: Field, use: Use) -> Any:
+        defined = vars(self._module(source, card.path.parent))
+        if name not in defined:
+            raise DefinitionError(f"{source} has no {name!r}. {suggest(name, defined)}")
+        found = defined[name]
+        return tool(found) if use == "tool" and callable(found) and not isinstance(found, Tool) else found
+
+    def role(self, card: Card, file: str, field: Field) -> Role:
+        if not (path := card.path.parent / file).is_file():
+            raise card.error(f"expected a role's fields, or the name of its file. There is no {path}.", *field)
+        return load_role(path)
+
+    def tools(self, card: Card, wanted: wants.Wants) -> list[Any]:
+        for word, place in wanted.others.items():
+            card.warn(f"Remit has no tool {word!r}, so it is left out.{wants.nearest_tool(word)}", *place)
+        return [
+            *self._built_in(card, wanted),
+            *(self.code(card, reference, place, "tool") for reference, place in wanted.code),
+            *self._skills(card, wanted),
+            *filter(None, (self._view(card, name, server) for name, server in wanted.servers.items())),
+        ]
+
+    def _built_in(self, card: Card, wanted: wants.Wants) -> list[Tool | Toolset]:
+        asked, root = wanted.built_in.keys(), Path(wanted.cwd).expanduser()
+        toolsets: list[Toolset] = []
+        if asked & {*wants.READERS, *wants.WRITERS, *wants.SHELL}:
+            if self._main_config and self._main_config.fields.get("default_environment", "local") != "local":
+                problem = "Remit's shell and files are on this machine, so a card that wants them is refused."
+                raise self._main_config.error(problem, "default_environment")
+            if not root.is_dir():
+                raise card.error(f"there is no folder {root}.", "cwd")
+            toolsets += [self._toolset(Files, root, approval=wanted.approve_writes), self._toolset(Shell, root)]
+        if asked & {*wants.SMART}:
+            from remit.smart import Smart
+
+            toolsets.append(self._toolset(Smart))
+        chosen: list[Tool | Toolset] = [ask_human] if ask_human.name in asked else []
+        for toolset in toolsets:
+            some = [each for each in toolset.declared() if each.name in asked]
+            chosen += [toolset] if len(some) == len(toolset.declared()) else some
+        return chosen
+
+    def _skills(self, card: Card, wanted: wants.Wants) -> list[Skills]:
+        paths = []
+        for written, place in wanted.skills:
+            folders = (card.path.parent, Path(), *(Path(usual).expanduser() for usual in USUAL_PLACES))
+            if found := next(filter(Path.exists, (at / Path(written).expanduser() for at in folders)), None):
+                paths.append(found)
+            else:
+                card.warn(f"there is no skill or folder of skills {written!r}, so it is left out.", *place)
+        return [self._toolset(Skills, *paths, shell=wanted.skills_may_run)] if paths else []
+
+    def _view(self, card: Card, name: str, wanted: wants.Server) -> Toolset | None:
+        if wanted.entry is not None:
+            entry = Entry(card, wanted.place, wanted.entry)
+        elif config := next((config for config in self._configs if name in config.entries), None):
+            entry = config.entries[name]
+            if not config.named:
+                self._require_consent(card, name, wanted.place, config)
+        else:
+            known = [known for config in self._configs for known in config.entries]
+            advice = suggest(name, known) if known else f"List it in a {NAMES[0]} beside the cards, or pass --config."
+            if wanted.required:
+                raise card.error(f"there is no MCP server {name!r}. {advice}", *wanted.place)
+            card.warn(f"there is no MCP server {name!r}, so its tools are left out. {advice}", *wanted.place)
+            return None
+        if name not in self._servers:
+            # Servers and cards are all actors, with one set of names.
+            if (actor := re.sub(r"[^a-zA-Z0-9_-]", "-", name)) in self.cards:
+                self._renamed.append((entry, actor))
+                entry.sheet.warn(f"a card has this name too, so its tools are named {actor}-mcp__TOOL.", *entry.field)
+                actor += "-mcp"
+            self._servers[name] = entry, entry.server(actor)
+        first, server = self._servers[name]
+        if first.written != entry.written:
+            raise card.error(f"{first.sheet.path} has another server named {name!r}. Rename one.", *wanted.place)
+        return server.filtered(**wanted.filters)
+
+    def _require_consent(self, card: Card, name: str, field: Field, config: Config) -> None:
+        if name not in self._agreed:
+            written = as_text(config.entries[name].written)
+            question = f"{config.path} is not beside the cards. Start its server {name}, {written}?"
+            self._agreed[name] = self._agree is not None and self._agree(question)
+        if not self._agreed[name]:
+            raise card.error(_not_named(name, config), *field)
+
+    @cached_property
+    def _main_config(self) -> Sheet | None:
+        return next((config.sheet for config in self._configs if not config.is_json), None)
+
+    def settle(self, card: Card, arguments: dict[str, Any], takes: Iterable[str]) -> None:
+        if "include_root" in arguments:
+            arguments["include_root"] = card.path.parent / Path(arguments["include_root"]).expanduser()
+        if "placeholders" in takes and "agentCard" in arguments.get("instruction", ""):
+            own = {"agentCardPath": card.path.resolve(), "agentCardDir": card.path.resolve().parent}
+            arguments["placeholders"] = own | arguments.get("placeholders", {})
+        if "model" not in takes:
+            return
+        sheet: Sheet = card
+        field = "model"
+        if self._model is not None:
+            arguments["model"] = self._model
+        elif "model" not in arguments and (config := self._main_config) and "default_model" in config.fields:
+            sheet, field = config, "default_model"
+            arguments["model"], _ = dialects.model_and_effort(str(config.expanded(config.fields[field], field)))
+        chosen = [
+            (sheet, field, arguments.get("model")),
+            *((card, "fallback", m) for m in arguments.get("fallback") or ()),
+        ]
+        for sheet, field, model in chosen:
+            if isinstance(model, str) and not names.is_known(model):
+                sheet.warn(f"{names.unknown_model(model)} Change it, or run with --model.", field)
+
+
+class _Preview(_Loader):
+    _names_code = False
+
+    def load(self) -> Cards:
+        cards = super().load()
+        return replace(cards, has_stand_ins=self._names_code)
+
+    def settle(self, card: Card, arguments: dict[str, Any], takes: Iterable[str]) -> None:
+        super().settle(card, arguments, takes)
+        if self._names_code and "allow_effects" in takes:
+            arguments["allow_effects"] = True  # Only the code can say whether it has any.
+
+    def _imported(self, card: Card, source: str, name: str, field: Field, use: Use) -> Any:
+        self._names_code = True
+        if source.endswith(".py"):
+            words = set(re.findall(r"\w+", read_text(card.path.parent / source)))
+            if name not in words:
+                raise DefinitionError(f"{source} has no {name!r}. {suggest(name, sorted(words))}")
+
+        def stand_in(*_: Any) -> Any:
+            raise DefinitionError(f"{source}:{name} was not imported. To run cards, use load_cards.")
+
+        if use == "tool":
+            return Toolset()  # It declares no tools, so a check assumes nothing about them.
+        return create_model(name) if use == "type" else stand_in
+
+    def _require_consent(self, card: Card, name: str, field: Field, config: Config) -> None:
+        config.sheet.warn(_not_named(name, config), *config.entries[name].field)
+
+
+def _not_named(name: str, config: Config) -> str:
+    advice = f"Agree to it at a terminal, or pass --config {config.path}."
+    return f"the server {name!r} is in a file that is not beside the cards, so it does not start unasked. {advice}"

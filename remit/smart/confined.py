@@ -1,0 +1,126 @@
+"""Cards that a model launches. They reach nothing but what the calling agent already holds."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from remit.actors.definition import Options
+from remit.actors.mcp.server import McpServer
+from remit.actors.models.base import Model
+from remit.actors.tools.base import Tool
+from remit.cards import wants
+from remit.cards.builder import Builder, Use
+from remit.cards.card import Card, Field
+from remit.cards.servers import Entry
+from remit.protocol.errors import DefinitionError, suggest
+from remit.protocol.roles import Grant, Role, matches
+
+# Listed, so that an option which Agent gains later is not open to models until someone has thought about it.
+_AGENT_OPTIONS = {
+    *("instruction", "model", "settings", "tools", "agents", "max_turns", "max_parallel", "output_retries"),
+    *("child_timeout_sec", "history_source", "history_merge_target", "use_history", *Options.__annotations__),
+}
+_NEVER = {"pool", "supervision", "red_flag_pattern"}
+_SERVER_FIELDS = ("name", "description", "target", "command", "args", "env", "url", "headers", "transport", "type")
+_INCLUDE = re.compile(r"\{\{\s*file")
+
+
+@dataclass(frozen=True)
+class Caller:
+    """`held` names the tools that it may use, by server; "" is for the rest. `root` is where it may read files."""
+
+    held: Mapping[str, Sequence[str]]
+    tools: Mapping[str, Tool]
+    grant: Grant
+    root: str | None
+    model: str | Model | None
+
+
+class Confined(Builder):
+    """`servers` are those that the cards would start."""
+
+    expands_variables = False
+
+    def __init__(self, caller: Caller, models: Sequence[str]) -> None:
+        super().__init__()
+        self._caller, self._models = caller, models
+        self._held = [name for names in caller.held.values() for name in names]
+        self.servers: dict[str, McpServer] = {}
+        self._entries: dict[str, dict[str, Any]] = {}
+
+    def code(self, card: Card, reference: str, field: Field, use: Use) -> Any:
+        raise card.error("a card that you launch imports no code. List tools of your own by name in tools.", *field)
+
+    def role(self, card: Card, file: str, field: Field) -> Role:
+        raise card.error("write the role's fields in the card itself.", *field)
+
+    def tools(self, card: Card, wanted: wants.Wants) -> list[Any]:
+        for reference, place in wanted.code:
+            self.code(card, reference, place, "tool")
+        if wanted.skills or wanted.cwd != ".":
+            problem = "a card that you launch works with your own folder and skills. Remove this field."
+            raise card.error(problem, "skills" if wanted.skills else "cwd")
+        asked = wanted.built_in | wanted.others
+        chosen = [name for name in asked if name in self._held]
+        # A word such as `shell` stands for several tools, and is met if the caller holds any of them.
+        met = {asked[name] for name in chosen if name in wanted.built_in} | {()}
+        for name, place in asked.items():
+            if name not in chosen and (name in wanted.others or place not in met):
+                raise card.error(
+                    f"you hold no tool {name!r}, so you cannot pass it on. {suggest(name, self._held)}", *place
+                )
+        views = []
+        for name, server in wanted.servers.items():
+            if server.entry is not None:
+                views.append(self._own_server(card, name, server.entry, server.place).filtered(**server.filters))
+            else:
+                chosen += self._held_by_server(card, name, server)
+        return [*(self._caller.tools[name] for name in dict.fromkeys(chosen) if name in self._caller.tools), *views]
+
+    def _held_by_server(self, card: Card, name: str, wanted: wants.Server) -> list[str]:
+        if not name or name not in self._caller.held:
+            advice = suggest(name, filter(None, self._caller.held))
+            raise card.error(f"you hold no MCP server {name!r}. {advice} To start one, use mcp_connect.", *wanted.place)
+        globs = [f"{name}__{glob}" for glob in wanted.filters.get("tools", "*")]
+        # The caller's reader keeps to the caller's filter, not to this card's.
+        barred = [f"{name}__read?resource"] if "resources" in wanted.filters else []
+        return [tool for tool in self._caller.held[name] if matches(tool, globs) and not matches(tool, barred)]
+
+    def _own_server(self, card: Card, name: str, written: dict[str, Any], field: Field) -> McpServer:
+        for key in written:
+            if key not in _SERVER_FIELDS:
+                raise card.error(
+                    f"a server that you start has no such field. {suggest(key, _SERVER_FIELDS)}", *field, key
+                )
+        if not self._caller.grant.allows(f"{name}__*", (name,)):
+            raise card.error(f"your role does not allow the tools of a server named {name!r}.", *field)
+        if self._entries.setdefault(name, written) != written:
+            raise card.error(f"another card has a different server named {name!r}. Rename one.", *field)
+        if name not in self.servers:
+            written = {"transport" if key == "type" else key: value for key, value in written.items()}
+            arguments = Entry(card, field, written).arguments()
+            try:
+                self.servers[name] = McpServer(
+                    name, **arguments, cwd=self._caller.root if "command" in arguments else None
+                )
+            except DefinitionError as error:
+                raise card.error(str(error), *field) from error
+        return self.servers[name]
+
+    def settle(self, card: Card, arguments: dict[str, Any], takes: Iterable[str]) -> None:
+        is_agent = "tools" in arguments
+        for option in arguments:
+            if option in _NEVER or (is_agent and option not in _AGENT_OPTIONS):
+                raise card.error("a card that you launch cannot set this.", option)
+        if getattr(arguments.get("settings"), "extra", None):
+            raise card.error("a card that you launch cannot set this.", "settings", "extra")
+        if _INCLUDE.search(arguments.get("instruction", "")):
+            if not is_agent or self._caller.root is None:
+                raise card.error("only an agent's instruction can include a file, and only one that you may read.")
+            arguments["include_root"] = Path(self._caller.root)
+        if "model" in takes and (model := arguments.get("model")) not in self._models:
+            if model is not None:
+                card.warn(f"{model!r} is not on offer, so your own model is used.", "model")
+            arguments["model"] = self._caller.model
