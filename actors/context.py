@@ -58,6 +58,11 @@ class Context:
         return f"{self.task.run.id}:{SCOPE.get().path}"
 
     @property
+    def interrupted(self) -> bool:
+        """Whether the handler is being unwound only to be replayed later. Its clean-up should then record nothing."""
+        return self.task.run.abandoned
+
+    @property
     def returns(self) -> Any:
         """The type or JSON schema that this contract's output must have, if any."""
         return self.task.expected and self.task.expected.type
@@ -161,10 +166,9 @@ class Context:
     def open(self, ref: ArtifactRef | str) -> Artifact:
         """Read an artifact that came with the contract, or was made under it."""
         task, id = self.task, ref if isinstance(ref, str) else ref.id
-        run_id, _, step = id.rpartition(":")
-        record = task.run.past.get(("artifact", step)) if run_id == task.run.id else None
+        record = task.run.past.get(("artifact", id.rpartition(":")[2]))
         given = any(passed.id == id for passed in task.contract.artifacts)
-        if record is None or not (given or step.startswith(f"{task.path}.")):
+        if record is None or record.value[0].id != id or not (given or record.step.startswith(f"{task.path}.")):
             raise NotFound(f"no artifact {id!r} was passed to this task or made under it")
         artifact: Artifact = record.value[0]
         if artifact.author != task.actor.name and not task.grant.may_read(artifact.kind):

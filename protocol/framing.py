@@ -1,6 +1,7 @@
 """How one actor's text is placed in another's prompt without being able to pose as anyone else."""
 
 import re
+from functools import lru_cache
 from html import escape
 from typing import Any
 
@@ -9,6 +10,7 @@ from pydantic_core import to_json
 from remit.protocol.messages import Contract
 
 _FRAME_TAG = re.compile(r"<(?=[\s/]*remit:)", re.IGNORECASE)
+_ESCAPED_TAG = re.compile(r"&(?=(?:amp;)*lt;[\s/]*remit:)", re.IGNORECASE)
 
 
 def as_text(value: Any) -> str:
@@ -18,11 +20,19 @@ def as_text(value: Any) -> str:
 
 def inert(text: str) -> str:
     """The same text, except that nothing in it opens or closes a frame."""
+    if "&" in text:
+        # Framed text may be passed on again, and a forged frame must then still differ from a real one.
+        text = _ESCAPED_TAG.sub("&amp;", text)
     return _FRAME_TAG.sub("&lt;", text) if "<" in text else text
 
 
 def frame(kind: str, source: str, text: str) -> str:
-    return f'<remit:note kind="{escape(kind)}" from="{escape(source)}">\n{inert(text)}\n</remit:note>'
+    return f"{_opening(kind, source)}\n{inert(text)}\n</remit:note>"
+
+
+@lru_cache(maxsize=4096)
+def _opening(kind: str, source: str) -> str:
+    return f'<remit:note kind="{escape(kind)}" from="{escape(source)}">'
 
 
 def prompt(contract: Contract) -> str:

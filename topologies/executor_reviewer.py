@@ -97,7 +97,7 @@ class ExecutorReviewer(Workflow):
 
     async def _review(self, ctx: Context, done: Outcome, work: Note, acceptance: Sequence[str]) -> Verdict:
         # A plan is the executor's reasoning, which must not sway the review.
-        made = [a for a in done.artifacts if a.kind != "plan" and may_see(ctx, self.reviewer, a)]
+        made = [a for a in done.artifacts if a.kind != "plan" and may_see(ctx, self, self.reviewer, a)]
         contents = [note(artifact.author, artifact.content, artifact.kind) for artifact in made]
         terms = carried(ctx.contract, request_of(ctx.contract, "requirement"), *contents, work, artifacts=made)
         terms.update(returns=Verdict, acceptance=acceptance, permit=self.review_permit, history=False)

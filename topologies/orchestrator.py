@@ -191,7 +191,7 @@ class Orchestrator(Workflow):
         worker = self.workers[task.worker]
         context = [note(self.planner.name, task.context, "message")] if task.context else []
         context += board.contents(
-            id for id in task.inputs if board.items[id].kind == "result" or may_see(ctx, worker, board.items[id])
+            id for id in task.inputs if board.items[id].kind == "result" or may_see(ctx, self, worker, board.items[id])
         )
         barred = [] if task.tools is None else [tool for tool in self._tools[task.worker] if tool not in task.tools]
         return await ctx.attempt(

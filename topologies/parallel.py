@@ -1,5 +1,6 @@
 """Fan-out and fan-in: several actors on one goal, or one actor on each item of a list."""
 
+from asyncio import CancelledError
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, Unpack, get_args
@@ -112,9 +113,9 @@ class Parallel(Workflow):
             if self.fan_in is None:
                 return self._joined(ctx, jobs, outputs)
             return await self._fan_in(ctx, contract, self.fan_in, [outcomes[index] for index in sorted(outcomes)])
-        except RemitError:
+        except (RemitError, CancelledError):
             # Recorded, since a branch that was cancelled as it finished may get further in a replay.
-            for index in ctx.record(sorted(outputs)):
+            for index in ctx.record(sorted(outputs)) if outputs and not ctx.interrupted else ():
                 keep(ctx, "result", outputs.get(index), f"{jobs[index][0].name}: {excerpt(outputs.get(index))}")
             raise
 

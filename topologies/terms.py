@@ -66,10 +66,10 @@ def keep(ctx: Context, kind: str, content: Any, summary: str) -> ArtifactRef | N
     return ctx.publish(kind, content, summary) if ctx.grant.may_write(kind) else None
 
 
-def may_see(ctx: Context, reader: Definition, artifact: Artifact) -> bool:
-    """Whether the content of `artifact` may be put before `reader`."""
-    grant = reader.role.own_grant(ctx.grant) if reader.role else ctx.grant
-    return grant.may_read(artifact.kind)
+def may_see(ctx: Context, owner: Definition, reader: Definition, artifact: Artifact) -> bool:
+    """Whether `owner` may put the content of `artifact` before its member `reader`."""
+    grant = owner.role.delegated_grant(ctx.contract.grant) if owner.role else ctx.grant
+    return (reader.role.own_grant(grant) if reader.role else grant).may_read(artifact.kind)
 
 
 def require_received(owner: Definition, member: Definition, *kinds: str) -> None:
