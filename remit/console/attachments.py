@@ -1,12 +1,12 @@
 """Files sent with a message: images and PDFs as media, and text as part of the message."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from remit.actors.documents import read_text
 from remit.actors.tools.base import ToolError
 from remit.actors.tools.workspace.files import attachment
+from remit.cli.text import fenced
 from remit.protocol.errors import DefinitionError
 from remit.protocol.messages import Media
 
@@ -26,9 +26,7 @@ def read_attachment(name: str) -> Media | str:
         raise DefinitionError(f"{name} cannot be read: {error.strerror}.") from error
     except ToolError:
         text = read_text(path, MAX_BYTES)
-    # Longer than any run of backticks in the file, so that the file cannot close it.
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"Attached file {path.name!r}:\n{fence}\n{text.rstrip()}\n{fence}"
+    return f"Attached file {path.name!r}:\n{fenced(text)}"
 
 
 def with_attachments(message: str, files: Sequence[Media | str]) -> tuple[str, list[Media]]:

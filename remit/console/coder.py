@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from remit import Agent, Files, Shell, Skills, ask_human
+from remit import Agent, Files, Shell, Skills, Tool, Toolset, ask_human
+from remit.actors.tools.skills import USUAL_PLACES
 
 INSTRUCTION = """\
 You are a coding agent working in the user's current folder. Read the code before you change it, make the smallest \
@@ -13,8 +14,11 @@ change that does the job, and run the tests if there are any. Say briefly what y
 {{agentSkills}}"""
 
 
-def coder() -> Agent:
+def coder(folder: Path | None = None) -> Agent:
     """Every command and every change to a file needs approval, so nothing in the folder runs unasked."""
-    here = Path.cwd()
-    tools = Shell(here), Files(here, approval=True), Skills(shell=False), ask_human
-    return Agent("coder", INSTRUCTION, description="Reads, edits and runs code in the current folder.", tools=tools)
+    here = folder or Path.cwd()
+    places = [place for each in USUAL_PLACES if (place := here / Path(each).expanduser()).exists()]
+    tools: list[Tool | Toolset] = [Shell(here), Files(here, approval=True), ask_human]
+    tools += [Skills(*places, shell=False)] if places else []
+    about = "Reads, edits and runs code in the current folder."
+    return Agent("coder", INSTRUCTION, description=about, tools=tools, include_root=here)

@@ -13,8 +13,8 @@ from remit.actors.tools.workspace.base import Process
 KEPT_BYTES = 1024 * 1024
 GRACE_SECONDS = 1.0
 
-_INHERITED = ("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "PATH", "SHELL", "TMPDIR", "TZ", "USER")
-_UNATTENDED = {"TERM": "dumb", "PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
+INHERITED = ("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "PATH", "SHELL", "TMPDIR", "TZ", "USER")
+UNATTENDED = {"TERM": "dumb", "PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
 # Nothing is ever written to this script's input. It closes when we die, even by kill -9, and the group follows.
 _WRAPPER = """
 exec 3<&0 </dev/null 2>/dev/null
@@ -37,12 +37,12 @@ class LocalProcess(Process, asyncio.SubprocessProtocol):
 
     @classmethod
     async def start(cls, command: str, folder: Path, env: Mapping[str, str]) -> "LocalProcess":
-        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
         _, process = await asyncio.get_running_loop().subprocess_exec(
             cls,
             *("/bin/sh", "-c", _WRAPPER, shutil.which("bash") or "/bin/sh", command),
             cwd=folder,
-            env={**inherited, **_UNATTENDED, **env},
+            env={**inherited, **UNATTENDED, **env},
             stderr=asyncio.subprocess.DEVNULL,
             start_new_session=True,
         )

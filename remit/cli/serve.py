@@ -1,0 +1,114 @@
+"""Offer a topology to other programs: as MCP tools, or as an editor's agent."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from remit import serving
+from remit.actors.documents import read_text
+from remit.actors.system import System
+from remit.cli import COMPLETED, targets
+from remit.protocol.errors import DefinitionError
+from remit.serving import stdio
+
+if TYPE_CHECKING:
+    from remit.serving import Project
+
+_HTTP_OPTIONS = ("host", "port", "token_file")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # Else `--token SECRET` would be taken for --token-file.
+    parser.allow_abbrev = False
+    targets.add_target(parser, optional=True)
+    protocol = parser.add_mutually_exclusive_group(required=True)
+    protocol.add_argument("--mcp", action="store_true", help="serve MCP tools, on stdio unless --http is given")
+    protocol.add_argument("--acp", action="store_true", help="serve an editor; with no TARGET, a coding agent")
+    targets.add_system_options(parser)
+    add = parser.add_argument_group("with --mcp").add_argument
+    add("--http", action="store_true", help="serve streamable HTTP at /mcp")
+    add("--host", metavar="ADDRESS", help="default: 127.0.0.1; any but a loopback address needs a token")
+    add("--port", type=int, help="default: 8000; 0 picks a free one")
+    add("--token-file", metavar="FILE", help="a line `NAME TOKEN` for each client; default: the one in $REMIT_TOKEN")
+    add("--caller-approves", action="store_true", help="let the calling model or program approve in a person's place")
+
+
+def run(args: argparse.Namespace) -> int:
+    for name in (*_HTTP_OPTIONS, "http", "caller_approves"):
+        needs = "http" if args.mcp and name in _HTTP_OPTIONS else "mcp"
+        if getattr(args, name) is not None and getattr(args, name) is not False and not getattr(args, needs):
+            raise DefinitionError(f"--{name.replace('_', '-')} goes with --{needs}.")
+    if args.target is None and args.mcp:
+        raise DefinitionError("--mcp needs a TARGET: file.py:name, module:name, a card, or a folder of cards.")
+    if not args.http:
+        stdio.reserve()  # Before the target is imported, which may print.
+    asyncio.run(_until_terminated(_serve_acp(args) if args.acp else _serve_mcp(args)))
+    return COMPLETED
+
+
+async def _until_terminated(work: Coroutine[Any, Any, None]) -> None:
+    task = asyncio.create_task(work)
+    signal.signal(signal.SIGTERM, lambda *_: task.get_loop().call_soon_threadsafe(task.cancel))
+    with suppress(asyncio.CancelledError):
+        await task
+
+
+async def _serve_mcp(args: argparse.Namespace) -> None:
+    from remit.serving.mcp_transports import check_access
+
+    host, port = "127.0.0.1" if args.host is None else args.host, 8000 if args.port is None else args.port
+    tokens = _tokens(args.token_file) if args.http else None
+    check_access(host, port, tokens)
+    target = targets.load(args.target, model=args.model, config=args.config)
+    actors = [target.entry(args.to)] if args.to or target.default else target.roots
+    async with targets.build_system(args, target) as system:
+        server = serving.mcp_server(system, actors, model=args.model, caller_approves=args.caller_approves)
+        if args.http:
+            await serving.serve_http(server, host=host, port=port, tokens=tokens, on_ready=_announce)
+        else:
+            await serving.serve_stdio(server)
+
+
+def _announce(url: str) -> None:
+    print(f"serving MCP at {url}", file=sys.stderr, flush=True)
+
+
+def _tokens(file: str | None) -> dict[str, str] | None:
+    # Taken out of the environment, so that no process that a tool starts inherits it.
+    token = os.environ.pop("REMIT_TOKEN", None)
+    if file is None:
+        return None if token is None else {"client": token.strip()}
+    tokens: dict[str, str] = {}
+    for number, line in enumerate(read_text(os.path.expanduser(file)).split("\n"), 1):
+        if (words := line.split()) and not words[0].startswith("#"):
+            name = words[0] if len(words) > 1 else "client"
+            if len(words) > 2 or name in tokens:
+                raise DefinitionError(f"{file}:{number}: write `NAME TOKEN`, with another name on each line.")
+            tokens[name] = words[-1]
+    return tokens
+
+
+async def _serve_acp(args: argparse.Namespace) -> None:
+    serve_acp = serving.serve_acp  # A missing extra is named before anything starts.
+    if args.target is None:
+        if args.to or targets.cluster_of(args):
+            raise DefinitionError("--to and a cluster need a TARGET. To keep the coding agent here, pass --journal.")
+        return await serve_acp(lambda project: _coding_system(args, project), model=args.model)
+    target = targets.load(args.target, model=args.model, config=args.config)
+    entry = target.entry(args.to)
+    async with targets.build_system(args, target) as system:
+        await serve_acp(system, to=entry, model=args.model)
+
+
+def _coding_system(args: argparse.Namespace, project: Project) -> System:
+    from remit.console.coder import coder
+
+    agent = coder(project.folder).replace(mcp=project.mcp_servers)
+    return targets.build_system(args, targets.Target((agent,), agent))

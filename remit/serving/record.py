@@ -1,0 +1,51 @@
+"""What a client is told of a run and of its questions."""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from remit.cli.text import harmless
+from remit.protocol.budget import Usage
+from remit.protocol.messages import Outcome, Question, Status, Transfer
+
+
+class RunRecord(BaseModel):
+    """How a run ended and who owned it. `output` is set only if it completed."""
+
+    status: Status
+    output: Any
+    error: str | None
+    caveats: list[str]
+    waiting: list[Question]
+    conversation: str
+    run_id: str
+    current_owner: str | None
+    final_owner: str | None
+    handoff_depth: int
+    handoffs: list[Transfer]
+    usage: Usage
+
+
+def record_of(outcome: Outcome, conversation: str) -> dict[str, Any]:
+    """Tracebacks and artifacts stay on the server."""
+    given = dict(outcome) | {"conversation": conversation, "output": outcome.output if outcome.ok else None}
+    record: dict[str, Any] = sendable({name: given[name] for name in RunRecord.model_fields})
+    return record
+
+
+def sendable(value: Any) -> Any:
+    """`value` as plain JSON data. Half of a surrogate pair, which would break the connection, becomes `?`."""
+    plain = to_jsonable_python(value, fallback=str, bytes_mode="base64", inf_nan_mode="null")
+    return json.loads(json.dumps(plain, ensure_ascii=False).encode(errors="replace"))
+
+
+def details(question: Question) -> str:
+    """All that a person must see beside the prompt, as JSON so that no argument can pose as another."""
+    shown = question.arguments or question.answer_schema
+    return harmless(json.dumps(sendable(shown), indent=2, ensure_ascii=False)) if shown else ""
+
+
+def asking(question: Question) -> str:
+    return f"{question.actor} asks: {harmless(question.prompt)}"
