@@ -23,6 +23,18 @@ class ReplayError(JournalError):
     """The code no longer does what the journal recorded. The run is left as it was."""
 
 
+class Unavailable(JournalError):
+    """A cluster's servers cannot be reached, or gave no answer in time."""
+
+
+class NoWorker(RemitError):
+    """No worker serves the pool that a run needs. The run stays queued."""
+
+
+class DeadLetter(RemitError):
+    """No worker could take a run. It is left as it was, to be resumed or cancelled."""
+
+
 class NotFound(RemitError, LookupError):
     """No run, conversation or question has this id."""
 

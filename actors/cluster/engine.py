@@ -32,11 +32,11 @@ _REQUESTS_AT_ONCE = 64
 
 
 class ClusterEngine:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, roots: Iterable[Definition]) -> None:
         self._node = node
         self._room = asyncio.Semaphore(_REQUESTS_AT_ONCE)
         self._lines: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._entries = _outside_pools(node.config.roots, set())
+        self._entries = _outside_pools(roots, set())
         self.unsent: dict[str, RemoteRun] = {}
 
     async def open(self) -> None:
@@ -50,7 +50,7 @@ class ClusterEngine:
             raise DefinitionError("a model object cannot cross to a worker. Give this run's model by name.")
         if submission.to not in self._entries:
             raise DefinitionError(f"{submission.to!r} is inside a pinned actor. Send the run to that one.")
-        return self.start(submission.model_copy(update={"has_deps": node.config.make_deps is not None}))
+        return self.start(submission)
 
     def start(self, submission: Submission) -> RemoteRun:
         run = self.unsent[submission.run_id] = RemoteRun(self._node, submission.run_id, "submit", submission)

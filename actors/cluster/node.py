@@ -39,11 +39,10 @@ class Node(Runtime):
         self._unpinned = () if DEFAULT_POOL in cluster.pools else config.roots
         # Hosts come first, so that a pinned actor's name finds its proxy.
         super().__init__(replace(config, roots=[*self.hosts.values(), *config.roots], store=NatsStore(cluster)))
-        self.wire, self.tickets = self.store.wire, Tickets(self)
-        self.engine, self.gate = ClusterEngine(self), self.tickets.gate
+        self.wire = self.store.wire
+        self.tickets = Tickets(self)
+        self.engine, self.gate = ClusterEngine(self, config.roots), self.tickets.gate
         self.observer = self._pass_on
-        if not cluster.pools:
-            self.make_deps = _made_by_workers
 
     def place(self, definition: Definition) -> Definition:
         """What does not run here is not started here either: no model client, tool server or pykka actor."""
@@ -59,11 +58,13 @@ class Node(Runtime):
         await self.tickets.open()
 
     def close(self, drain: float) -> Awaitable[None]:
-        if not drain or not self.engine.unsent:
+        """Runs that were started here are sent before new ones are refused."""
+        unsent = [run.sent for run in self.engine.unsent.values()]
+        if not drain or not unsent:
             return super().close(drain)
 
         async def once_sent() -> None:
-            await asyncio.wait([run.sent for run in self.engine.unsent.values()], timeout=drain)
+            await asyncio.wait(unsent, timeout=drain)
             await Runtime.close(self, drain)
 
         return asyncio.ensure_future(once_sent())
@@ -82,8 +83,3 @@ class Node(Runtime):
 def _absent(definition: Definition) -> Definition:
     (stand_in := Definition("absent")).name = definition.name
     return stand_in
-
-
-async def _made_by_workers(principal: str | None) -> object:
-    """A node that only records requests needs no deps."""
-    return object()

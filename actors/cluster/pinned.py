@@ -148,16 +148,16 @@ class _Crossing:
             outcome = await self._follow(engine.start(self._submission(share)))
             if outcome.status != "waiting":
                 return outcome
-            steps = {question.id: question.id.rpartition(":")[2] for question in outcome.waiting}
-            if not (
-                answers := {id: run.past["answer", s].value for id, s in steps.items() if ("answer", s) in run.past}
-            ):
-                raise Suspended(tuple(run.past["question", step].value for step in steps.values()))
+            # It may also be queued behind another contract's questions, which that one's proxy reports.
+            places = (question.id.rpartition(":") for question in outcome.waiting)
+            steps = [step for run_id, _, step in places if run_id == self.id]
+            if not (answered := [step for step in steps if ("answer", step) in run.past]):
+                raise Suspended(tuple(run.past["question", step].value for step in steps))
             # Its share went back to the others while it waited, so it goes on with a new one.
             await engine.route(self.id, "allowance", _on_top(share, self.task.charges))
-            for answer in answers.items():
+            for step in answered:
                 with suppress(AlreadyAnswered):
-                    await engine.request(self.id, "answer", list(answer))
+                    await engine.request(self.id, "answer", [f"{self.id}:{step}", run.past["answer", step].value])
 
     async def _follow(self, inner: RemoteRun) -> Outcome:
         steering = asyncio.create_task(self._steer(inner))

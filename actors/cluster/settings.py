@@ -39,7 +39,7 @@ class Cluster:
         pools: str | Iterable[str] = (),
         max_runs: int = 100,
         lease: float = 5.0,
-        patience: float = 30.0,
+        patience: float = 60.0,
         **client: Any,
     ) -> None:
         if find_spec("nats") is None:

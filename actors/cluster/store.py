@@ -63,10 +63,11 @@ class NatsStore(Store):
 
     async def _holds(self, node: str, chain: Chain) -> bool:
         """Whether `node` says that it holds the log. One that is silent for a lease is taken for dead."""
-        now = asyncio.get_running_loop().time
-        if node == self.node or self._silent_until.get(node, 0) > now():
+        if node == self.node:
             return False
-        ask, deadline = partial(self.wire.ask, self.wire.subject("live", "holds", node)), now() + self.lease
+        now, ask = asyncio.get_running_loop().time, partial(self.wire.ask, self.wire.subject("live", "holds", node))
+        # The wait for one that has just been silent is not repeated for each of its logs.
+        deadline = now() + (self.lease / 10 if self._silent_until.get(node, 0) > now() else self.lease)
         # Nobody listens for a dead node, but neither for one that is moving to another server. So ask again.
         while (left := deadline - now()) > 0:
             if (reply := await ask(chain.subject.encode(), left)) is not None:
@@ -174,6 +175,10 @@ class NatsLog(Log):
     """One message is in flight at a time, with all that has been appended since the last."""
 
     error: JournalError | None = None
+    conversation: Log | None = None
+    """A run may go on only if the turns before it are stored, and its conversation was not lost to another node."""
+    at_risk = False
+    """Counts one crash ahead, since a worker that dies counts nothing."""
     _sending: asyncio.Task[None] | None = None
     _timer: asyncio.TimerHandle | None = None
 
@@ -190,19 +195,22 @@ class NatsLog(Log):
         self._pending.append(encode(record))
         self.records.append(record)
         if record.kind in _PROGRESS:
-            self.crashes = 0
+            self.crashes, self.at_risk = 0, False
         self._timer = self._timer or asyncio.get_running_loop().call_later(_LINGER, self._send)
 
     def describe(self, entry: Entry) -> None:
         self._entry = entry
 
     def _head(self) -> Head:
-        return Head(self._holder, self._entry if self.records else None, self.crashes, self.chain.head.previous)
+        entry = self._entry if self.records else None
+        return Head(self._holder, entry, self.crashes + self.at_risk, self.chain.head.previous)
 
     def _is_stored(self) -> bool:
         return not self._pending and self._head() == self.chain.head
 
     async def flush(self) -> None:
+        if self.conversation is not None:
+            await self.conversation.flush()
         if self.error is None and (self._sending or not self._is_stored()):
             self._waiters.append(stored := asyncio.get_running_loop().create_future())
             self._send()
@@ -243,7 +251,7 @@ class NatsLog(Log):
     async def release(self) -> None:
         held, subject = self._store.held, self.chain.subject
         if held.get(subject) is self and self._holder is not None:
-            self._holder = None
+            self._holder, self.conversation, self.at_risk = None, None, False
             try:
                 await self.flush()
             finally:

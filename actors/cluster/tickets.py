@@ -24,6 +24,7 @@ from pydantic import ValidationError
 from remit.actors.cluster.settings import pool_of
 from remit.actors.cluster.store import Fenced, NatsLog
 from remit.actors.conversation import Conversation
+from remit.actors.driver import rebuild_deps
 from remit.actors.execution import ROOT, Execution
 from remit.actors.journal.journal import Journal
 from remit.actors.journal.store import Entry, Record
@@ -39,6 +40,7 @@ logger = logging.getLogger("remit")
 MAX_CRASHES = 4
 # From here on a run is kept apart from others like it, so that one that kills workers takes no bystander with it.
 _SUSPECT_FROM = 2
+_REFUSALS_KEPT = 100_000
 _PULLERS = 4
 _PULL_SECONDS = 1.0
 
@@ -60,11 +62,11 @@ class Tickets:
         self._ticketed: Counter[str] = Counter()
         self._working: set[str] = set()
         self._suspect: Execution | None = None
-        self._refusing_since: dict[str, float] = {}
+        self._refusing_since: dict[int, float] = {}
         self._room = dict.fromkeys(node.cluster.pools, node.cluster.max_runs)
         self._has_room = asyncio.Event()
         self._pullers: list[asyncio.Task[None]] = []
-        self._roll_calls: dict[str, tuple[float, Awaitable[bytes | None]]] = {}
+        self._roll_calls: dict[str, tuple[float, Awaitable[bool]]] = {}
 
     async def issue(self, submission: Submission) -> None:
         await self._issue(pool_of(submission.to), submission.run_id, submission.conversation)
@@ -80,11 +82,15 @@ class Tickets:
 
     async def has_worker(self, pool: str) -> bool:
         """All who ask within a moment share one roll call."""
-        now, subject = self._node.loop.time(), self._wire.subject("live", "pool", pool)
-        if self._roll_calls.get(pool, (0, None))[0] < now:
-            call = asyncio.create_task(self._wire.ask(subject, b"", self._cluster.lease))
-            self._roll_calls[pool] = (now + self._cluster.patience / 30, call)
-        return await asyncio.shield(self._roll_calls[pool][1]) is not None
+        if self._roll_calls.get(pool, (0, None))[0] < (now := self._node.loop.time()):
+            self._roll_calls[pool] = (now + self._cluster.patience / 12, self._node.spawn(self._call_roll(pool)))
+        return await asyncio.shield(self._roll_calls[pool][1])
+
+    async def _call_roll(self, pool: str) -> bool:
+        if await self._wire.ask(self._wire.subject("live", "pool", pool), b"", self._cluster.lease) is None:
+            logger.warning("runs are waiting for a worker in the pool %r", pool)
+            return False
+        return True
 
     async def open(self) -> None:
         wire = self._wire
@@ -174,14 +180,15 @@ class Tickets:
 
     async def _redeem(self, pool: str, message: Msg) -> bool:
         """Says whether the ticket is spent. A run that this worker cannot take is left to the others for a while."""
+        number = message.metadata.sequence.stream
         try:
             ticket = Ticket.model_validate_json(message.data)
         except ValidationError:
             reason = f"a message on {message.subject} is not a ticket: {message.data[:200]!r}"
-            await self._bury(f"undecodable@@{message.metadata.sequence.stream}", reason)
+            await self._bury(f"undecodable-{number}", reason)
             return True
         id, now = ticket.run_id, self._node.loop.time()
-        since = self._refusing_since.pop(id, now)
+        since = self._refusing_since.pop(number, now)
         self._ticketed[id] += 1
         try:
             await self._work(pool, ticket)
@@ -192,7 +199,9 @@ class Tickets:
         except Exception as error:
             if now - since < self._cluster.patience:
                 logger.warning("this worker cannot take run %s: %s", id, error)
-                self._refusing_since[id] = since
+                self._refusing_since[number] = since
+                if len(self._refusing_since) > _REFUSALS_KEPT:
+                    del self._refusing_since[next(iter(self._refusing_since))]
                 return False
             await self._bury(id, f"no worker could take run {id}: {error}")
         finally:
@@ -234,7 +243,7 @@ class Tickets:
         except JournalError as error:
             if isinstance(error, Unavailable):
                 raise
-            log = cast(NatsLog, await self._node.store.claim("run", id := f"unreadable@@{id}"))
+            log = cast(NatsLog, await self._node.store.claim("run", id := f"unreadable-{id}"))
         entry = log.chain.head.entry or Entry(id, "", "", "", None, reason[:80], time(), 0)
         log.append(Record("dead_letter", ROOT, entry.actor, time(), 0, reason))
         log.describe(entry._replace(status="dead_letter", updated=time()))
@@ -260,8 +269,11 @@ class Tickets:
             if other is not None and not other.done and cast(NatsLog, other.log).crashes:
                 raise HandedOn(f"run {run.id} waits for run {other.id}, since either may be killing workers")
             self._suspect = run
+        log.conversation = conversation.log if conversation else None
         self._working.add(run.id)
         run.ended().add_done_callback(lambda _: self._working.discard(run.id))
         if log.crashes:
-            log.crashes += 1  # Counted ahead, since a worker that dies counts nothing.
+            log.at_risk = True
             await log.flush()
+        if ("stopped", ROOT) not in run.past:
+            await rebuild_deps(run, run.submission)

@@ -79,7 +79,7 @@ class RemoteRun(Run):
 
     async def _follow(self) -> None:
         node, patience = self._node, self._node.cluster.patience
-        pause, attended = patience / 60, node.loop.time()
+        pause, attended = patience / 120, node.loop.time()
         while self._end is None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
@@ -89,7 +89,7 @@ class RemoteRun(Run):
             for data in news:
                 await self._take_news(data)
             if not news:
-                pause = min(2 * pause, patience / 3)
+                pause = min(2 * pause, patience / 6)
                 await self._read()
             if news or self._end is not None or await node.tickets.has_worker(self._pool):
                 attended = node.loop.time()

@@ -55,9 +55,9 @@ class Wire:
             raise DefinitionError(f"a cluster has no option {min(unknown)!r}. {suggest(min(unknown), [*own, *known])}")
         self.nc = Client()
         options: dict[str, Any] = {"error_cb": self._note, "reconnect_time_wait": 0.25, "ping_interval": 2}
-        options |= self.cluster.client
+        options |= {**self.cluster.client, "max_reconnect_attempts": 1}
         try:
-            await self.nc.connect(list(self.cluster.servers), **options | {"max_reconnect_attempts": 1})
+            await self.nc.connect(list(self.cluster.servers), **options)
         except (OSError, ValueError, ImportError, nats.errors.Error) as error:
             places = ", ".join(server.rpartition("@")[2] for server in self.cluster.servers)
             raise Unavailable(
@@ -65,8 +65,8 @@ class Wire:
                 "Check that the server is up, and the URL, credentials and TLS options."
             ) from None
         # A wrong address fails at once. A connection that has worked is tried for ever.
-        self.nc.options["max_reconnect_attempts"] = options.get("max_reconnect_attempts", -1)
-        self.js = self.nc.jetstream(timeout=_REQUEST_SECONDS)
+        self.nc.options["max_reconnect_attempts"] = self.cluster.client.get("max_reconnect_attempts", -1)
+        self.js = self.nc.jetstream(timeout=min(_REQUEST_SECONDS, self.cluster.patience))
         try:
             await self._declare()
         except BaseException:
@@ -116,7 +116,7 @@ class Wire:
 
     async def close(self) -> None:
         if self._sender is not None:
-            await self._sender
+            await asyncio.wait([self._sender])
         with suppress(OSError, nats.errors.Error):
             await self.nc.close()
 
