@@ -59,7 +59,7 @@ async def call_tool(
         if connection.is_stateless:
             return await _in_rounds(ctx, link, send)
         # In a task of its own, since the call stays open while the run waits.
-        call.work = link.spawn(send)
+        call.work, call.connection = link.spawn(send), connection
         return await _follow(ctx, link, call)
 
     return await _persisting(attempt, idempotent)  # type: ignore[no-any-return]
@@ -115,6 +115,7 @@ async def _follow(ctx: Context, link: Link, call: OpenCall) -> types.CallToolRes
         raise
     except BaseException:
         call.work.cancel()
+        call.connection.stale = True  # Now, since the next call may come before that task has unwound.
         raise
     return call.work.result()
 

@@ -105,7 +105,9 @@ class Connection:
                 ) as self.client, anyio.create_task_group() as helpers:  # fmt: skip
                     self.is_stateless = self.client.protocol_version in MODERN_PROTOCOL_VERSIONS
                     if self.is_stateless:
-                        await helpers.start(self._listen)
+                        helpers.start_soon(self._listen, listening := asyncio.Event())
+                        with anyio.move_on_after(1):
+                            await listening.wait()
                     await self._list()
                     problem = "it stopped."
                     await self._serve()
@@ -133,25 +135,22 @@ class Connection:
                 await self._closing.wait()
         self.is_up = False
 
-    async def _listen(self, task_status: Any) -> None:
-        """A stateless server tells of changes only on a subscription."""
-        offers, started = self.client.server_capabilities, False
+    async def _listen(self, listening: asyncio.Event) -> None:
+        """A stateless server tells of changes only on a subscription, which a proxy may cut at any time."""
+        offers, pause = self.client.server_capabilities, 1
         kinds = [kind for kind in ("tools", "prompts", "resources") if _changes(getattr(offers, kind))]
         wanted: Any = {f"{kind}_list_changed": True for kind in kinds}
-        with suppress(Exception):
-            if wanted:
+        while wanted:
+            with suppress(Exception):
                 async with self.client.listen(**wanted) as changes:
-                    started = True
-                    task_status.started()
+                    self.stale |= listening.is_set()
+                    listening.set()
                     async for _ in changes:
                         self.stale = True
-        if not started:
-            task_status.started()
-        elif not self.switchboard.calls:
-            # Changes can no longer be heard. The next use connects anew.
-            self.close()
-        else:
+            listening.set()
             self.stale = True
+            await anyio.sleep(pause := min(pause * 2, 60))
+        listening.set()
 
     async def _on_message(self, message: Any) -> None:
         self.stale |= isinstance(message, _CHANGES)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from remit.actors.mcp.catalog import Catalog
 from remit.actors.tools.base import ToolError
+from remit.protocol.errors import DefinitionError
 
 if TYPE_CHECKING:
     from remit.actors.actor import Actor
@@ -28,6 +29,14 @@ class McpError(ToolError):
     """An MCP server cannot be reached, or refused a request. The message names the server."""
 
 
+def checked(server: McpServer, headers: Mapping[str, str]) -> Headers:
+    pairs = tuple(sorted((name, str(value).strip()) for name, value in headers.items()))
+    for name, value in pairs:
+        if not _HEADER.fullmatch(f"{name}:{value}"):
+            raise server.fault(f"the header {name!r} has a line break or a character outside ASCII. Remove it.")
+    return pairs
+
+
 class Link:
     """It lasts through its actor's restarts. A server that fails is never reported to the supervisor, where it could
     use up the restarts of the whole tree."""
@@ -40,7 +49,7 @@ class Link:
         self.parked: dict[str, OpenCall] = {}
         """Calls that wait for a person, by `ctx.key`."""
         self.detached = self.closed = False
-        self.headers = None if callable(server.headers) else self._checked(server.headers)
+        self.headers = None if callable(server.headers) else checked(server, server.headers)
         self._tasks: set[asyncio.Task[None]] = set()
         self._sdk: asyncio.Future[Any] | None = None
 
@@ -79,19 +88,12 @@ class Link:
 
     async def headers_from(self, deps: Any, call: Callable[..., Any]) -> Headers:
         try:
-            return self._checked(await call(self.server.headers, deps) or {})
-        except McpError:
-            raise
+            return checked(self.server, await call(self.server.headers, deps) or {})
+        except DefinitionError as error:
+            raise McpError(str(error)) from error
         except Exception as error:
             # Only the type: the text of an error about credentials may hold them.
             raise self.error(f"its headers function raised {type(error).__name__}. Did the run get deps=?") from error
-
-    def _checked(self, headers: Mapping[str, str]) -> Headers:
-        pairs = tuple(sorted((name, str(value).strip()) for name, value in headers.items()))
-        for name, value in pairs:
-            if not _HEADER.fullmatch(f"{name}:{value}"):
-                raise self.error(f"the header {name!r} has a line break or a character outside ASCII. Remove it.")
-        return pairs
 
     def error(self, problem: str) -> McpError:
         return McpError(f"MCP server {self.server.name!r}: {problem}")

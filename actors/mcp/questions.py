@@ -21,6 +21,7 @@ from remit.protocol.messages import Answer
 
 if TYPE_CHECKING:
     from remit.actors.context import Context
+    from remit.actors.mcp.connection import Connection
 
 _YES_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 _CALLER: ContextVar[OpenCall | None] = ContextVar("remit_mcp_call", default=None)
@@ -30,6 +31,7 @@ class OpenCall:
     """A request that the server is working on. Without a `run_id` there is nobody to ask."""
 
     work: asyncio.Task[types.CallToolResult]
+    connection: Connection
     expiry: asyncio.TimerHandle | None = None
     question: tuple[types.ElicitRequestParams, asyncio.Future[types.ElicitResult]] | None = None
     answered = 0

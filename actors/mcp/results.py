@@ -6,6 +6,8 @@ from base64 import b64decode
 from collections.abc import Iterable
 from typing import Any
 
+from pydantic_core import from_json
+
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Media
 
@@ -20,12 +22,14 @@ class Content:
         self.media: list[Media] = []
         self.pages: list[Media] = []
         self.page_links: list[str] = []
+        self._withheld: list[str] = []
         for block in blocks:
             kind = getattr(block, "type", None)
             if kind == "text":
                 self.texts.append(block.text)
             elif kind in ("image", "audio"):
                 self.media.append(Media(media_type=block.mime_type, data=b64decode(block.data)))
+                self._withheld.append(block.data)
             elif kind == "resource_link" and is_page(block.uri):
                 self.page_links.append(block.uri)
             elif kind == "resource_link":
@@ -39,6 +43,7 @@ class Content:
             self.texts.append(text)
             return
         data = b64decode(resource.blob) if text is None else text.encode()
+        self._withheld.append(resource.blob if text is None else text)
         media_type = resource.mime_type or ("text/html" if is_page(resource.uri) else "application/octet-stream")
         item = Media(media_type=media_type, data=data, name=resource.uri)
         if is_page(resource.uri):
@@ -50,8 +55,16 @@ class Content:
 
     def add_structured(self, value: Any) -> None:
         """Unless the text says it already, as the protocol advises and most servers do."""
-        if value is not None and not all(_appears(leaf, self.text) for leaf in _first_leaves(value)):
-            self.texts.append(as_text(value))
+        if value is None:
+            return
+        parsed = [_parsed(text) for text in self.texts]
+        # A value that is no object comes wrapped, as in {"result": 3}.
+        inner = next(iter(value.values())) if isinstance(value, dict) and len(value) == 1 else value
+        if value in parsed or inner in (self.text, self.texts, parsed) or inner in parsed:
+            return
+        text = as_text(value)
+        if not any(as_text([raw])[1:-1] in text for raw in self._withheld):
+            self.texts.append(text)
 
     @property
     def text(self) -> str:
@@ -62,16 +75,8 @@ def is_page(uri: str) -> bool:
     return uri.strip().lower().startswith(UI)
 
 
-def _first_leaves(value: Any, limit: int = 20) -> list[Any]:
-    leaves: list[Any] = []
-    pending = [value]
-    while pending and len(leaves) < limit:
-        if isinstance(item := pending.pop(), dict | list) and item:
-            pending += item.values() if isinstance(item, dict) else item
-        elif item is not None:
-            leaves.append(item)
-    return leaves
-
-
-def _appears(leaf: Any, text: str) -> bool:
-    return str(leaf) in text or as_text([leaf])[1:-1] in text
+def _parsed(text: str) -> Any:
+    try:
+        return from_json(text)
+    except ValueError:
+        return text

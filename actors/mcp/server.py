@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from remit.actors.definition import Definition, Options
-from remit.actors.mcp.link import Link
+from remit.actors.mcp.link import Link, checked
 from remit.actors.mcp.managed import ManagedTools
 from remit.actors.mcp.toolset import EVERY, McpTools
 from remit.protocol.errors import RemitError, suggest
@@ -73,7 +73,7 @@ class McpServer(Definition):
         self.command, self.args = command and os.fspath(command), [str(argument) for argument in args]
         self.env, self.cwd = {key: str(value) for key, value in (env or {}).items()}, cwd
         self.url, self.auth, self.protocol = url, auth, protocol
-        self.headers = headers if callable(headers) else dict(headers or {})
+        self.headers = headers if callable(headers) else dict(checked(self, headers or {}))
         self.transport = transport or ("sse" if url and url.partition("?")[0].rstrip("/").endswith("/sse") else "http")
         self.timeout, self.start_timeout = timeout, start_timeout
         self.approval, self.idempotent = _globs(approval), _globs(idempotent)
@@ -109,6 +109,8 @@ def toolsets_of(owner: Definition, servers: Servers | McpServer | McpTools) -> l
         if not isinstance(item, McpServer | McpTools):
             raise owner.fault(f"mcp holds a {type(item).__name__}, not an McpServer. See load_mcp_servers().")
         views.append(item.filtered() if isinstance(item, McpServer) else item)
+        if any(view.server is views[-1].server for view in views[:-1]):
+            raise owner.fault(f"mcp lists {views[-1].server!r} twice. Put all its globs in one filter.")
     return views
 
 

@@ -103,8 +103,7 @@ class McpTools(Toolset):
             headers = await link.headers_for(ctx)
             result = await call_tool(ctx, link, headers, listed.name, arguments, idempotent)
             content = Content(result.content)
-            if not (content.media and content.texts):
-                content.add_structured(result.structured_content)
+            content.add_structured(result.structured_content)
             if isinstance(page, str) and not result.is_error:
                 content.page_links.append(page)
             return await _result(ctx, link, headers, content, result.is_error)
