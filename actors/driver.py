@@ -78,8 +78,8 @@ async def _admit(run: Execution, submission: Submission | None) -> None:
         raise NotFound(f"no run has the id {run.id!r}. `remit runs` or `system.journal.runs()` lists them.")
     if conversation is not None and submission.if_busy != "interrupt":
         await _refuse_if_busy(run, conversation, submission)
-    if run.deps is None and runtime.make_deps is not None:
-        await _rebuild_deps(run, submission)
+    if run.deps is None and runtime.make_deps is not None and runtime.gate is None:
+        await rebuild_deps(run, submission)
     run.write("submitted", ROOT, submission.to, [submission, runtime.stored_shape(submission.to)])
     _describe(run, "running")
     if conversation is not None:
@@ -118,8 +118,8 @@ async def _revive(run: Execution) -> Outcome | None:
     if not run.cancelling and ("stopped", ROOT) not in run.past:
         if changes := differences(runtime.read_shape(records[0].value[1]), runtime.shape(submission.to)):
             raise ReplayError(f"run {run.id} cannot be resumed: {'; '.join(changes)}. Restore that, or cancel the run.")
-        if run.deps is None:
-            await _rebuild_deps(run, submission)
+        if run.deps is None and runtime.gate is None:
+            await rebuild_deps(run, submission)
     if (saved := await _rejoin_conversation(run)) is not None:
         run.write("ended", ROOT, run.owner, saved)
         return saved
@@ -152,7 +152,7 @@ async def _rejoin_conversation(run: Execution) -> Outcome | None:
     return None
 
 
-async def _rebuild_deps(run: Execution, submission: Submission) -> None:
+async def rebuild_deps(run: Execution, submission: Submission) -> None:
     runtime, make = run.runtime, run.runtime.make_deps
     run.deps = runtime.runs.parked_deps.get(run.id)
     if run.deps is None and make is not None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from remit.actors import driver, tracing
 from remit.actors.execution import ROOT, Execution
 from remit.actors.run import LocalRun, Run
-from remit.protocol.errors import AlreadyAnswered, Closed, DefinitionError, NotFound, Overloaded
+from remit.protocol.errors import AlreadyAnswered, Busy, Closed, DefinitionError, NotFound, Overloaded
 from remit.protocol.messages import Answer, Failure, Outcome, Question, Submission
 
 if TYPE_CHECKING:
@@ -184,7 +184,7 @@ class Runs:
 
 
 def _report_unattended(run: Execution) -> None:
-    if run.error is not None and not isinstance(run.error, Closed | NotFound):
+    if run.error is not None and not isinstance(run.error, Busy | Closed | NotFound):
         logger.warning("run %s holds up its conversation: %s", run.id, run.error)
 
 

@@ -29,8 +29,9 @@ from remit.actors.execution import ROOT, Execution
 from remit.actors.journal.journal import Journal
 from remit.actors.journal.store import Entry, Record
 from remit.protocol.base import Message
+from remit.protocol.budget import Budget
 from remit.protocol.errors import Busy, Closed, JournalError, NotFound, Unavailable
-from remit.protocol.messages import Failure, Submission
+from remit.protocol.messages import Failure, Outcome, Submission
 
 if TYPE_CHECKING:
     from remit.actors.cluster.node import Node
@@ -244,9 +245,16 @@ class Tickets:
             if isinstance(error, Unavailable):
                 raise
             log = cast(NatsLog, await self._node.store.claim("run", id := f"unreadable-{id}"))
-        entry = log.chain.head.entry or Entry(id, "", "", "", None, reason[:80], time(), 0)
-        log.append(Record("dead_letter", ROOT, entry.actor, time(), 0, reason))
-        log.describe(entry._replace(status="dead_letter", updated=time()))
+        now, is_run = time(), bool(log.records)
+        if not is_run:
+            # What is no run is kept as one that failed, so that it can be listed and shown like any other.
+            stand_in = Submission(run_id=id, to="", goal=reason, budget=Budget())
+            log.append(Record("submitted", ROOT, "", now, 0, [stand_in, b""]))
+        log.append(Record("dead_letter", ROOT, "", now, 0, reason))
+        if not is_run:
+            log.append(Record("ended", ROOT, "", now, 0, Outcome(status="failed", error=reason, run_id=id)))
+        entry = log.chain.head.entry or Entry(id, "", "", "", None, reason[:80], now, now)
+        log.describe(entry._replace(status="dead_letter", updated=now))
         await log.release()
 
     async def gate(self, run: Execution) -> None:

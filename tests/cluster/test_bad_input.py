@@ -67,7 +67,7 @@ async def test_an_undecodable_message_becomes_a_dead_letter(node, cluster, serve
     await client.jetstream().publish(f"{cluster().namespace}.work.default", b"\xffnot a ticket")
     while not (dead := await system.journal.runs(status="dead_letter")):
         await asyncio.sleep(0.01)
-    assert "not a ticket" in (await system.journal.records(dead[0].id))[0].value
+    assert "not a ticket" in (await system.journal.outcome(dead[0].id)).error
     while (await client.jetstream().stream_info(f"{cluster().namespace}_work")).state.messages:
         await asyncio.sleep(0.01)
     await client.close()
