@@ -75,6 +75,9 @@ class Builder(ABC):
     def find(self, name: str) -> Card | None:
         return self.cards.get(name)
 
+    def known(self) -> set[str]:
+        return set(self.cards)
+
     def add(self, document: Document) -> Card:
         card = Card(document, self.warnings, expand=self.expands_variables)
         if (first := self.cards.setdefault(card.name, card)) is not card:
@@ -104,7 +107,9 @@ class Builder(ABC):
 
     def member(self, card: Card, written: str, field: Field) -> Definition:
         if (other := self.find(name := actor_name(written))) is None:
-            raise card.error(f"no card is named {written!r}. {suggest(name, self.cards.keys() - {card.name})}", *field)
+            raise card.error(
+                f"no card is named {written!r}. {suggest(name, sorted(self.known() - {card.name}))}", *field
+            )
         if name in self._building:
             cycle = " > ".join([*self._building[self._building.index(name) :], name])
             raise card.error(f"delegation cycle: {cycle}. For work that goes back and forth, use peers.", *field)

@@ -5,6 +5,7 @@ from collections.abc import Container
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
+from remit.actors.models import names
 from remit.cards.card import Card, Field
 from remit.cards.kinds import PLAN_ITERATIONS
 
@@ -32,7 +33,13 @@ def is_subagent(card: Card) -> bool:
     """Whether this is a Claude Code file, by its place or by a field that only those have."""
     written = card.document.fields
     in_place = card.path.absolute().parent.parts[-2:] == (".claude", "agents")
-    return in_place or written.get("model") == "inherit" or not _CLAUDE_CODE_ONLY.isdisjoint(written)
+    has_its_tools = re.search(r"\b(Read|Write|Edit|Grep|Glob|Bash)\b", str(written.get("tools")))
+    return (
+        in_place
+        or bool(has_its_tools)
+        or written.get("model") == "inherit"
+        or not _CLAUDE_CODE_ONLY.isdisjoint(written)
+    )
 
 
 def translated(card: Card, takes: Container[str]) -> dict[str, Option]:
@@ -89,4 +96,5 @@ def model_and_effort(written: str) -> tuple[str, str | None]:
     """fast-agent writes `anthropic.claude-…`, `openai.NAME` and `sonnet?reasoning=high`."""
     if written.startswith("openai:") or not (match := _FAST_AGENT_MODEL.fullmatch(written.strip())):
         return written, None
-    return re.sub(r"^openai\.", "openai:", match[1]), match[2]
+    name = match[1].lower() if names.is_known(match[1].lower()) else match[1]
+    return re.sub(r"^openai\.", "openai:", name), match[2]

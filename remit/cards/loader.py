@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import create_model
 
-from remit.actors.documents import DocumentError, read_document, read_text
+from remit.actors.documents import Document, DocumentError, read_document, read_text
 from remit.actors.mcp.server import McpServer
 from remit.actors.models import names
 from remit.actors.models.base import Model
@@ -59,9 +59,9 @@ class _Loader(Builder):
         self, path: Place, model: str | Model | None, config: Place | None, agree: Callable[[str], bool] | None
     ) -> None:
         super().__init__()
-        self._path, self._model, self._agree = Path(path).expanduser(), model, agree
+        self._path, self._model, self._agree = _path(path), model, agree
         self._folder = self._path if self._path.is_dir() else self._path.parent
-        self._configs = find_configs(self._folder, Path(config).expanduser() if config else None, self.warnings)
+        self._configs = find_configs(self._folder, _path(config) if config else None, self.warnings)
         self._servers: dict[str, tuple[Entry, McpServer]] = {}
         self._agreed: dict[str, bool] = {}
         self._renamed: list[tuple[Entry, str]] = []
@@ -93,16 +93,22 @@ class _Loader(Builder):
     def find(self, name: str) -> Card | None:
         if name not in self.cards and not self._path.is_dir():
             documents, unread = self._neighbours
-            for document in documents:
-                if Card(document, []).name == name:
-                    self.add(document)
+            for document in documents.get(name, ()):
+                self.add(document)
             if name not in self.cards and unread:
                 raise unread[0]
         return self.cards.get(name)
 
+    def known(self) -> set[str]:
+        return super().known() | (set() if self._path.is_dir() else set(self._neighbours[0]))
+
     @cached_property
-    def _neighbours(self) -> tuple[list[Any], list[DocumentError]]:
-        return read_all(card_files(self._folder))
+    def _neighbours(self) -> tuple[dict[str, list[Document]], list[DocumentError]]:
+        documents, unread = read_all(card_files(self._folder))
+        by_name: dict[str, list[Document]] = {}
+        for document in documents:
+            by_name.setdefault(Card(document, []).name, []).append(document)
+        return by_name, unread
 
     def code(self, card: Card, reference: str, field: Field, use: Use) -> Any:
         if not (match := CODE.fullmatch(reference)):
@@ -116,11 +122,12 @@ class _Loader(Builder):
         defined = vars(self._module(source, card.path.parent))
         if name not in defined:
             raise DefinitionError(f"{source} has no {name!r}. {suggest(name, defined)}")
-        found = defined[name]
+        if isinstance(found := defined[name], str):
+            raise DefinitionError(f"{source}:{name} is text, not a {use}.")
         return tool(found) if use == "tool" and callable(found) and not isinstance(found, Tool) else found
 
     def role(self, card: Card, file: str, field: Field) -> Role:
-        if not (path := card.path.parent / file).is_file():
+        if not os.path.isfile(path := card.path.parent / file):
             raise card.error(f"expected a role's fields, or the name of its file. There is no {path}.", *field)
         return load_role(path)
 
@@ -135,13 +142,13 @@ class _Loader(Builder):
         ]
 
     def _built_in(self, card: Card, wanted: wants.Wants) -> list[Tool | Toolset]:
-        asked, root = wanted.built_in.keys(), Path(wanted.cwd).expanduser()
+        asked, root = wanted.built_in.keys(), _path(wanted.cwd)
         toolsets: list[Toolset] = []
         if asked & {*wants.READERS, *wants.WRITERS, *wants.SHELL}:
             if self._main_config and self._main_config.fields.get("default_environment", "local") != "local":
                 problem = "Remit's shell and files are on this machine, so a card that wants them is refused."
                 raise self._main_config.error(problem, "default_environment")
-            if not root.is_dir():
+            if not os.path.isdir(root):
                 raise card.error(f"there is no folder {root}.", "cwd")
             toolsets += [self._toolset(Files, root, approval=wanted.approve_writes), self._toolset(Shell, root)]
         if asked & {*wants.SMART}:
@@ -155,10 +162,12 @@ class _Loader(Builder):
         return chosen
 
     def _skills(self, card: Card, wanted: wants.Wants) -> list[Skills]:
+        if wanted.usual_skills:
+            return [self._toolset(Skills, shell=False)]
         paths = []
         for written, place in wanted.skills:
-            folders = (card.path.parent, Path(), *(Path(usual).expanduser() for usual in USUAL_PLACES))
-            if found := next(filter(Path.exists, (at / Path(written).expanduser() for at in folders)), None):
+            folders = (card.path.parent, Path(), *(_path(usual) for usual in USUAL_PLACES))
+            if found := next(filter(os.path.exists, (at / _path(written) for at in folders)), None):
                 paths.append(found)
             else:
                 card.warn(f"there is no skill or folder of skills {written!r}, so it is left out.", *place)
@@ -204,7 +213,7 @@ class _Loader(Builder):
 
     def settle(self, card: Card, arguments: dict[str, Any], takes: Iterable[str]) -> None:
         if "include_root" in arguments:
-            arguments["include_root"] = card.path.parent / Path(arguments["include_root"]).expanduser()
+            arguments["include_root"] = card.path.parent / _path(arguments["include_root"])
         if "placeholders" in takes and "agentCard" in arguments.get("instruction", ""):
             own = {"agentCardPath": card.path.resolve(), "agentCardDir": card.path.resolve().parent}
             arguments["placeholders"] = own | arguments.get("placeholders", {})
@@ -254,6 +263,10 @@ class _Preview(_Loader):
 
     def _require_consent(self, card: Card, name: str, field: Field, config: Config) -> None:
         config.sheet.warn(_not_named(name, config), *config.entries[name].field)
+
+
+def _path(written: Place) -> Path:
+    return Path(os.path.expanduser(written))
 
 
 def _not_named(name: str, config: Config) -> str:

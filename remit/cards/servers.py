@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from remit.actors.documents import Document, DocumentError, Fields, load_yaml, read_document, read_text
-from remit.actors.mcp.config import parse_mcp_servers
+from remit.actors.mcp.config import load_mcp_servers, parse_mcp_servers
 from remit.actors.mcp.server import McpServer
 from remit.cards.card import Field, Sheet
 from remit.cards.values import data
@@ -79,7 +79,7 @@ class Entry(NamedTuple):
     def _target(self, target: str) -> dict[str, Any]:
         place = (*self.field, "target")
         try:
-            words = [self.sheet.expanded(word, *place) for word in shlex.split(target)] or [""]
+            words = [self.sheet.expanded(word, *place) for word in shlex.split(target.replace("\xa0", " "))] or [""]
         except ValueError as error:
             raise self.sheet.error(f"this cannot be split into words: {error}.", *place) from error
         if words[0].lower().startswith(("http://", "https://")):
@@ -120,7 +120,12 @@ class Config:
     def sheet(self) -> Sheet:
         if not self.is_json:
             return Sheet(read_document(self.path), self._warnings)
-        if not isinstance(fields := load_yaml(read_text(self.path), self.path), Fields):
+        try:
+            fields = load_yaml(read_text(self.path), self.path)  # JSON is YAML, and this reader keeps line numbers.
+        except DocumentError:
+            load_mcp_servers(self.path)  # It words the error for JSON.
+            raise
+        if not isinstance(fields, Fields):
             raise DocumentError(self.path, 1, 'expected {"mcpServers": {NAME: {...}}}.')
         return Sheet(Document(self.path, fields), self._warnings)
 

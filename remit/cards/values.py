@@ -14,6 +14,7 @@ from remit.actors.definition import Definition
 from remit.cards.card import Card, Field, Sheet
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.roles import Role
+from remit.roles import filled_in
 
 if TYPE_CHECKING:
     from remit.cards.builder import Builder
@@ -60,7 +61,9 @@ def _record(card: Card, cls: Any, value: dict[str, Any], field: Field) -> Any:
     for key in value:
         if key not in known:
             raise card.error(f"there is no such field. {suggest(key, known)}", *field, key)
-    return _validated(card, _record_adapter(cls), {"role_id": card.name} | value if cls is Role else value, field)
+    if cls is Role:
+        value = {"role_id": card.name} | filled_in(card.document, value, *field)
+    return _validated(card, _record_adapter(cls), value, field)
 
 
 def _validated(sheet: Sheet, adapter: TypeAdapter[Any], value: Any, field: Field) -> Any:

@@ -60,6 +60,7 @@ class Wants:
         self.code: list[tuple[str, Field]] = []
         self.servers: dict[str, Server] = {}
         self.cwd = str(fields.pop("cwd", "."))
+        self.usual_skills = "skills" not in fields and "{{agentSkills}}" in card.document.body
         self.skills = card.words(fields.pop("skills", []), "skills")
         self.skills_may_run = not subagent and "shell" not in fields and not isinstance(fields.get("tools"), str | list)
         self.approve_writes = True

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from remit.actors.cluster.settings import Cluster
 from remit.actors.definition import Definition
 from remit.actors.journal.store import Store
+from remit.actors.models import names
 from remit.actors.system import RunOptions, System
 from remit.actors.wiring import collect
 from remit.cli.text import harmless
@@ -161,7 +162,9 @@ def preview(args: argparse.Namespace) -> Cards:
         cards = preview_cards(args.target, model=getattr(args, "model", None), config=args.config)
     else:
         target = load(args.target)
-        cards = Cards({}, target.roots, target.default, ())
+        chosen = [(name, getattr(actor, "model", None)) for name, actor in collect(target.roots).items()]
+        unknown = [(name, model) for name, model in chosen if isinstance(model, str) and not names.is_known(model)]
+        cards = Cards({}, target.roots, target.default, tuple(f"{n}: {names.unknown_model(m)}" for n, m in unknown))
     if args.to is None:
         return cards
     entry = Target(cards.roots, None).entry(args.to)

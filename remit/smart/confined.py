@@ -71,6 +71,8 @@ class Confined(Builder):
                 raise card.error(
                     f"you hold no tool {name!r}, so you cannot pass it on. {suggest(name, self._held)}", *place
                 )
+            if name not in chosen and place == ("tools",):
+                card.warn(f"you hold no tool {name!r}, so it is left out.", *place)
         views = []
         for name, server in wanted.servers.items():
             if server.entry is not None:

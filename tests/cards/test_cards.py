@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from remit import Agent, Budget, DefinitionError, Role, Settings, System, load_cards, topologies
+from remit import Agent, Budget, DefinitionError, Role, Settings, System, load_cards, load_role, topologies
 from remit.cards.kinds import KINDS, parameters
 from remit.demos.desk import desk
 from remit.demos.desk.rules import RuleBasedModel
@@ -120,6 +120,7 @@ async def test_code_roles_and_schemas():
         ("role:\n  purpose: x\n  must_nt: [a]", "top.md:4: role.must_nt: .* Did you mean 'must_not'?"),
         ("role:\n  must_not: bash", "top.md:3: role.must_not: expected a list"),
         ("role:\n  completion:\n    required_evidnce: [x]", "top.md:3: role.completion: .*'required_evidence'"),
+        ("role:\n  may_write:", "top.md:3: role.may_write: this is empty."),
         ("budget:\n  cost: -1", "top.md:3: budget.cost: "),
         ("settings: {effort: hard}", "top.md:2: settings.effort: "),
         ("output: {type: nonsense}", "top.md:2: output: not a JSON schema"),
@@ -172,7 +173,7 @@ def test_variables(monkeypatch):
 
 
 async def test_an_unknown_model_is_a_warning_then_an_error_unless_replaced():
-    folder = write({"a.md": card("model: gpt-4.1"), "b.md": card("model: anthropic.claude-opus-5-6?reasoning=high")})
+    folder = write({"a.md": card("model: gpt-4.1"), "b.md": card("model: anthropic.Claude-opus-5-6?reasoning=high")})
     cards = load_cards(folder)
     assert len(cards.warnings) == 1 and cards.warnings[0].startswith("team/a.md:2: model: Unknown model 'gpt-4.1'")
     assert (cards["b"].model, cards["b"].settings.effort) == ("claude-opus-5-6", "high")
@@ -193,6 +194,19 @@ def test_roots_and_the_default():
 def test_one_card_brings_only_the_neighbours_that_it_names():
     write({"top.md": card("agents: [My Helper]"), "h.md": card("name: My Helper"), "bad.md": card("modle: x")})
     assert set(load_cards("team/top.md").definitions) == {"top", "My_Helper"}
+
+
+def test_a_role_file_with_empty_fields():
+    write({"a.yaml": "role_id: a\npurpose:", "b.yaml": "role_id: b\nmay_delegate:\n  may_write:"})
+    assert load_role("team/a.yaml") == Role(role_id="a")
+    with pytest.raises(DefinitionError, match=r"b\.yaml:3: may_delegate\.may_write: this is empty"):
+        load_role("team/b.yaml")
+
+
+def test_skills_by_name_or_from_the_usual_places():
+    write({"notes/SKILL.md": card("name: notes\ndescription: Take notes.")}, ".claude/skills")
+    cards = load_cards(write({"a.md": card("skills: notes"), "b.md": card("", "{{agentSkills}}"), "c.md": card()}))
+    assert [tool_names(root) for root in cards.roots] == [{"read_skill"}, {"read_skill"}, set()]
 
 
 def test_a_card_saved_on_windows():

@@ -36,6 +36,7 @@ async def test_a_server_beside_the_cards_runs_with_its_env_and_the_cards_filter(
             "{command: run, args: [--port, 80], env: {A: true, B: 1}}",
             {"args": ["--port", "80"], "env": {"A": "true", "B": "1"}},
         ),
+        ("{target: 'run\xa0pasted'}", {"command": "run", "args": ["pasted"]}),
         ("{target: 'https://example.com/mcp?x', access_token: t}", {"headers": {"Authorization": "Bearer t"}}),
         ("{url: 'https://example.com/a', transport: sse, read_timeout_seconds: 5}", {"transport": "sse", "timeout": 5}),
     ],
