@@ -7,7 +7,7 @@ from remit.actors.context import Context
 from remit.actors.definition import Definition, Options, Workflow
 from remit.actors.signals import LimitReached
 from remit.protocol.framing import as_text
-from remit.protocol.messages import Artifact, Contract, Note, Outcome, Verdict
+from remit.protocol.messages import Contract, Note, Outcome, Verdict
 from remit.protocol.roles import Permit
 from remit.topologies.terms import (
     Calls,
@@ -103,26 +103,24 @@ class ExecutorReviewer(Workflow):
         terms.update(returns=Verdict, acceptance=acceptance, permit=self.review_permit, history=False)
         review = completed(await ctx.attempt(self.reviewer, _REVIEW, **terms))
         verdict: Verdict = review.output
-        evidence = [a for outcome in (done, review) for a in outcome.artifacts if a.id in outcome.evidence_refs]
-        objections = self._objections(verdict, evidence, [*ctx.contract.artifacts, *made, *review.artifacts])
-        if verdict.verdict == "pass" and objections:
-            return verdict.model_copy(update={"verdict": "fail", "failed_criteria": tuple(objections)})
-        return verdict
-
-    def _objections(self, verdict: Verdict, evidence: list[Artifact], citable: list[Any]) -> list[str]:
-        """Why a pass would not stand."""
-        known = {name for artifact in (*evidence, *citable) for name in (artifact.id, artifact.kind)}
-        kinds = {artifact.kind for artifact in evidence}
+        if verdict.verdict != "pass":
+            return verdict
+        products = (*done.artifacts, *review.artifacts)
+        proven = {a.kind for a in products if a.id in done.evidence_refs or a.id in review.evidence_refs}
+        citable = {name for a in (*ctx.contract.artifacts, *products) for name in (a.id, a.kind)} | _NOTES
         objections = [*verdict.failed_criteria]
-        objections += [f"there is no evidence of kind {kind!r}" for kind in self.required_evidence if kind not in kinds]
-        objections += [
-            f"the review cites {ref!r}, which does not exist"
-            for ref in verdict.evidence_refs
-            if ref not in known | _NOTES
-        ]
+        objections += [f"there is no evidence of kind {k!r}" for k in self.required_evidence if k not in proven]
+        if invented := [ref for ref in verdict.evidence_refs if ref not in citable]:
+            doubt = f"the review cites evidence that does not exist: {', '.join(invented)}"
+            if self.required_evidence:
+                objections.append(doubt)
+            else:
+                ctx.caveat(doubt)
         if verdict.confidence < self.min_confidence:
             objections.append(f"confidence of {verdict.confidence:g} is below {self.min_confidence:g}")
-        return objections
+        return (
+            verdict.model_copy(update={"verdict": "fail", "failed_criteria": (*objections,)}) if objections else verdict
+        )
 
     async def _decide(self, ctx: Context, verdict: Verdict, work: Note) -> tuple[bool, list[Note]]:
         if self.gate is None:

@@ -115,7 +115,7 @@ class Maker(Workflow):
             ctx.caveat(f"{len(failures)} of {samples} samples failed and did not vote. The first: {failures[0].error}")
         if not votes:
             problem = f"none of {samples} samples could vote: {flagged} were red-flagged and {len(failures)} failed"
-            raise LimitReached(problem, reason="no_valid_sample")
+            raise LimitReached(f"{problem}: {failures[0].error}" if failures else problem, reason="no_valid_sample")
         if not lead:
             raise LimitReached(f"the vote is tied after {samples} samples. Raise max_samples.", reason="tie")
         if not tally.converged:

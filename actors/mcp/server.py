@@ -85,6 +85,9 @@ class McpServer(Definition):
         """One agent's view of this server: globs over tool names, resource URIs and prompt names. `[]` allows none."""
         return (ManagedTools if self.managed else McpTools)(self, _globs(tools), _globs(resources), _globs(prompts))
 
+    def most_calls(self, calls: Callable[[Definition], float]) -> float:
+        return 0
+
     async def start(self, actor: Actor) -> Link:
         link: Link = actor.resource or Link(self, actor)
         link.open()

@@ -75,7 +75,7 @@ async def test_the_reviewer_sees_evidence_but_no_reasoning_and_cannot_write():
         (FAIL, {}, "too long"),
         (Verdict(verdict="pass", failed_criteria=["too long"]), {}, "too long"),
         (PASS, {"required_evidence": ["tests"]}, "no evidence of kind"),
-        (Verdict(verdict="pass", evidence_refs=["dream"]), {}, "does not exist"),
+        (Verdict(verdict="pass", evidence_refs=["dream"]), {"required_evidence": ["tests"]}, "does not exist"),
         (Verdict(verdict="pass", confidence=0.3), {"min_confidence": 0.5}, "confidence"),
         (PASS, {"gate": lambda verdict: False}, "gate refused"),
     ],
@@ -84,6 +84,12 @@ async def test_what_does_not_pass_is_reworked_and_then_escalated(verdict, option
     root = ExecutorReviewer("t", A, giving("code", verdict), max_rework=1, **options)
     outcome, told = await scripted(root, {"a": ["1", "2"]})
     assert outcome.status == "escalated" and reason in outcome.error and reason in told["a"][1]
+
+
+async def test_invented_evidence_is_a_caveat_where_none_is_required():
+    reviewer = giving("code", Verdict(verdict="pass", evidence_refs=["dream"]))
+    outcome, _ = await scripted(ExecutorReviewer("t", A, reviewer), {"a": ["1"]})
+    assert outcome.ok and "dream" in outcome.caveats[0]
 
 
 async def test_a_reviewer_may_escalate():
