@@ -15,7 +15,7 @@ from remit.protocol.messages import Status
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--status", action="append", choices=["running", "dead_letter", *get_args(Status)], help="only these"
+        "--status", action="append", choices=["running", "queued", "dead_letter", *get_args(Status)], help="only these"
     )
     parser.add_argument("--conversation", metavar="ID", help="only the runs of this conversation")
     parser.add_argument("--limit", metavar="N", type=int, default=20, help="how many (default 20; 0 for all)")

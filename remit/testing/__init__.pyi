@@ -7,3 +7,4 @@ from .api import check_request as check_request
 from .models import FunctionModel as FunctionModel
 from .models import ScriptedModel as ScriptedModel
 from .models import ToolCall as ToolCall
+from .replaying import replay as replay

@@ -1,0 +1,71 @@
+"""Show a recorded run: its task tree, who owned it, and what it cost."""
+
+import argparse
+import asyncio
+import json
+import os
+from collections.abc import Iterator
+
+from pydantic_core import to_jsonable_python
+
+from remit.actors.journal.journal import Journal
+from remit.actors.journal.records import event_of
+from remit.actors.journal.store import Record
+from remit.cli import COMPLETED, targets
+from remit.cli.text import count, harmless, one_line
+from remit.protocol.errors import DefinitionError
+from remit.protocol.framing import as_text
+from remit.report.page import render
+from remit.report.timeline import Timeline, dollars, duration
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run's id, as `remit runs` lists it")
+    parser.add_argument("--html", metavar="FILE", help="write one self-contained page")
+    parser.add_argument("--json", action="store_true", help="print the run's events as JSON")
+    targets.add_journal_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    records = asyncio.run(_read(args))
+    if args.html:
+        _write(args.html, render(Timeline(records)))
+    if args.json:
+        events = [event for record in records if (event := event_of(args.run, record))]
+        print(json.dumps(to_jsonable_python(events, bytes_mode="base64", fallback=str), indent=2))
+    else:
+        print(f"Wrote {harmless(args.html)}" if args.html else "\n".join(_lines(Timeline(records))))
+    return COMPLETED
+
+
+async def _read(args: argparse.Namespace) -> list[Record]:
+    async with Journal(targets.existing_journal(args)) as journal:
+        return await journal.records(args.run)
+
+
+def _write(path: str, page: bytes) -> None:
+    if not path.lower().endswith((".html", ".htm")):
+        raise DefinitionError(f"--html takes a file name that ends in .html, not {path!r}.")
+    try:
+        # It holds what the journal does, so it is as private.
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(page)
+    except OSError as error:
+        raise DefinitionError(f"{path} cannot be written: {error.strerror}.") from error
+
+
+def _lines(run: Timeline) -> Iterator[str]:
+    totals = [duration(run.seconds), count(run.usage.model_calls, "model call"), dollars(run.usage.cost)]
+    yield f"Run {run.submission.run_id}: {run.status}, {', '.join(filter(None, totals))}"
+    yield f"Owner: {' > '.join(tenure.owner for tenure in run.tenures)}\n"
+    for step in run.steps:
+        status = "" if step.status in ("", "completed") else f" [{step.status}]"
+        took = duration(step.end - step.start) if step.end is not None and step.end > step.start else ""
+        label = f"{'  ' * step.depth}{one_line(step.name, 40)}{status}  {one_line(step.summary, 60)}"
+        yield f"{took:>9} {dollars(step.cost):>8}  {label}".rstrip()
+    if (outcome := run.outcome) is not None:
+        yield ""
+        yield from (f"Caveat: {one_line(caveat, 500)}" for caveat in outcome.caveats)
+        yield from (f"Waiting for {question.id}: {one_line(question.prompt)}" for question in outcome.waiting)
+        if outcome.status != "waiting":
+            yield harmless(outcome.error or as_text(outcome.output))

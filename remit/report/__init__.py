@@ -1,0 +1,1 @@
+"""A recorded run, laid out for people: `timeline` reads the records, and `page` draws them."""

@@ -1,0 +1,142 @@
+import asyncio
+import sqlite3
+import threading
+from contextlib import closing
+
+import pytest
+
+from remit import (
+    Agent,
+    AnthropicModel,
+    Closed,
+    JournalError,
+    ModelError,
+    NotFound,
+    Overloaded,
+    SqliteStore,
+    System,
+    Worker,
+)
+from remit.testing import ApiStandIn, FunctionModel
+
+
+async def test_admission_is_bounded_and_answers_still_get_in(shop, journal):
+    async with shop.system(journal, max_live_runs=2) as system:
+        waiting = await system.run("pay a")
+        runs = [system.start("slow") for _ in range(2)]
+        with pytest.raises(Overloaded, match="max_live_runs"):
+            system.start("hello")
+        assert (await system.answer(waiting.waiting[0].id, approve=True)).ok
+        shop.gate.set()
+        await asyncio.gather(*runs)
+        assert (await system.run("hello")).ok
+
+
+async def test_a_fallback_shows_in_the_caveats():
+    async def down(request):
+        raise ModelError("down")
+
+    models = {"model": FunctionModel(down, name="first"), "fallback": [FunctionModel(lambda request: "hi")]}
+    async with System(Agent("a"), **models) as system:
+        outcome = await system.run("hello")
+    assert outcome.output == "hi" and "fell back from first" in outcome.caveats[0]
+
+
+async def test_shutdown_lets_runs_finish_and_refuses_new_ones(shop, journal):
+    async with shop.system(journal) as system:
+        runs = [system.start(text, conversation="c") for text in ("slow", "queued")]
+        await shop.entered.wait()
+        closing = asyncio.create_task(system.aclose())
+        await asyncio.sleep(0)
+        with pytest.raises(Closed):
+            system.start("late")
+        shop.gate.set()
+        await closing
+    assert (await runs[1]).output == "slow|queued"
+
+
+async def test_shutdown_leaves_the_rest_resumable_and_nothing_running(shop, path):
+    tasks, threads = asyncio.all_tasks(), set(threading.enumerate())
+    async with shop.system(path, drain=0.01, deps=lambda principal: "db") as system:
+        runs = [system.start(text, conversation="c") for text in ("slow", "second", "third")]
+        await runs[-1].accepted()
+    assert asyncio.all_tasks() == tasks and set(threading.enumerate()) <= threads
+    for run in runs:
+        with pytest.raises(Closed, match=run.id):
+            await run
+    shop.gate.set()
+    async with shop.system(path, deps=lambda principal: "db") as system:
+        assert [(await run).output for run in await system.recover()][-1] == "slow|second|third"
+
+
+async def test_an_effect_under_way_at_the_deadline_may_end(path):
+    started, done = asyncio.Event(), []
+
+    async def pay(contract):
+        started.set()
+        while not system._runtime.runs.live["r"].halting:
+            await asyncio.sleep(0.005)
+        done.append(1)
+        return "paid"
+
+    async with System(Worker("pay", pay), journal=path, drain=0.3) as system:
+        system.start("go", run_id="r")
+        await started.wait()
+    async with System(Worker("pay", pay), journal=path) as system:
+        assert (await system.resume("r")).output == "paid" and done == [1]
+
+
+async def test_shutdown_does_not_wait_for_a_stuck_deps_factory(shop, journal):
+    async def never(principal):
+        await asyncio.Event().wait()
+
+    async with shop.system(journal, drain=0, deps=never) as system:
+        run = system.start("hello")
+    with pytest.raises(Closed):
+        await run
+
+
+async def test_without_a_journal_shutdown_cancels(shop):
+    async with shop.system(None, drain=0) as system:
+        runs = [system.start("slow", conversation="c") for _ in range(3)]
+        await shop.entered.wait()
+    assert [(await run).status for run in runs] == ["cancelled"] * 3
+
+
+async def test_a_journal_that_fails_in_mid_run_starts_no_effect_and_stays_whole(shop, path):
+    async with shop.system(SqliteStore(path, lock_timeout=0.01)) as system:
+        await system.run("first", conversation="c")
+        runs = [system.start(text, conversation="c") for text in ("slow pay a", "third")]
+        await runs[-1].accepted()
+        await shop.entered.wait()
+        with closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            shop.gate.set()
+            for run in runs:
+                with pytest.raises(JournalError, match="locked by another program"):
+                    await run
+        [question] = (await system.resume(runs[0].id)).waiting
+        await system.answer(question.id, approve=True)
+        assert (await system.resume(runs[1].id)).output == "first|slow pay a|third" and shop.paid == ["a"]
+
+
+async def test_unknown_ids_and_unstorable_values(path):
+    async with System(Worker("w", lambda contract: threading.Lock()), journal=path) as system:
+        for call in (system.resume, system.cancel, system.journal.outcome, system.journal.delete_run):
+            with pytest.raises(NotFound, match="'nobody'"):
+                await call("nobody")
+        assert "cannot be journaled" in (await system.run("go")).error
+        assert len(await system.journal.runs()) == 1
+
+
+async def test_keys_headers_and_deps_never_enter_the_file(path):
+    from anthropic import AsyncAnthropic
+
+    with ApiStandIn() as api:
+        client = AsyncAnthropic(api_key="SECRET-1", base_url=api.url, default_headers={"x-team": "SECRET-2"})
+        async with client, System(Agent("a"), journal=path) as system:
+            model = AnthropicModel("sonnet", client)
+            outcome = await system.run("a plain goal", conversation="c", model=model, deps={"token": "SECRET-3"})
+            stored = repr([await system.journal.records(outcome.run_id), await system.journal.histories("c")])
+    assert outcome.ok and "a plain goal" in stored and "SECRET" not in stored
+    assert all(b"SECRET" not in file.read_bytes() and not file.stat().st_mode & 0o077 for file in path.parent.iterdir())

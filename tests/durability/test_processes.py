@@ -1,0 +1,71 @@
+"""Real second processes, and SIGKILL."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from remit import Agent, Busy, DefinitionError, ReplayError, System
+from tests.durability import payer
+
+
+@contextmanager
+def paying(path):
+    with subprocess.Popen([sys.executable, payer.__file__, path], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().strip()
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def killed(tmp_path_factory):
+    with paying((folder := tmp_path_factory.mktemp("killed")) / "journal.db"):
+        return folder
+
+
+@pytest.fixture
+def left(killed, tmp_path):
+    return shutil.copytree(killed, tmp_path / "left") / "journal.db"
+
+
+async def key(ctx):
+    return ctx.key
+
+
+async def test_a_live_process_keeps_its_run_and_a_dead_one_loses_it_at_once(path):
+    async with System(payer.clerk(key, idempotent=True), journal=path) as system:
+        with paying(path) as first_key:
+            for call in (system.resume("r"), system.cancel("r"), system.run("hi", conversation="c")):
+                with pytest.raises(Busy):
+                    await call
+            assert await system.recover() == []
+        [run] = await system.recover()
+        outcome = await run
+    assert outcome.output == first_key and outcome.usage.model_calls == 2
+
+
+@pytest.mark.parametrize(
+    ("answer", "told"),
+    [({"approve": True}, "r:0.2"), ({"text": "It was paid."}, "It was paid."), ({"approve": False}, "not to repeat")],
+)
+async def test_an_unknown_effect_waits_for_a_person(left, answer, told):
+    async with System(payer.clerk(key, "A reworded instruction."), journal=left) as system:
+        [question] = (await system.resume("r")).waiting
+        assert (question.kind, question.tool) == ("unknown_effect", "pay")
+        for unclear in ({}, {"approve": True, "text": "both"}):
+            with pytest.raises(DefinitionError, match="needs one of"):
+                await system.answer(question.id, **unclear)
+        assert told in (await system.answer(question.id, **answer)).output
+
+
+async def test_a_changed_definition_is_refused_and_the_run_can_be_cancelled(left):
+    async with System(Agent("clerk", model=payer.clerk(key).model), journal=left) as system:
+        before = await system.journal.records("r")
+        with pytest.raises(ReplayError, match=r"tools.*pay"):
+            await system.resume("r")
+        assert await system.journal.records("r") == before
+        assert (await system.cancel("r")).status == "cancelled"
+        assert (await system.run("again", conversation="c")).ok

@@ -1,0 +1,54 @@
+"""The example service as a real process, and the scripts that put it under load."""
+
+import asyncio
+import json
+
+from benchmarks import health, kills, soak
+from benchmarks.service import Service
+
+
+async def chat(service, **message):
+    async with service.http.post("/chat", json=message) as response:
+        assert response.content_type == "text/event-stream"
+        return [json.loads(line[6:]) async for line in response.content if line.startswith(b"data: ")]
+
+
+async def test_chat_approval_and_refusals(tmp_path):
+    async with Service(tmp_path) as service:
+        events = await chat(service, text="Order A-1 was charged twice", conversation="c")
+        assert [event["owner"] for event in events if event["kind"] == "owner_changed"] == ["triage", "billing"]
+        [question] = events[-1]["outcome"]["waiting"]
+        for route, body, status in [
+            ("/chat", {"text": "hello", "conversation": "c"}, 409),
+            ("/chat", {"text": " "}, 422),
+            ("/answers/nobody:1", {"approve": True}, 404),
+        ]:
+            async with service.http.post(route, json=body) as response:
+                assert response.status == status and (await response.json())["error"]
+        service.kill()
+        await service.start()
+        outcome = await service.post(f"/answers/{question['id']}", approve=True)
+        assert outcome["output"] == "Paid 500 cents for A-1." and service.payments() == {"A-1": 1}
+        assert "text_delta" in [event["kind"] for event in await chat(service, text="Thanks", conversation="c")]
+    assert "Traceback" not in service.log
+
+
+async def test_a_disconnect_cancels_and_a_shutdown_does_not(tmp_path):
+    async with Service(tmp_path, thinking_seconds=60) as service:
+        async with service.http.post("/chat", json={"text": "hello", "run_id": "gone"}) as response:
+            await response.content.readline()
+            response.close()
+        assert (await service.outcome("gone"))["status"] == "cancelled"
+        async with service.http.post("/chat", json={"text": "hello", "run_id": "kept"}):
+            service.process.terminate()
+            await asyncio.to_thread(service.process.wait, 30)
+    async with Service(tmp_path) as service:
+        assert (await service.outcome("kept"))["output"] == "Which order is this about?"
+
+
+async def test_the_load_scripts_at_a_small_size(tmp_path):
+    figures = await kills.measure(tmp_path, kills=2, clients=4)
+    assert figures["accepted"] and not (figures["lost"] or figures["unpaid"] or figures["doubled"])
+    assert (await soak.soak(200, None))["runs"] == {"completed": 192, "failed": 2, "cancelled": 6}
+    (tmp_path / "health").mkdir()
+    assert (await health.measure(tmp_path / "health", runs=5, thinking=0.7))["ms, all in flight"]["probes"]
