@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+from functools import partial
+from typing import Any
 
 from remit.actors.journal.memory import MemoryStore
 from remit.cli import COMPLETED, targets
@@ -17,18 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    asyncio.run(_chat(args))
-    return COMPLETED
-
-
-async def _chat(args: argparse.Namespace) -> None:
     path = targets.journal_path(args)
     # Reloading cards replaces the system, and conversations have to outlive that.
-    journal = path or MemoryStore()
-    session = Session(
-        [args.target], lambda target: targets.build_system(args, target, journal=journal), to=args.to, model=args.model
-    )
-    async with session:
-        if args.resume is not None:
-            await session.resume(args.resume)
-        await Chat(session, terminal(), path and path.with_name(f"{path.name}.history")).run()
+    kept: dict[str, Any] = {} if path else {"journal": MemoryStore()}
+    build = partial(targets.build_system, args, **kept)
+    session = Session([args.target], build, to=args.to, model=args.model, config=args.config)
+
+    async def chat() -> None:
+        async with session:
+            if args.resume is not None:
+                await session.resume(args.resume)
+            await Chat(session, terminal(), path and path.with_name(f"{path.name}.history")).run()
+
+    asyncio.run(chat())
+    return COMPLETED

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import os
 import shlex
 import sys
 from collections.abc import Awaitable, Callable
@@ -39,7 +40,8 @@ def see_through(args: argparse.Namespace, start: Start) -> int:
     watched = sys.stdout.isatty() and not (args.json or args.quiet)
     # What the target's own code prints must not get mixed into the result.
     with redirect_stdout(sys.stdout if watched else sys.stderr):
-        outcome = asyncio.run(_follow(args, start, watched))
+        target = targets.load(args.target, model=args.model, config=args.config)
+        outcome = asyncio.run(_follow(args, target, start, watched))
     if args.json:
         print(json.dumps(to_jsonable_python(outcome, fallback=str, bytes_mode="base64", inf_nan_mode="null"), indent=2))
     elif outcome.ok and outcome.output is not None and not watched:
@@ -47,14 +49,13 @@ def see_through(args: argparse.Namespace, start: Start) -> int:
     return COMPLETED if outcome.ok else NOT_COMPLETED
 
 
-async def _follow(args: argparse.Namespace, start: Start, watched: bool) -> Outcome:
+async def _follow(args: argparse.Namespace, target: targets.Target, start: Start, watched: bool) -> Outcome:
     console, ask = terminal(), None
-    if watched and sys.stdin.isatty():
+    if watched and os.isatty(0):
         from remit.console.keyboard import Keyboard
 
         ask = Keyboard().answer
     renderer = Renderer(console, show_text=watched)
-    target = targets.load(args.target, model=args.model)
     async with targets.build_system(args, target) as system:
         console.quiet = args.quiet or args.json
         outcome = await follow(system, await start(system, target), renderer, ask)
@@ -67,6 +68,9 @@ async def _follow(args: argparse.Namespace, start: Start, watched: bool) -> Outc
             say(console, "With --no-journal nothing is kept, so this cannot be answered later.", "dim", 2)
         else:
             journal = ["--journal", args.journal] if args.journal else []
+            if args.cluster:  # A URL may hold a password.
+                journal += ["--cluster", "URL" if "@" in args.cluster else args.cluster, "--namespace", args.namespace]
+            journal += ["--config", args.config] if args.config else []
             command = shlex.join(["remit", "answer", args.target, question.id, *journal])
             say(console, f"{command} {_ANSWERS[question.kind]}", indent=2)
     return outcome

@@ -39,6 +39,7 @@ class Keyboard:
 
     def __init__(self, history: Path | None = None, completer: Completer | None = None) -> None:
         self._messages: PromptSession[str] | None = None
+        self._reading: asyncio.Task[bytes] | None = None
         if is_interactive():
             if history is not None:
                 history.touch(0o600)
@@ -53,19 +54,23 @@ class Keyboard:
 
     async def message(self, prompt: str, draft: str = "") -> str:
         if self._messages is None:
-            return await _piped_line(prompt)
-        return await self._messages.prompt_async([("bold", prompt)], default=draft, handle_sigint=False)
+            return await self._piped_line(prompt)
+        return await self._messages.prompt_async([("bold", prompt)], default=harmless(draft), handle_sigint=False)
 
     async def answer(self, prompt: str) -> str:
         """One line, which is kept out of the history."""
         if self._messages is None:
-            return await _piped_line(prompt)
+            return await self._piped_line(prompt)
         return await PromptSession[str](interrupt_exception=Interrupted).prompt_async(prompt, handle_sigint=False)
 
-
-async def _piped_line(prompt: str) -> str:
-    if not (line := await asyncio.to_thread(sys.stdin.readline)):
-        raise EOFError
-    line = line.removeprefix("\ufeff").rstrip("\r\n")
-    print(prompt + harmless(line), flush=True)
-    return line
+    async def _piped_line(self, prompt: str) -> str:
+        if sys.stdin is None:
+            raise EOFError
+        print(prompt, end="", flush=True)
+        # A read cannot be cancelled, so after Ctrl-C its line goes to the next prompt.
+        self._reading = self._reading or asyncio.create_task(asyncio.to_thread(sys.stdin.buffer.readline))
+        data, self._reading = await asyncio.shield(self._reading), None
+        print(harmless(line := data.decode("utf-8-sig", "replace").rstrip("\r\n")), flush=True)
+        if not data:
+            raise EOFError
+        return line

@@ -9,13 +9,15 @@ from rich.console import Console
 from rich.text import Text
 
 from remit.actors.run import Run
+from remit.actors.steps import failure_of
+from remit.cli.text import harmless
 from remit.console import commands
+from remit.console.commands.actors import models_of
 from remit.console.completion import Completions
 from remit.console.keyboard import Keyboard
 from remit.console.render import Renderer, say
 from remit.console.session import Session
 from remit.console.turn import Interrupted, follow
-from remit.protocol.errors import RemitError
 
 _ADDRESS = re.compile(r"@([\w-]+)(?:\s+|$)")
 _COMMAND = re.compile(r"/[\w-]*(\s|$)")
@@ -29,8 +31,9 @@ class Chat:
 
     async def run(self) -> None:
         session, loop = self._session, asyncio.get_running_loop()
-        hint = f"  {session.conversation} · /help lists commands · Ctrl-D leaves"
-        say(self._console, Text.assemble((f"Remit · {session.to}", "bold"), (hint, "dim")))
+        models = dict.fromkeys(models_of(session).values())
+        hint = f"  model {', '.join(models) or 'none'} · {session.conversation} · /help · Ctrl-D leaves"
+        say(self._console, Text.assemble((f"Remit · {session.to}", "bold"), (harmless(hint), "dim")))
         before = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(self._interrupt))
         try:
             while not session.closed:
@@ -47,8 +50,8 @@ class Chat:
                     self._work.result()
                 except asyncio.CancelledError:
                     say(self._console, "Interrupted.", "yellow")
-                except (RemitError, OSError) as error:
-                    say(self._console, str(error), "red")
+                except Exception as error:
+                    say(self._console, failure_of(error).message, "red")
         finally:
             signal.signal(signal.SIGINT, before)
 
@@ -58,6 +61,9 @@ class Chat:
 
     async def _read(self) -> str:
         session = self._session
+        if session.queued:
+            say(self._console, line := "/" + session.queued.pop(0).strip().removeprefix("/"), "dim")
+            return line
         draft, session.draft = session.draft, ""
         place = session.to if session.owner == session.to else f"{session.to}/{session.owner}"
         self._console.line()

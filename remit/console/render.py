@@ -6,13 +6,11 @@ Text from users, models and tools reaches rich only as `Text` or through `markdo
 from __future__ import annotations
 
 import asyncio
-import io
 import json
 import sys
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
 from itertools import islice
-from typing import TextIO
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -35,12 +33,9 @@ _RESULT_LINES, _DIFF_LINES, _LIVE_TASKS = 4, 40, 10
 _MOVES = {"handoff": "handoff", "return": "result returned", "proposal": "answer proposed"}
 
 
-def terminal(file: TextIO | None = None) -> Console:
-    """Styled on a terminal, plain in a pipe."""
-    file = file or sys.stdout
-    if isinstance(file, io.TextIOWrapper):
-        file.reconfigure(errors="replace")
-    return Console(file=file, markup=False, emoji=False, highlight=False, theme=THEME)
+def terminal() -> Console:
+    """Standard output: styled on a terminal, plain in a pipe."""
+    return Console(file=sys.stdout, markup=False, emoji=False, highlight=False, theme=THEME)
 
 
 def say(console: Console, text: str | Text, style: str = "", indent: int = 0) -> None:
@@ -68,6 +63,7 @@ class Renderer:
         self._unbroken: set[str] = set()
         self._held: list[Event] = []
         self._approved: set[str] = set()
+        self._caveats: set[str] = set()
 
     @asynccontextmanager
     async def live(self) -> AsyncIterator[None]:
@@ -118,15 +114,11 @@ class Renderer:
             case "task_finished" if (self._streaming or "").startswith(f"{event.task_id}."):
                 self._end_stream()
             case "run_finished":
-                self.flush()
+                self._end_stream()
             case _ if self._streaming:
                 self._held.append(event)
             case _:
                 self._print(event)
-
-    def flush(self) -> None:
-        """Print what has arrived of a reply that will not be finished."""
-        self._end_stream()
 
     def _stream(self, event: TextDelta) -> None:
         # A call is streamed only if all of its text so far was; otherwise it is shown when it is whole.
@@ -186,9 +178,13 @@ class Renderer:
             case "tool_finished":
                 self._print_result(event)
             case "caveat_added":
-                say(self.console, f"! {event.text}", "yellow", 2)
+                self._print_caveat(event.text)
             case "steered":
                 say(self.console, f"steered: {event.text}", "dim", 2)
+
+    def _print_caveat(self, text: str) -> None:
+        self._caveats.add(text)
+        say(self.console, f"! {text}", "yellow", 2)
 
     def _print_transfer(self, event: OwnerChanged) -> None:
         if (move := event.transfer) is not None:
@@ -236,11 +232,16 @@ class Renderer:
 
     def outcome(self, outcome: Outcome) -> None:
         """The output, unless it was the last thing said, and how the run ended."""
-        if outcome.ok and outcome.output is not None and outcome.output != self._last_text:
-            text = as_text(outcome.output)
+        self._end_stream()
+        text = as_text(outcome.output) if outcome.ok and outcome.output is not None else self._last_text
+        if "".join(text.split()) != "".join(self._last_text.split()):
             if not isinstance(outcome.output, str):
                 text = f"```json\n{json.dumps(json.loads(text), indent=2, ensure_ascii=False)}\n```"
             self._print_text(outcome.final_owner or outcome.actor, text)
+        for caveat in outcome.caveats:
+            # In an outcome, a caveat begins with the name of the actor that added it.
+            if self._caveats.isdisjoint((caveat, caveat.partition(": ")[2])):
+                self._print_caveat(caveat)
         mark, style = words.MARKS[outcome.status]
         facts = f" · {words.ownership(outcome)} · {words.spending(outcome.usage)}"
         say(self.console, Text.assemble((f"{mark} {outcome.status}", f"bold {style}"), (facts, "dim")))

@@ -6,17 +6,22 @@ import asyncio
 import os
 import zlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self
 
 from remit.actors.definition import Definition
 from remit.actors.journal.store import UNFINISHED, Entry
+from remit.actors.mcp.server import McpServer
 from remit.actors.run import Run
 from remit.actors.system import System
 from remit.cli import targets
 from remit.cli.targets import Target
 from remit.console.attachments import with_attachments
-from remit.protocol.errors import DefinitionError, NotFound, suggest
+from remit.protocol.errors import DefinitionError, NotFound, RemitError, suggest
 from remit.protocol.messages import Media, Outcome
+
+OPEN: set[Session] = set()
+"""So that the `slash_command` tool can find the chat that it runs in."""
 
 
 class Session:
@@ -36,7 +41,9 @@ class Session:
         *,
         to: str | None = None,
         model: str | None = None,
+        config: str | None = None,
     ) -> None:
+        self._load_target = partial(targets.load, model=model, config=config)
         self.sources, self._build, self.model = list(sources), build, model
         self.target = self._load(self.sources)
         self.to = self.target.entry(to).name
@@ -44,14 +51,18 @@ class Session:
         # One journal serves every folder and target, so a conversation's id begins with a mark of its own.
         self._prefix = f"{zlib.crc32(os.fsencode(os.path.abspath(sources[0] or '.'))):08x}-"
         self.attached: list[Media | str] = []
+        self.connected: dict[str, tuple[McpServer, list[str]]] = {}
         self.draft, self.closed = "", False
+        self.queued: list[str] = []  # Commands from a model, approved, to run once its turn has ended.
         self.start_afresh()
 
     async def __aenter__(self) -> Self:
         await self.system.__aenter__()
+        OPEN.add(self)
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        OPEN.discard(self)
         await self.system.aclose(0)
 
     def _load(self, sources: Sequence[str | None]) -> Target:
@@ -60,23 +71,39 @@ class Session:
 
     def _load_one(self, source: str | None) -> Target:
         if source is not None:
-            return targets.load(source, model=self.model)
+            return self._load_target(source)
         from remit.console.coder import coder
 
         return Target((agent := coder(),), agent)
 
-    async def reload(self, sources: Sequence[str | None]) -> None:
-        """Replace the system with one of `sources`. If that fails, the old one goes on."""
+    async def reload(self, sources: Sequence[str | None]) -> list[str]:
+        """Replace the system with one of `sources`; if that fails, the old one goes on.
+
+        Servers that were connected by hand are connected again. Gives the reason for each that could not be.
+        """
         target = await asyncio.to_thread(self._load, sources)
         system = self._build(target)
-        to = self.to if self.to in system.definitions else (target.default or target.roots[0]).name
+        running = {server.name for server in await self.system.mcp.servers() if server.state != "detached"}
+        self.connected = {name: each for name, each in self.connected.items() if name in running}
         await self.system.aclose(0)
         try:
             await system.__aenter__()
-        except BaseException:
+            self.system, self.target, self.sources = system, target, list(sources)
+            self.to = self.to if self.to in system.definitions else (target.default or target.roots[0]).name
+        finally:
             await self.system.__aenter__()
-            raise
-        self.system, self.target, self.sources, self.to = system, target, list(sources), to
+            lost = await self._connect_again()
+        return lost
+
+    async def _connect_again(self) -> list[str]:
+        lost = []
+        for name, (server, agents) in list(self.connected.items()):
+            try:
+                await self.system.mcp.attach(server, [agent for agent in agents if agent in self.system.definitions])
+            except RemitError as error:
+                del self.connected[name]
+                lost.append(str(error))
+        return lost
 
     def actor(self, name: str = "") -> Definition:
         """The actor of that name, or else the one that messages go to."""
@@ -122,7 +149,7 @@ class Session:
         return sorted(ours, key=lambda entry: -entry.updated)
 
     async def find(self, id: str) -> str:
-        """The conversation with this id, or the only one of this target whose id ends so."""
+        """The conversation with this id, or the one of this target whose id ends so."""
         known = [entry.id for entry in await self.conversations(everywhere=True)]
         for candidate in (id, self._prefix + id):
             if candidate in known:

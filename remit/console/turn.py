@@ -41,9 +41,6 @@ async def follow(system: System, run: Run, renderer: Renderer, ask: Ask | None =
         if (task := asyncio.current_task()) is not None and task.cancelling():
             task.uncancel()
         outcome = await system.cancel(run.id)
-        renderer.flush()
-        for caveat in outcome.caveats:
-            say(renderer.console, f"! {caveat}", "yellow", 2)
     renderer.outcome(outcome)
     return outcome
 

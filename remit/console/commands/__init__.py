@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from remit.console import words
-from remit.console.commands import actors, conversations
+from remit.console.commands import actors, conversations, servers
 from remit.console.session import Session
 from remit.protocol.errors import DefinitionError, suggest
 
@@ -58,6 +58,13 @@ COMMANDS = (
     Command("cards reload", "", "read the definitions again", actors.reload_cards, changes=True),
     Command("model show", "", "show each agent's model", actors.show_model),
     Command("model", "MODEL", "use this model for every agent; `default` undoes it", actors.set_model, changes=True),
+    Command("mcp list", "", "list the MCP servers", servers.listing),
+    Command("mcp connect", "SERVER", "add a server: [--name NAME] COMMAND… or URL", servers.connect, changes=True),
+    Command("mcp disconnect", "NAME", "stop a server and take its tools away", servers.disconnect, changes=True),
+    Command("mcp reconnect", "NAME", "start a server again", servers.reconnect, changes=True),
+    Command("connect", "SERVER", "the same as /mcp connect", servers.connect, changes=True),
+    Command("prompts list", "", "list the servers' prompts", servers.prompts),
+    Command("prompts use", "NAME [KEY=VALUE…]", "put a prompt in the input line", servers.use_prompt, changes=True),
     Command("attach", "PATH", "send a file with the next message", conversations.attach, changes=True),
     Command("session list", "[all]", "list stored conversations", conversations.listing),
     Command("session new", "", "start a conversation", conversations.new, changes=True),
@@ -66,6 +73,7 @@ COMMANDS = (
     Command("session delete", "ID", "delete one and its runs", conversations.delete, changes=True),
     Command("session export", "[PATH]", "write this one as Markdown or .json", conversations.export, changes=True),
     Command("history", "[N]", "show the turns so far, or the last N", conversations.history),
+    Command("compact", "", "have the agents' older turns summarised", conversations.compact, changes=True),
     Command("usage", "", "show calls, tokens and cost by actor", conversations.usage),
     Command("owner", "", "show the owner, and the last turn's handoffs", conversations.owner),
     Command("tree", "", "show the last turn's task tree", conversations.tree),

@@ -3,6 +3,7 @@
 import os
 
 from remit.actors.agent.agent import Agent
+from remit.actors.mcp.catalog import tool_name
 from remit.actors.models import names
 from remit.actors.tools.skills import Skills
 from remit.actors.wiring import collect
@@ -18,11 +19,12 @@ def agents_under(session: Session, name: str = "") -> list[Agent]:
 
 
 async def tools(session: Session, name: str) -> str:
-    rows = [
-        (agent.name, tool.name, "asks first" if tool.approval else "", one_line(tool.description.split("\n")[0], 70))
-        for agent in agents_under(session, name)
-        for tool in agent.declared_tools()
-    ]
+    rows = []
+    for agent in agents_under(session, name):
+        listed = [(tool.name, tool.description) for tool in agent.declared_tools()]
+        for server in await session.system.mcp.servers(agent=agent.name):
+            listed += [(tool_name(server.name, tool.name), tool.description or "") for tool in server.tools]
+        rows += [(agent.name, tool, one_line(about.strip().split("\n")[0], 70)) for tool, about in listed]
     return words.columns(rows) or "No tools."
 
 
@@ -45,19 +47,23 @@ async def load_cards(session: Session, argument: str) -> str:
     path, before = os.path.expanduser(unquoted(argument)), session.system.definitions
     if path.endswith(".py") or not os.path.exists(path):
         raise DefinitionError(f"there is no card or folder of cards at {path!r}.")
-    await session.reload([*session.sources, path])
+    lost = await session.reload([*session.sources, path])
     added = [f"@{name}" for name in session.system.definitions if name not in before]
-    return f"Loaded {', '.join(added)}."
+    return "\n".join([f"Loaded {', '.join(added)}.", *lost])
 
 
 async def reload_cards(session: Session, _: str) -> str:
-    await session.reload(session.sources)
-    return f"Reloaded {count(len(session.system.definitions), 'actor')}."
+    lost = await session.reload(session.sources)
+    return "\n".join([f"Reloaded {count(len(session.system.definitions), 'actor')}.", *lost])
+
+
+def models_of(session: Session) -> dict[str, str]:
+    chosen = {agent.name: session.model or agent.model or session.system.model for agent in agents_under(session)}
+    return {name: model if isinstance(model, str) else model.name for name, model in chosen.items()}
 
 
 async def show_model(session: Session, _: str) -> str:
-    chosen = [(agent.name, session.model or agent.model or session.system.model) for agent in agents_under(session)]
-    return words.columns((name, m if isinstance(m, str) else m.name) for name, m in chosen) or "No actor uses a model."
+    return words.columns(models_of(session).items()) or "No actor uses a model."
 
 
 async def set_model(session: Session, name: str) -> str:

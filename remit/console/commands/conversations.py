@@ -90,11 +90,27 @@ async def history(session: Session, last: str) -> str:
     if last and not (last.isdecimal() and len(last) < 10 and int(last)):
         raise DefinitionError(f"/history takes a number of turns, not {last!r}.")
     turns = (await session.turns())[-int(last or 0) :]
-    return "\n\n".join(f"you: {said}\n{end.current_owner}: {_reply(end)}" for said, end in turns) or _NOTHING_YET
+    return (
+        "\n\n".join(f"you: {_cut(said)}\n{end.current_owner}: {_cut(_reply(end))}" for said, end in turns)
+        or _NOTHING_YET
+    )
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= 2_000 else f"{text[:2_000]}… (/session export writes all of it)"
 
 
 def _reply(outcome: Outcome) -> str:
     return as_text(outcome.output) if outcome.ok else f"({outcome.status}) {words.why_stopped(outcome)}".strip()
+
+
+async def compact(session: Session, _: str) -> str:
+    if not await session.turns():
+        return _NOTHING_YET
+    outcome = await session.system.compact(session.conversation, to=session.to, model=session.model)
+    if not outcome.ok:
+        return f"Nothing was compacted: {outcome.error or outcome.status}"
+    return f"Summarised the older turns of {', '.join(outcome.output)}." if outcome.output else "Too little to compact."
 
 
 async def usage(session: Session, _: str) -> str:

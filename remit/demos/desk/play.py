@@ -2,13 +2,14 @@
 
 import argparse
 import os
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from remit import Outcome, System
+from remit import Budget, Outcome, Settings, System
 from remit.cli import targets
 from remit.cli.text import count
 from remit.console import words
@@ -32,17 +33,22 @@ async def play(args: argparse.Namespace, console: Console | None = None) -> bool
     name = args.model or ("sonnet" if os.environ.get("ANTHROPIC_API_KEY") and not args.offline else None)
     model = name or RuleBasedModel(pace=0.03 if console.is_interactive else 0)
     before = orders()
-    async with System(desk, model=model, journal=targets.journal_path(args)) as system:
+    # With a real key these bound what a demo can spend.
+    limits: dict[str, Any] = {"budget": Budget(model_calls=20), "settings": Settings(max_tokens=2_000)}
+    async with targets.build_system(args, targets.Target((desk,), desk), model=model, **limits) as system:
         say(console, Text.assemble(("Remit support desk", "bold"), (f"  {', '.join(desk.peers)}", "dim")))
         say(console, f"Model: {name}." if name else _NO_MODEL, "dim" if name else "yellow")
         outcomes = await (_typed if args.interactive else _scripted)(system, console)
+    if not args.interactive and outcomes[-1].status in _CUT_SHORT:
+        say(console, "The demo was cut short." + " `remit demo --offline` needs no key or network." * bool(name))
+        return False
     if outcomes:
         _summarise(console, outcomes, before, estimated=name is None)
     if not args.interactive:
         say(console, "Type your own with `remit demo --interactive`.", "dim")
     if outcomes and not args.no_journal:
         say(console, f"See who owned the first run when with `remit show {outcomes[0].run_id}`.", "dim")
-    return args.interactive or outcomes[-1].status not in _CUT_SHORT
+    return True
 
 
 async def _scripted(system: System, console: Console) -> list[Outcome]:
