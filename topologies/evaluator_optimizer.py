@@ -69,7 +69,7 @@ class EvaluatorOptimizer(Workflow):
                     member, _RATE, returns=Evaluation, history=False, **carried(contract, *brief(contract), shown)
                 )
             except TaskFailed as error:
-                if best_rank < 0 or out_of_budget(error.outcome, member):
+                if best_rank < 0 or out_of_budget(ctx, error.outcome, member):
                     raise
                 ctx.caveat(f"refinement stopped early: {error}")
                 break

@@ -133,7 +133,7 @@ class Maker(Workflow):
                     return None, None
                 output = outcome.output
         except TaskFailed as error:
-            if out_of_budget(error.outcome, self.worker):
+            if out_of_budget(ctx, error.outcome, self.worker):
                 raise
             return None, error.outcome
         key = await self._key(ctx, output)

@@ -98,7 +98,7 @@ class Parallel(Workflow):
             outcome = outcomes[index] = await ctx.attempt(*jobs[index], **terms)
             if outcome.ok:
                 outputs[index] = outcome.output
-            elif not tolerant or out_of_budget(outcome, jobs[index][0]):
+            elif not tolerant or out_of_budget(ctx, outcome, jobs[index][0]):
                 raise TaskFailed(outcome)
             return outcome
 

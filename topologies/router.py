@@ -71,7 +71,7 @@ class Router(Workflow):
         try:
             route = await self._choose(ctx, contract)
         except TaskFailed as error:
-            if self.default is None or out_of_budget(error.outcome, self.chooser or self):
+            if self.default is None or out_of_budget(ctx, error.outcome, self.chooser or self):
                 raise
             chosen = self._fall_back(ctx, f"no route was chosen: {error}")
         else:

@@ -84,9 +84,13 @@ def completed(outcome: Outcome) -> Outcome:
     return outcome
 
 
-def out_of_budget(outcome: Outcome, member: Definition) -> bool:
+def out_of_budget(ctx: Context, outcome: Outcome, member: Definition) -> bool:
     """Whether a budget above `member` ran out. No fallback makes up for that, so it is passed up."""
-    return outcome.failure is not None and outcome.failure.kind == "budget" and member.budget is None
+    if outcome.failure is None or outcome.failure.kind != "budget":
+        return False
+    path = outcome.failure.path.split("/")
+    has_its_own = any(actor.budget is not None and actor.name in path for actor in subtree(member))
+    return not has_its_own or ctx.remaining().model_calls == 0
 
 
 def subtree(root: Definition) -> Iterator[Definition]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from remit import MemoryStore, SqliteStore, System
+from remit import Budget, MemoryStore, SqliteStore, System
 from tests.topologies.world import PATTERNS, World
 
 
@@ -78,3 +78,24 @@ async def test_approvals_are_answered_one_by_one_from_new_systems(pattern, tmp_p
     assert (outcome.status, outcome.output, outcome.final_owner) == ("completed", expected.output, expected.final_owner)
     assert len(set(world.effects)) == len(world.effects) == approved
     assert len(world.requests) == outcome.usage.model_calls
+
+
+@pytest.mark.parametrize("seed", range(30))
+async def test_a_random_nesting_with_faults_resumes_from_anywhere(seed):
+    world, store = World(seed, faults=0.1), MemoryStore()
+    root = world.grow(2)
+    async with System(root, model=world.model, journal=store) as system:
+        whole = await system.run("Go.", run_id="r", budget=Budget(model_calls=world.random.choice([8, 300])))
+        records = await store.read("run", "r")
+    for length in [len(records) - 1, *world.random.sample(range(1, len(records)), min(5, len(records) - 1))]:
+        world.effects.clear(), world.requests.clear()
+        async with System(root, model=world.model, journal=await store_with(records[:length])) as system:
+            outcome = await system.resume("r")
+            while outcome.status == "waiting":
+                outcome = await system.answer(outcome.waiting[0].id, text="paid")
+        assert not {f"r:{step}" for step in steps(records[:length], "intent")} & {key for key, _ in world.effects}
+        if length == len(records) - 1:
+            assert (outcome.status, outcome.output, outcome.error) == (whole.status, whole.output, whole.error)
+            assert not world.requests and set(whole.caveats) <= set(outcome.caveats)
+            # A branch that was cancelled just as a step finished may still publish that step's result in a replay.
+            assert outcome.artifacts[: len(whole.artifacts)] == whole.artifacts

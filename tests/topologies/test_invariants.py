@@ -43,7 +43,7 @@ async def test_invariants_hold(seed):
             calls = sum(request.run_id == outcome.run_id for request in world.requests)
             assert calls <= min(limit, check(root).most_calls or limit)
             if not world.faults and limit == 300 and outcome.status != "cancelled":
-                assert outcome.ok or outcome.failure.kind in ("budget", "handoff_depth"), outcome.error
+                assert outcome.ok or outcome.failure.kind in ("budget", "handoff_depth", "max_rework"), outcome.error
     for _, payer in world.effects:
         assert not any(actor.role for name, actor in system.definitions.items() if payer.startswith(name))
     for request in world.requests:

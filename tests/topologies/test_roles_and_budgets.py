@@ -187,9 +187,14 @@ async def test_reservations_do_not_starve_a_run_that_fits(budget):
 
 
 async def test_one_subtree_s_budget_does_not_end_its_sibling():
-    root = Parallel("t", [Agent("poor", budget=Budget(model_calls=0)), Agent("a")], on_failure="collect")
+    root = Parallel("t", [Chain("c", [Agent("poor", budget=Budget(model_calls=0))]), Agent("a")], on_failure="collect")
     outcome = await run(root, model=wordy())
     assert outcome.ok and "model_calls=0" in outcome.caveats[0]
+
+
+async def test_a_member_s_own_budget_does_not_hide_that_the_run_s_is_spent():
+    root = Parallel("t", [Agent(name, budget=Budget(model_calls=9)) for name in "ab"], on_failure="collect")
+    assert (await run(root, model=wordy(), budget=Budget(model_calls=1))).status == "escalated"
 
 
 async def test_a_child_cannot_raise_its_budget():
