@@ -63,7 +63,10 @@ from .protocol.errors import Overloaded as Overloaded
 from .protocol.errors import RemitError as RemitError
 from .protocol.errors import ReplayError as ReplayError
 from .protocol.errors import Unavailable as Unavailable
+from .protocol.errors import suggest as suggest
 from .protocol.events import Event as Event
+from .protocol.framing import as_text as as_text
+from .protocol.framing import frame as frame
 from .protocol.messages import Answer as Answer
 from .protocol.messages import Artifact as Artifact
 from .protocol.messages import ArtifactRef as ArtifactRef

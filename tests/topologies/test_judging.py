@@ -6,6 +6,7 @@ from statistics import fmean, stdev
 
 import pytest
 
+from benchmarks import hanoi
 from remit import Agent, DefinitionError, ModelError, Role, System, Verdict, Worker, tool
 from remit.testing import FunctionModel, ScriptedModel, ToolCall
 from remit.topologies import Chain, Evaluation, EvaluatorOptimizer, ExecutorReviewer, Maker
@@ -181,3 +182,12 @@ async def test_accuracy_and_cost_match_the_theory():
     right, samples = [o.output == "right" for o in outcomes], [o.usage.model_calls for o in outcomes]
     for values, expected in ((right, 0.927), (samples, 6.405)):
         assert abs(fmean(values) - expected) < 3 * stdev(values) / len(values) ** 0.5
+
+
+@pytest.mark.parametrize("disks", [4, 5])
+async def test_the_hanoi_benchmark_notices_a_wrong_move(disks, monkeypatch, capsys):
+    await hanoi.solve(disks, seed=0)
+    assert "none wrong" in capsys.readouterr().out
+    monkeypatch.setattr(hanoi, "ERROR_RATE", 0.45)
+    monkeypatch.setattr(Maker, "k_min", lambda *_: 1)
+    assert not await hanoi.solve(disks, seed=0) and "is wrong" in capsys.readouterr().out
