@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from typing import ClassVar
 
 from markdown_it import MarkdownIt
-from rich.markdown import Markdown
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.markdown import Markdown, TableElement
+from rich.segment import Segment, SegmentLines
 
 from remit.cli.text import harmless
 
@@ -18,14 +21,36 @@ _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethro
 _PARSER.disable(["entity", "autolink", "reference"])
 
 
-def markdown(text: str) -> Markdown:
-    """Links show their address, and lines break where the author broke them."""
-    document = Markdown("", code_theme="ansi_dark", hyperlinks=False)
-    document.parsed = _PARSER.parse(harmless(text))
-    for token in document.parsed:
-        for child in token.children or ():
-            child.type = "hardbreak" if child.type == "softbreak" else child.type
-    return document
+class _FoldedTable(TableElement):
+    """rich would cut a long word in a cell short."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in getattr(table, "columns", ()):
+                column.overflow = "fold"
+            yield table
+
+
+class Block(Markdown):
+    """Links show their address, lines break where the author broke them, and no blank lines surround it."""
+
+    elements: ClassVar = Markdown.elements | {"table_open": _FoldedTable}
+
+    def __init__(self, text: str) -> None:
+        super().__init__("", code_theme="ansi_dark", hyperlinks=False)
+        self.parsed = _PARSER.parse(harmless(text))
+        for token in self.parsed:
+            for child in token.children or ():
+                child.type = "hardbreak" if child.type == "softbreak" else child.type
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        parts = super().__rich_console__(console, options)
+        segments = (
+            s for part in parts for s in ([part] if isinstance(part, Segment) else console.render(part, options))
+        )
+        lines = list(Segment.split_lines(segments))
+        filled = [index for index, line in enumerate(lines) if any(segment.text.strip() for segment in line)]
+        yield SegmentLines(lines[filled[0] : filled[-1] + 1] if filled else [], new_lines=True)
 
 
 class Blocks:

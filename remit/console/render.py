@@ -1,6 +1,6 @@
 """Events on a terminal: lines that stay, and under them a live view of the task tree.
 
-Text from users, models and tools reaches rich only as `Text` or through `markdown`, so it is never read as markup.
+Text from users, models and tools reaches rich only as `Text` or a Markdown `Block`, so it is never read as markup.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from rich.theme import Theme
 
 from remit.cli.text import count, harmless, one_line
 from remit.console import words
-from remit.console.markdown import Blocks, markdown
+from remit.console.markdown import Block, Blocks
 from remit.console.tree import TaskTree
 from remit.protocol.events import Event, ModelFinished, OwnerChanged, TextDelta, ToolFinished
 from remit.protocol.framing import as_text
@@ -151,7 +151,7 @@ class Renderer:
                 self.console.line()
             self._has_blocks = True
             if self.console.is_terminal:
-                self.console.print(Padding(markdown(block), (0, 0, 0, 2)))
+                self.console.print(Padding(Block(block), (0, 0, 0, 2)))
             else:
                 say(self.console, block.strip("\n"), indent=2)
 

@@ -93,6 +93,10 @@ def test_an_approval_shows_every_argument_in_full():
     assert shown(then=lambda renderer: renderer.question(question)).endswith(r"; the-end\r\x1b[1A")
 
 
+def test_a_long_word_in_a_table_is_not_cut_short():
+    assert shown(finished(f"| a | b |\n|-|-|\n| 1 | {'y' * 200} |")).count("y") == 200
+
+
 def test_each_caveat_is_shown_once():
     outcome = Outcome(status="cancelled", caveats=("ann: fell back", "ann: still running"), current_owner="ann")
     screen = shown(event(events.CaveatAdded, text="fell back"), then=lambda renderer: renderer.outcome(outcome))
