@@ -64,8 +64,8 @@ async def delegate(
     visitors = visitors or (parent.visitors if parent else None)
     actor = tree.named(to) if isinstance(to, str) else tree.actors.get(to) or (visitors or {}).get(to)
     if actor is None:
-        assert parent is not None and not isinstance(to, str)
-        async with tree.temporary(to, parent.actor) as grown:
+        assert not isinstance(to, str)
+        async with tree.temporary(to, parent.actor if parent else tree.root) as grown:
             return await delegate(run, parent, step, to, goal, terms, seat, (visitors or {}) | grown)
     first = task = _draw_up(run, parent, step, actor, goal, terms)
     for retry in range(1, actor.definition.retries + 2):

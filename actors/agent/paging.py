@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, cast
-
-from pydantic import Field
+from typing import TYPE_CHECKING, Any, cast
 
 from remit.actors.agent.transcript import Transcript
 from remit.actors.context import Context
-from remit.actors.tools.base import ToolError, ToolResult
-from remit.actors.tools.function import tool
+from remit.actors.tools.base import Tool, ToolError, ToolResult
 
 if TYPE_CHECKING:
     from remit.actors.agent.agent import Agent
@@ -30,15 +27,10 @@ def shortened(task: Task, transcript: Transcript, step: str, name: str, result: 
     return result._replace(text=f"{text[:head]}\n[{gap}]\n{text[-tail:]}")
 
 
-@tool(name="read_long_result", writes=(), replayed=True)
-async def PAGER(ctx: Context, id: int, offset: Annotated[int, Field(ge=0)] = 0, find: str = "") -> str:
-    """Read a page of a tool result that was too long to show whole.
-
-    Args:
-        id: The number that the shortened result gave.
-        offset: The character to start from.
-        find: Skip to just before the next place where this exact text occurs.
-    """
+async def _read(ctx: Context, arguments: dict[str, Any]) -> str:
+    id, offset, find = arguments.get("id"), arguments.get("offset") or 0, arguments.get("find") or ""
+    if not (isinstance(offset, int) and offset >= 0 and isinstance(find, str)):
+        raise ToolError("offset must be a whole number from 0 up, and find a text.")
     facts = Transcript.of(ctx.history).facts
     text: str | None = facts.get(f"long result {id}")
     if text is None:
@@ -53,3 +45,22 @@ async def PAGER(ctx: Context, id: int, offset: Annotated[int, Field(ge=0)] = 0, 
     end = min(offset + size, len(text))
     onward = f"Read on with offset={end}." if end < len(text) else "That is the end."
     return f"{text[offset:end]}\n[Characters {offset} to {end} of {len(text)}. {onward}]"
+
+
+# Written out, since deriving it from a signature would slow every import of `Agent`.
+PAGER = Tool(
+    name="read_long_result",
+    description="Read a page of a tool result that was too long to show whole.",
+    parameters={
+        "type": "object",
+        "properties": {
+            "id": {"type": "integer", "description": "The number that the shortened result gave."},
+            "offset": {"type": "integer", "description": "The character to start from."},
+            "find": {"type": "string", "description": "Skip to just before the next place where this text occurs."},
+        },
+        "required": ["id"],
+    },
+    run=_read,
+    writes=(),
+    replayed=True,
+)

@@ -34,6 +34,8 @@ async def call_tool(ctx: Context, scope: Scope, kit: Kit, call: Block) -> ToolRe
         result = ToolResult(*recorded.value[1:])
     else:
         try:
+            if tool is None and ("intent", scope.path) in run.past:
+                raise ResultUnknown(f"{name} was interrupted and is no longer on offer. Its result is unknown.")
             if tool is None or tool.native:
                 known = [spec["name"] for spec in kit.offer.tools if "name" in spec]
                 problem = "You may not use the tool" if name in kit.withheld else "There is no tool"

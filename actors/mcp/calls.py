@@ -54,7 +54,7 @@ async def call_tool(
                 str(link.error("the call was lost while it waited for a person. The result is unknown."))
             )
         connection = await link.connection(headers)
-        call = OpenCall(None if connection.is_stateless else ctx.run_id, ctx)
+        call = OpenCall(ctx, may_ask=not connection.is_stateless)
         send = partial(_send, connection, call, scope.path, name, arguments)
         if connection.is_stateless:
             return await _in_rounds(ctx, link, send)
@@ -95,8 +95,7 @@ async def _send(
 async def _follow(ctx: Context, link: Link, call: OpenCall) -> types.CallToolResult:
     """The handshake protocol: the server asks in the middle of the call."""
     call.ctx = ctx
-    if call.expiry is not None:
-        call.expiry.cancel()
+    call.unpark()
     try:
         while not call.work.done():
             if call.question is not None and not call.question[1].done():

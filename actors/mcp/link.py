@@ -80,6 +80,8 @@ class Link:
             link.closed = True
             while link.connections:
                 link.connections.popitem()[1].close()
+            while link.parked:
+                link.parked.popitem()[1].unpark()
         if self._tasks:
             await asyncio.wait(self._tasks)
 

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from remit.actors.context import Context
     from remit.actors.mcp.server import McpServer
 
-_OPEN = Permit()
-
 
 class ManagedTools(McpTools):
     """Its calls never pass through Remit, so all that can be enforced is a list of exact tool names."""
@@ -37,7 +35,7 @@ class ManagedTools(McpTools):
         names = None
         if self.tool_globs != EVERY:
             names = tuple(n for n in self.tool_globs if ctx.grant.allows(tool_name(server.name, n), (server.name,)))
-        elif any(permit != _OPEN for permit in ctx.grant.permits):
+        elif any(permit != Permit() for permit in ctx.grant.permits):
             advice = "Name its tools with filtered(tools=), or drop managed=."
             self.warn(ctx, f"the managed MCP server {server.name!r} was withheld: a role cannot bind it. {advice}")
             return ()

@@ -28,7 +28,7 @@ _CALLER: ContextVar[OpenCall | None] = ContextVar("remit_mcp_call", default=None
 
 
 class OpenCall:
-    """A request that the server is working on. Without a `run_id` there is nobody to ask."""
+    """A request that the server is working on. `ctx` is that of the tool call that follows it now."""
 
     work: asyncio.Task[types.CallToolResult]
     connection: Connection
@@ -36,9 +36,13 @@ class OpenCall:
     question: tuple[types.ElicitRequestParams, asyncio.Future[types.ElicitResult]] | None = None
     answered = 0
 
-    def __init__(self, run_id: str | None = None, ctx: Context | None = None) -> None:
-        self.run_id, self.ctx = run_id, ctx
+    def __init__(self, ctx: Context | None = None, may_ask: bool = False) -> None:
+        self.ctx, self.may_ask = ctx, may_ask
         self.stirred = asyncio.Event()
+
+    def unpark(self) -> None:
+        if self.expiry is not None:
+            self.expiry.cancel()
 
 
 class Switchboard:
@@ -70,7 +74,7 @@ class Switchboard:
 
     async def on_question(self, context: Any, params: types.ElicitRequestParams) -> Any:
         call = await self._asker()
-        if call is None or call.run_id is None:
+        if call is None or not call.may_ask:
             problem = "The client cannot tell whom to ask. Make this call again on its own."
             return types.ErrorData(code=types.INVALID_REQUEST, message=problem)
         reply: asyncio.Future[types.ElicitResult] = asyncio.get_running_loop().create_future()
@@ -90,8 +94,7 @@ class Switchboard:
         try:
             while len(suspects := {call for call in suspects & self.calls if call.question is None}) > 1:
                 if self._held >= len(suspects):
-                    # Every call waits for an answer, so none will end. Within one run, any of them can carry it.
-                    return suspects.pop() if len({call.run_id for call in suspects}) == 1 else None
+                    return None  # Every call waits for an answer, so none would end unless one is refused.
                 await self._changed.wait()
             return suspects.pop() if suspects else None
         finally:

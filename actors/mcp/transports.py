@@ -86,12 +86,13 @@ class Remote:
         if link.auth == "oauth":
             link.auth = BrowserAuth("Remit")  # On the link, so that its tokens outlast this connection.
         self._server, self._headers, self._auth = link.server, dict(headers), link.auth
+        self._stream: httpx2.Response | None = None
         self.last_words = ""
         self.faults = 0
         """Counts 5xx answers. A gateway's error says nothing of what the server behind it did."""
 
     def is_gone(self) -> bool:
-        return False
+        return self._stream is not None and self._stream.is_closed
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Any]:
@@ -116,7 +117,9 @@ class Remote:
         )
 
     async def _note(self, response: httpx2.Response) -> None:
-        if response.request.method == "POST":
+        if response.request.method == "GET" and self._server.transport == "sse" and response.is_success:
+            self._stream = response  # With legacy SSE, the session lasts as long as this.
+        elif response.request.method == "POST":
             self.faults += response.is_server_error
             advice = " Check headers= or auth=." if response.status_code in (401, 403) else ""
             self.last_words = f"It answered HTTP {response.status_code}.{advice}" if response.is_error else ""

@@ -90,6 +90,14 @@ async def test_each_user_sends_their_own_headers_and_none_is_journaled(urls, kin
     assert not any(b"token-of" in file.read_bytes() for file in tmp_path.iterdir() if file.is_file())
 
 
+@pytest.mark.parametrize("kind", ["stateless", "handshake"])
+async def test_runs_that_share_an_http_connection_may_ask_at_once(urls, kind):
+    async with System(Agent("a", mcp=[office(urls, kind)]), model=relay()) as system:
+        asked = await asyncio.gather(*(system.run(calls("box__book")) for _ in range(3)))
+        for seats, outcome in enumerate(asked):
+            assert (await system.answer(outcome.waiting[0].id, text=str(seats))).output == f"booked {seats}"
+
+
 async def test_the_sdks_auth_is_used(urls):
     async with System(Agent("a", mcp=[office(urls, auth=BearerAuth("token-of-cy"))]), model=relay()) as system:
         assert (await system.run(calls("box__whoami"))).output == "cy"
@@ -122,16 +130,19 @@ async def test_a_stateless_server_tells_of_new_tools(urls):
             await system.run("hi")
 
 
-@pytest.mark.parametrize("protocol", ["auto", "legacy"])
-async def test_a_remote_server_that_was_restarted_serves_the_next_call(protocol):
-    first = serving(box_office().streamable_http_app())
+@pytest.mark.parametrize(("path", "protocol"), [("mcp", "auto"), ("mcp", "legacy"), ("sse", "auto")])
+async def test_a_remote_server_that_was_restarted_serves_the_next_call(path, protocol):
+    app = MCPServer.sse_app if path == "sse" else MCPServer.streamable_http_app
+    first = serving(app(box_office()))
     url = first.__enter__()
-    async with System(Agent("a", mcp=[McpServer("box", url=f"{url}/mcp", protocol=protocol)]), model=relay()) as system:
+    async with System(
+        Agent("a", mcp=[McpServer("box", url=f"{url}/{path}", protocol=protocol)]), model=relay()
+    ) as system:
         try:
             assert (await system.run(calls("box__whoami"))).output == "nobody"
         finally:
             await asyncio.to_thread(first.__exit__, None, None, None)
-        with serving(box_office().streamable_http_app(), int(url.rpartition(":")[2])):
+        with serving(app(box_office()), int(url.rpartition(":")[2])):
             assert (await system.run(calls("box__whoami"))).output == "nobody"
             await system.mcp.detach("box")
 

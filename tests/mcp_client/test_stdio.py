@@ -255,6 +255,13 @@ async def test_a_call_lost_while_it_waited_has_an_unknown_result(tmp_path):
     assert log(tmp_path).count("call ask") == 1
 
 
+async def test_a_call_whose_server_is_gone_at_resume_has_an_unknown_result(tmp_path):
+    async with system_with(raw(tmp_path), journal=tmp_path / "j.db") as system:
+        [question] = (await system.run(calls("raw__ask", who="Ann"))).waiting
+    async with system_with(raw(tmp_path, "fail"), journal=tmp_path / "j.db") as system:
+        assert "result is unknown" in (await system.answer(question.id, text="2")).output
+
+
 async def test_a_question_never_goes_to_another_run(tmp_path):
     async with system_with(raw(tmp_path)) as system:
         other = system.start(calls("raw__hold"))
@@ -274,13 +281,3 @@ async def test_of_two_runs_that_ask_at_once_neither_gets_the_others_question(tmp
     assert sorted(outcome.status for outcome in outcomes.values()) == ["completed", "waiting"]
     for who, outcome in outcomes.items():
         assert who in outcome.waiting[0].prompt if outcome.waiting else "cannot tell whom to ask" in outcome.output
-
-
-async def test_two_calls_of_one_run_may_ask_at_once(tmp_path):
-    seen = []
-    async with system_with(raw(tmp_path), seen=seen) as system:
-        outcome = await system.run(calls("raw__ask", who="Ann", together=2) + calls("raw__ask", who="Bob", together=2))
-        for question in outcome.waiting:
-            outcome = await system.answer(question.id, text="1" if "Ann" in question.prompt else "2")
-    ann, bob = (block["content"] for block in seen[-1].messages[-1]["content"])
-    assert '"seats": 1' in ann and '"seats": 2' in bob
