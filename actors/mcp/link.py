@@ -57,11 +57,12 @@ class Link:
         """Begin to connect, and return at once."""
         self.closed = False
         if self.headers is not None and not (self.server.managed or self.detached):
-            self.spawn(self._warm, self.headers)
+            self.spawn(self.begin, self.headers)
 
-    async def _warm(self, headers: Headers) -> None:
+    async def begin(self, headers: Headers) -> None:
+        """Start a connection without waiting for it."""
         await self._load_sdk()
-        if not self.closed and headers not in self.connections:
+        if not (self.closed or self.detached) and headers not in self.connections:
             self._connect(headers)
 
     def spawn(self, work: Callable[..., Any], *args: Any) -> asyncio.Task[Any]:

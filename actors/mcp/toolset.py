@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -56,7 +57,9 @@ class McpTools(Toolset):
         if link.detached:
             return ()
         try:
-            catalog = (await link.connection(await link.headers_for(ctx), insist=False)).catalog
+            if (headers := await link.headers_for(ctx)) not in link.connections and link.headers is None:
+                await _begin_all(ctx)
+            catalog = (await link.connection(headers, insist=False)).catalog
         except McpError as error:
             self.warn(ctx, str(error))
             # Its tools stay on offer, so that a call can try it again. One user's list is not shown to another.
@@ -148,6 +151,15 @@ class McpTools(Toolset):
         if not self.may_read(uri):
             raise ToolError(f"You may not read {uri}. Call this without a uri to see what you may.")
         return await _result(ctx, link, headers, Content((await fetch(link, headers, "read_resource", uri)).contents))
+
+
+async def _begin_all(ctx: Context) -> None:
+    """A new user's connections to all of the agent's servers start together, not one after another."""
+    for view in (*getattr(ctx.task.actor.definition, "toolsets", ()), *ctx.task.actor.attached):
+        if type(view) is McpTools:
+            link: Link = ctx.resource_of(view.server)
+            with suppress(McpError):  # Reported when that server's own turn comes.
+                await link.begin(await link.headers_for(ctx))
 
 
 async def _result(ctx: Context, link: Link, headers: Headers, content: Content, is_error: bool = False) -> ToolResult:

@@ -3,14 +3,18 @@
 import asyncio
 import socket
 import threading
+import webbrowser
 from contextlib import contextmanager
 from typing import Annotated
 
+import httpx2
 import pytest
 import uvicorn
 from mcp.client.oauth import BearerAuth
 from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
 from pydantic import BaseModel
+from starlette.requests import Request
+from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from remit import Agent, AnthropicModel, DefinitionError, McpServer, OpenAIModel, Role, System
 from remit.testing import ApiStandIn
@@ -145,6 +149,59 @@ async def test_a_remote_server_that_was_restarted_serves_the_next_call(path, pro
         with serving(app(box_office()), int(url.rpartition(":")[2])):
             assert (await system.run(calls("box__whoami"))).output == "nobody"
             await system.mcp.detach("box")
+
+
+async def test_a_new_users_connections_start_together():
+    app, arrived = box_office().streamable_http_app(), set()
+
+    async def meeting(scope, receive, send):
+        arrived.add(scope.get("query_string"))
+        while scope["type"] == "http" and not {b"x", b"y"} <= arrived:
+            await asyncio.sleep(0.005)
+        await app(scope, receive, send)
+
+    with serving(meeting) as url:
+        servers = [McpServer(name, url=f"{url}/mcp?{name}", headers=bearer, start_timeout=10) for name in "xy"]
+        async with System(Agent("a", mcp=servers), model=relay()) as system:
+            assert (await system.run("hi", deps="ann")).caveats == ()
+
+
+async def test_oauth_signs_in_once_with_a_browser(monkeypatch):
+    app, visits = box_office().streamable_http_app(), []
+
+    async def guarded(scope, receive, send):
+        if scope["type"] != "http" or (request := Request(scope, receive)).headers.get("authorization"):
+            return await app(scope, receive, send)
+        path, query = request.url.path, request.query_params
+        response = Response(status_code=401, headers={"WWW-Authenticate": "Bearer"})
+        if "protected-resource" in path:
+            response = JSONResponse({"resource": f"{url}/mcp", "authorization_servers": [url]})
+        elif "authorization-server" in path:
+            about = {f"{name}_endpoint": f"{url}/{name}" for name in ("authorization", "token", "registration")}
+            about |= {"response_types_supported": ["code"], "code_challenge_methods_supported": ["S256"]}
+            response = JSONResponse({"issuer": url, **about})
+        elif path == "/registration":
+            response = JSONResponse(await request.json() | {"client_id": "remit"}, 201)
+        elif path == "/authorization":
+            response = RedirectResponse(f"{query['redirect_uri']}?code=1&state={query['state']}")
+        elif path == "/token":
+            response = JSONResponse({"access_token": "token-of-dee", "token_type": "Bearer"})
+        await response(scope, receive, send)
+
+    def browse(address, *_, **__):
+        visits.append(threading.Thread(target=lambda: httpx2.get(address, follow_redirects=True, trust_env=False)))
+        visits[-1].start()
+        return True
+
+    monkeypatch.setattr(webbrowser, "open", browse)
+    with serving(guarded) as url:
+        server = McpServer("box", url=f"{url}/mcp", auth="oauth", start_timeout=10)
+        async with System(Agent("a", mcp=[server]), model=relay()) as system:
+            assert (await system.mcp.servers())[0].error is None
+            await system.mcp.reconnect("box")
+            assert (await system.run(calls("box__whoami"))).output == "dee"
+    [visit] = visits
+    visit.join()
 
 
 async def test_a_refused_key_is_named_but_not_shown():
