@@ -26,7 +26,7 @@ class Run(ABC):
     def __init__(self, runtime: Runtime, id: str, started: bool) -> None:
         self._runtime, self.id = runtime, id
         self.started = started
-        """Whether this handle's call submitted the run, rather than joining one that was live."""
+        """Whether this handle's call submitted the run, rather than joining one."""
 
     @property
     @abstractmethod
@@ -41,6 +41,9 @@ class Run(ABC):
     @abstractmethod
     def _batches(self) -> AsyncIterator[list[Record]]:
         """The run's records as they come, stored and transient, ending with `parked` or `ended`."""
+
+    def ignore_events(self) -> None:  # noqa: B027
+        """Nobody will call `events` on this handle, so text deltas need not be kept for it."""
 
     def __await__(self) -> Generator[Any, None, Outcome]:
         return self._runtime.bridge(self._outcome()).__await__()
@@ -78,11 +81,23 @@ class Run(ABC):
 
 
 class LocalRun(Run):
-    __slots__ = ("_run", "_since")
+    __slots__ = ("_run", "_since", "_submitted")
 
     def __init__(self, run: Execution, started: bool, since: int | None = None) -> None:
         super().__init__(run.runtime, run.id, started)
-        self._run, self._since = run, since
+        self._run, self._since, run.readable = run, since, True
+
+    def ignore_events(self) -> None:
+        self._run.readable = not self.started
+
+    @property
+    def started(self) -> bool:
+        """Turns false if the journal proves to know the run's id."""
+        return self._submitted and not self._run.first_event
+
+    @started.setter
+    def started(self, submitted: bool) -> None:
+        self._submitted = submitted
 
     @property
     def current_owner(self) -> str:

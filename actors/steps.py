@@ -82,8 +82,10 @@ async def perform(task: Task, scope: Scope, fn: Callable[..., Awaitable[Any]], *
     task.run.effects += 1
     try:
         return await fn(*args)
-    except Suspended:
-        _pause(task, scope, scope.attempt)
+    except Suspended as wait:
+        # One that asks is written to be entered again. One that a restart or shutdown stopped half-way is not.
+        if wait.questions:
+            _pause(task, scope, scope.attempt)
         raise
     finally:
         SCOPE.reset(token)

@@ -3,7 +3,9 @@
 It has no authentication, so it listens on loopback only. Whoever can reach /answers can approve a payment.
 """
 
+import asyncio
 import gc
+import itertools
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -31,13 +33,23 @@ STATUS_CODES = {
 }
 
 
+async def collect_garbage_when_quiet() -> None:
+    """A full collection stops the loop while it walks every live run. So run one only in a lull, or rarely."""
+    gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], 1_000_000_000)
+    for tick in itertools.count(1):
+        await asyncio.sleep(10)
+        if len(system.snapshot().live_runs) < 500 or tick % 60 == 0:
+            gc.collect()
+
+
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    # A full collection stops the loop for as long as it takes to walk every object, so leave out those of start-up.
-    gc.freeze()
     async with system:
+        collector = asyncio.create_task(collect_garbage_when_quiet())
         await system.recover()
         yield
+        collector.cancel()
 
 
 app = FastAPI(lifespan=lifespan)

@@ -69,19 +69,21 @@ async def test_shutdown_leaves_the_rest_resumable_and_nothing_running(shop, path
         assert [(await run).output for run in await system.recover()][-1] == "slow|second|third"
 
 
-async def test_an_effect_under_way_at_the_deadline_may_end(path):
-    started, done = asyncio.Event(), []
+async def until_halting(ctx):
+    while not ctx.task.run.halting:
+        await asyncio.sleep(0.005)
 
-    async def pay(contract):
-        started.set()
-        while not system._runtime.runs.live["r"].halting:
-            await asyncio.sleep(0.005)
+
+async def test_an_effect_under_way_at_the_deadline_may_end(path):
+    done = []
+
+    async def pay(contract, ctx):
+        await until_halting(ctx)
         done.append(1)
         return "paid"
 
     async with System(Worker("pay", pay), journal=path, drain=0.3) as system:
-        system.start("go", run_id="r")
-        await started.wait()
+        await system.start("go", run_id="r").accepted()
     async with System(Worker("pay", pay), journal=path) as system:
         assert (await system.resume("r")).output == "paid" and done == [1]
 
@@ -140,3 +142,31 @@ async def test_keys_headers_and_deps_never_enter_the_file(path):
             stored = repr([await system.journal.records(outcome.run_id), await system.journal.histories("c")])
     assert outcome.ok and "a plain goal" in stored and "SECRET" not in stored
     assert all(b"SECRET" not in file.read_bytes() and not file.stat().st_mode & 0o077 for file in path.parent.iterdir())
+
+
+async def test_an_effect_that_shutdown_stops_between_its_steps_is_not_silently_repeated(path):
+    paid = []
+
+    async def pay(contract, ctx):
+        paid.append(1)
+        await until_halting(ctx)
+        return await ctx.step(str)
+
+    async with System(Worker("pay", pay), journal=path, drain=0.3) as system:
+        await system.start("go", run_id="r").accepted()
+    async with System(Worker("pay", pay), journal=path) as system, asyncio.timeout(5):
+        assert [question.kind for question in (await system.resume("r")).waiting] == ["unknown_effect"]
+    assert paid == [1]
+
+
+async def test_a_caller_that_joined_by_id_does_not_cancel_the_run(shop, path):
+    async with shop.system(path, drain=0) as system:
+        await system.start("slow", run_id="r").accepted()
+    shop.entered.clear()
+    async with shop.system(path) as system:
+        joiner = asyncio.create_task(system.run("slow", run_id="r"))
+        await shop.entered.wait()
+        joiner.cancel()
+        await asyncio.wait([joiner])
+        shop.gate.set()
+        assert (await system.resume("r")).ok

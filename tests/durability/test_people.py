@@ -1,9 +1,11 @@
 import asyncio
 import random
+import time
 
 import pytest
 
-from remit import AlreadyAnswered, DefinitionError, NotFound, ReplayError, System, workflow
+from remit import AlreadyAnswered, Budget, DefinitionError, NotFound, ReplayError, System, workflow
+from remit.actors import delegation, execution
 from tests.durability.helpers import image_of, ticks
 
 
@@ -128,3 +130,13 @@ async def test_deps_are_kept_in_the_process_and_asked_for_in_another(shop, path)
 async def test_a_deps_factory_may_give_nothing(shop):
     async with shop.system(None, deps=lambda principal: None) as system:
         assert (await system.run("hello")).ok
+
+
+async def test_a_deadline_stands_still_while_the_run_waits(shop, path, monkeypatch):
+    async with shop.system(path, budget=Budget(seconds=60)) as system:
+        waiting = await system.run("pay a")
+    now = time.time
+    for module in (execution, delegation):
+        monkeypatch.setattr(module, "time", lambda: now() + 86_400)
+    async with shop.system(path) as system:
+        assert (await system.answer(waiting.waiting[0].id, approve=True)).ok
