@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from bisect import bisect_right
 from collections.abc import Iterable
+from typing import Any
 
 from remit.actors.journal.store import Record
 from remit.actors.models.base import Model
@@ -104,17 +105,32 @@ def add(ledgers: Iterable[Ledger], calls: int, tokens: int, cost: float, holds: 
 
 def usage_of(calls: Iterable[Record]) -> Usage:
     """The sum of `model` records, whole and by actor."""
-    by_actor: dict[str, list[float]] = {}
+    by_actor: dict[str, list[Record]] = {}
+    for call in (calls := list(calls)):
+        by_actor.setdefault(call.actor, []).append(call)
+    fields = _sum(calls)
+    fields["by_actor"] = {actor: Usage.of(_sum(own)) for actor, own in by_actor.items()}
+    return Usage.of(fields)
+
+
+def _sum(calls: list[Record]) -> dict[str, Any]:
+    read = written = from_cache = to_cache = unpriced = 0
+    cost = 0.0
     for call in calls:
-        fresh, out, read, written, cost = call.value[3:8]
-        row = [1, fresh, out, read, written, cost or 0.0, int(cost is None)]
-        if (before := by_actor.get(call.actor)) is not None:
-            row = [a + b for a, b in zip(before, row, strict=True)]
-        by_actor[call.actor] = row
-    whole = dict(zip(_FIELDS, map(sum, zip(*by_actor.values(), strict=True)), strict=False))
-    return Usage.model_validate(
-        whole | {"by_actor": {a: dict(zip(_FIELDS, r, strict=True)) for a, r in by_actor.items()}}
-    )
-
-
-_FIELDS = tuple(Usage.model_fields)[:7]
+        value = call.value
+        read, written, from_cache, to_cache = (
+            read + value[3],
+            written + value[4],
+            from_cache + value[5],
+            to_cache + value[6],
+        )
+        cost, unpriced = cost + (value[7] or 0.0), unpriced + (value[7] is None)
+    return {
+        "model_calls": len(calls),
+        "input_tokens": read,
+        "output_tokens": written,
+        "cache_read_tokens": from_cache,
+        "cache_write_tokens": to_cache,
+        "cost": cost,
+        "unpriced_calls": unpriced,
+    }

@@ -38,6 +38,8 @@ class Task(Scope):
     failure: Failure | None = None
     questions: tuple[Question, ...] = ()
     closed = False
+    keeps_history = False
+    """Whether a later task may go on with this one's history."""
     seat: Seat | None = None
     """Set on a peer: its view of the supervisor."""
     owner: str | None = None
@@ -64,8 +66,6 @@ class Task(Scope):
         self.depth: int = parent.depth if parent else 0
         self.ledger: Ledger = parent.ledger if parent else run.ledger
         self.steerable: bool = parent.steerable if parent else True
-        if parent is not None and parent.visitors:
-            self.visitors = parent.visitors
 
     def open(self, cut: bool) -> None:
         """Record the contract and put it in the actor's mailbox."""
@@ -208,6 +208,8 @@ class Task(Scope):
         if parent is not None and parent.children is not None:
             parent.children.discard(self)
             parent.charges += self.charges
+        if not self.keeps_history:
+            run.histories.pop(self.history_key, None)
         self.actor.forget(self)
         for waiter in self._waiters:
             if not waiter.done():

@@ -117,7 +117,7 @@ class Steered(BaseEvent):
 
 
 class EventsDropped(BaseEvent):
-    """The reader fell behind and missed text deltas or progress. No other kind is ever dropped."""
+    """The reader fell behind and missed text deltas or progress, or a journal in memory let an old run's steps go."""
 
     kind: Literal["events_dropped"] = "events_dropped"
     count: int

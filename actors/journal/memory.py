@@ -1,15 +1,19 @@
 """The journal of a system that has none on disk. Records are kept by reference."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Collection
 
 from remit.actors.journal.store import UNFINISHED, Entry, Log, Record, Shelf, Store
 from remit.protocol.errors import Busy, Overloaded
 
+WHOLE_RUNS = 100
+
 
 class MemoryStore(Store):
-    """Keeps the last `finished_runs` finished runs. Conversations and waiting runs are never dropped: past their
-    limits, new ones are refused."""
+    """Keeps the outcomes of the last `finished_runs` finished runs, and all events of the last 100.
+
+    Conversations and waiting runs are never dropped: past their limits, new ones are refused.
+    """
 
     durable = False
 
@@ -18,6 +22,7 @@ class MemoryStore(Store):
         self._limits: dict[Shelf, int] = {"run": waiting_runs, "conversation": conversations}
         self._logs: dict[Shelf, dict[str, _MemoryLog]] = {"run": {}, "conversation": {}}
         self._finished: OrderedDict[str, None] = OrderedDict()
+        self._whole: deque[_MemoryLog] = deque()
         self._held_runs = 0
 
     async def close(self) -> None:
@@ -47,6 +52,9 @@ class MemoryStore(Store):
             del self._logs[log.shelf][log.id]
         elif log.shelf == "run" and log.entry is not None and log.entry.status not in UNFINISHED:
             self._finished[log.id] = None
+            self._whole.append(log)
+            if len(self._whole) > WHOLE_RUNS:
+                self._whole.popleft().keep_outcome_only()
             if len(self._finished) > self._finished_runs:
                 oldest, _ = self._finished.popitem(last=False)
                 if not self._logs["run"][oldest].held:
@@ -94,6 +102,10 @@ class _MemoryLog(Log):
 
     def append(self, record: Record) -> None:
         self.records.append(record)
+
+    def keep_outcome_only(self) -> None:
+        if len(records := self.records) > 3:
+            self.records = [records[0], records[-1]._replace(kind="dropped", value=len(records) - 2), records[-1]]
 
     def describe(self, entry: Entry) -> None:
         self.entry = entry

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-import os
+import random
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -29,11 +29,12 @@ class FunctionModel(Model):
         self, fn: Callable[[Request], Any], *, name: str = "function", price: tuple[float, float] | None = None
     ) -> None:
         self.name, self._fn, self._price = name, fn, price
+        self._ids = random.Random()
         self._is_async = inspect.iscoroutinefunction(fn)
 
     async def complete(self, request: Request) -> Reply:
         value = await (self._fn(request) if self._is_async else asyncio.to_thread(self._fn, request))
-        if not isinstance(value, str | ToolCall) and inspect.isawaitable(value):
+        if not self._is_async and inspect.isawaitable(value):
             value = await value
         if isinstance(value, Reply):
             return value
@@ -43,7 +44,7 @@ class FunctionModel(Model):
         for part in value if has_calls else [value]:
             if isinstance(part, ToolCall):
                 reason, characters = "tool_use", characters + 40
-                id = f"toolu_{os.urandom(8).hex()}"
+                id = f"toolu_{self._ids.getrandbits(64):016x}"
                 content.append({"type": "tool_use", "id": id, "name": part.name, "input": part.arguments})
             else:
                 content.append({"type": "text", "text": (text := as_text(part))})
