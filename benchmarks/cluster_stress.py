@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 import nats
 
@@ -109,9 +110,21 @@ class Stress:
             while await system.journal.runs(status=["running", "queued"]):
                 await asyncio.sleep(1)
             logs = {id: await system.journal.records(id) for id in self.accepted}
-        return self.judge(logs)
+        return self.judge(logs, await self.forks())
 
-    def judge(self, logs):
+    async def forks(self):
+        """How many messages were stored although they did not follow the last of their log."""
+        client, last, forks = await nats.connect(self.servers.url.split(",")), {}, 0
+        reader = await client.jetstream().subscribe("remit.log.>", ordered_consumer=True, headers_only=True)
+        async for message in reader.messages:
+            forks += int(message.headers["Nats-Expected-Last-Subject-Sequence"]) != last.get(message.subject, 0)
+            last[message.subject] = message.metadata.sequence.stream
+            if not message.metadata.num_pending:
+                break
+        await client.close()
+        return forks
+
+    def judge(self, logs, forks):
         refunds = Counter(self.refunds.read_text().split())
         kinds = {id: Counter(record.kind for record in log) for id, log in logs.items()}
         ends = {id: log[-1].value for id, log in logs.items() if log[-1].kind == "ended" and log[-1].value.ok}
@@ -128,7 +141,8 @@ class Stress:
             for before, after in pairwise(log)
             if after.kind == "resumed" and before.kind not in ("answer", "parked", "submitted")
         ]
-        print(f"accepted {len(logs)}, taken over {len(pauses)}, longest pause {max(pauses, default=0):.1f} s")
+        print(f"accepted {len(logs)}, taken over {len(pauses)}, later than 15 s {sum(p > 15 for p in pauses)}")
+        print(f"pause before a takeover: median {median(pauses or [0]):.1f} s, longest {max(pauses or [0]):.1f} s")
         print(f"unknown effects {sum(k['question'] for k in kinds.values())}, {sum(approvals.values())} not yet made")
         print(f"messages refused since their conversation was waiting: {self.refused}")
         faults = {
@@ -138,7 +152,10 @@ class Stress:
             "runs without exactly one end and final owner": sum(
                 kinds[id]["ended"] != 1 or end.final_owner != "refunds" for id, end in ends.items()
             ),
-            "effects started again unasked": sum(kinds[id]["intent"] > 1 + approvals[id] for id in logs),
+            "effects started again unasked": sum(
+                counts["intent"] - counts["paused"] > 1 + approvals[id] for id, counts in kinds.items()
+            ),
+            "appends that passed the fence": forks,
             "model calls recorded twice": sum(counts["model"] > 4 for counts in kinds.values()),
             "turns that overlapped": sum(a[1] > b[0] for each in turns.values() for a, b in pairwise(sorted(each))),
         }

@@ -17,7 +17,7 @@ from remit.actors.journal.store import Entry, Record, Shelf
 from remit.protocol import codec
 from remit.protocol.errors import CodecError, JournalError
 
-_HEAD = "Remit-Head"
+_HEAD, _MARK = "Remit-Head", "Remit-Mark"
 _NO_MESSAGE, _WRONG_LAST_SEQUENCE = 10037, 10071
 
 
@@ -84,33 +84,39 @@ class Chain:
 
     async def extend(self, head: Head, block: bytes) -> bool:
         """Append one message, unless someone else has appended since the last that is known here."""
-        wire, id, tries = self._wire, os.urandom(12).hex(), 0
-        fields = [head.holder, head.entry and list(head.entry), head.crashes, self.tip]
-        headers = {
-            Header.MSG_ID.value: id,
-            Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(self.last),
-            _HEAD: b64encode(codec.encode(fields)).decode(),
-        }
+        wire, fields = self._wire, [head.holder, head.entry and list(head.entry), head.crashes, self.tip]
         body = block and await wire.wrap(block)
-
-        async def publish() -> int:
-            nonlocal tries
-            tries += 1
-            return (await wire.js.publish(self.subject, body, headers=headers)).seq
-
-        try:
-            sequence = await wire.retry(publish)
-        except JournalError as error:
-            if not refused_with(error, _WRONG_LAST_SEQUENCE):
-                raise
-            # A try that got no answer may have been stored, and the server may check the sequence before the id.
-            stored = await self._get(seq=self.last + 1, subject=self.subject, next=True) if tries > 1 else None
-            if stored is None or (stored.headers or {}).get(Header.MSG_ID.value) != id:
-                await wire.discard(body)
-                return False
-            sequence = stored.seq or 0
+        if (sequence := await self._publish(body, b64encode(codec.encode(fields)).decode())) is None:
+            await wire.discard(body)
+            return False
         wire.tell(
             self.news, codec.encode([self.tip, sequence if block else self.tip, block if wire.fits(block) else None])
         )
         self.head, self.last, self.tip = head, sequence, sequence if block else self.tip
         return True
+
+    async def _publish(self, body: bytes, head: str) -> int | None:
+        """The message's sequence, or `None` if another has taken its place.
+
+        A replicated stream of NATS 2.9 checks the expected sequence before it replicates, so two appends that are in
+        flight together can both pass. It checks for duplicates after. So the message id names the place, not the
+        message: rivals are duplicates of each other, as a retry is, and a mark of our own tells which was stored.
+        """
+        wire, mark = self._wire, os.urandom(12).hex()
+        headers = {Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(self.last), _HEAD: head, _MARK: mark}
+        headers[Header.MSG_ID.value] = place = f"{self.subject}.{self.last}"
+        while True:
+            try:
+                ack = await wire.retry(partial(wire.js.publish, self.subject, body, headers=headers))
+            except JournalError as error:
+                if not refused_with(error, _WRONG_LAST_SEQUENCE):
+                    raise
+                ack = None
+            if ack is not None and not ack.duplicate:
+                return ack.seq
+            if (stored := await self._get(seq=self.last + 1, subject=self.subject, next=True)) is not None:
+                return stored.seq if (stored.headers or {}).get(_MARK) == mark else None
+            if ack is None or (ack.seq and self.last):
+                return None
+            if ack.seq:  # The first place was taken in a log since deleted. All rivals move on to the same new id.
+                headers[Header.MSG_ID.value] = f"{place}.{ack.seq}"

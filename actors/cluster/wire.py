@@ -28,8 +28,8 @@ logger = logging.getLogger("remit")
 _REQUEST_SECONDS = 3.0
 _ROOM_FOR_HEADERS = 8_192
 _INLINE, _OBJECT = b"i", b"o"
-# JetStream's codes for a lack of leader or quorum. Its other errors do not pass with time.
-_PASSING = (None, 10008, 10009, 10118)
+# JetStream's codes for no leader, no quorum, and a duplicate in flight. Other errors do not pass with time.
+_PASSING = (None, 10008, 10009, 10118, 10158)
 
 
 class Wire:

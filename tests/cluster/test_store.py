@@ -1,10 +1,12 @@
+import asyncio
 import os
 from contextlib import AsyncExitStack
 
 import nats.errors
 import pytest
 
-from remit import Busy, JournalError
+from benchmarks.nats_servers import Servers
+from remit import Busy, Cluster, JournalError
 from tests.journal.suite import StoreSuite, record, values, write
 
 
@@ -60,11 +62,13 @@ async def test_a_silent_holder_is_fenced(store, stores):
 
 
 def lose_one_acknowledgement(store, meanwhile=None):
-    publish = store.wire.js.publish
+    publish, lost = store.wire.js.publish, []
 
     async def once(*args, **kwargs):
-        store.wire.js.publish = publish
-        await publish(*args, **kwargs)
+        ack = await publish(*args, **kwargs)
+        if lost:
+            return ack
+        lost.append(ack)
         if meanwhile:
             await meanwhile()
         raise nats.errors.TimeoutError
@@ -123,3 +127,19 @@ async def test_a_log_that_has_lost_its_start_is_refused(store):
 async def test_namespaces_are_apart(store, stores):
     await write(store, "a", 1)
     assert await values(await stores(namespace=f"{store.wire.cluster.namespace}-2"), "a") == []
+
+
+async def test_one_of_two_claims_wins_on_a_replicated_stream(tmp_path):
+    """There, the server alone lets through two appends that expect the same sequence and are in flight together."""
+    with Servers(tmp_path, 3) as servers:
+        pair = [Cluster(servers.url, replicas=3).store() for _ in range(2)]
+        for store in pair:
+            await store.open()
+        for id in map(str, range(50)):
+            for _ in ("new", "old"):
+                claims = await asyncio.gather(*(store.claim("run", id) for store in pair), return_exceptions=True)
+                [log] = [claim for claim in claims if not isinstance(claim, Busy)]
+                log.append(record(id))
+                await log.release()
+        for store in pair:
+            await store.close()
