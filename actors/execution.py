@@ -119,9 +119,13 @@ class Execution:
             self.notify()
         return record
 
+    @property
+    def is_watched(self) -> bool:
+        return self.readable or self.runtime.observer is not None
+
     def announce(self, kind: str, step: str, actor: str, value: Any) -> None:
         """Tell readers something that is not worth storing. Only the newest of these are kept."""
-        if not self.readable and self.runtime.observer is None:
+        if not self.is_watched:
             return
         record = _new_record(Record, (kind, step, actor, time(), 0, value))
         if self.transient is None:

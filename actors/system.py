@@ -266,9 +266,7 @@ class System:
         if given.pop("deps", None) is not None or runtime.make_deps is not None:
             given["has_deps"] = True
         budget = given.pop("budget").over(self._budget) if "budget" in given else self._budget
-        return Submission(
-            run_id=given.pop("run_id", None) or os.urandom(8).hex(), to=to, goal=goal, budget=budget, **given
-        )
+        return Submission.of({"run_id": os.urandom(8).hex(), "to": to, "goal": goal, "budget": budget} | given)
 
     async def _ask(self, name: str, message: Any) -> Outcome:
         if isinstance(message, Contract):

@@ -81,7 +81,7 @@ class Task(Scope):
         elif cut:
             raise asyncio.CancelledError
         else:
-            traced = [contract.parent_id, contract.sender, contract.goal[:_TRACED_GOAL], contract.acceptance]
+            traced = [contract.parent_id, contract.sender, contract.goal[:_TRACED_GOAL], [*contract.acceptance]]
             run.write("opened", self.path, name, traced, digest)
         if (parent := self.parent) is not None:
             if parent.children is None:

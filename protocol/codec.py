@@ -57,7 +57,8 @@ _STANDARD: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = 
 def encode(value: Any) -> bytes:
     """One version byte, then msgpack."""
     try:
-        body: bytes = msgpack.packb(value, default=_take_apart, strict_types=True, unicode_errors="surrogatepass")
+        packer = msgpack.Packer(default=_take_apart, strict_types=True, unicode_errors="surrogatepass", buf_size=512)
+        body: bytes = packer.pack(value)
     except CodecError:
         raise
     except (ValueError, RecursionError) as error:

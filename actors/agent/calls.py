@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import time
 from typing import TYPE_CHECKING
@@ -40,8 +40,11 @@ async def call_model(
         wanted, ledger, loop = settings.max_tokens or DEFAULT_MAX_TOKENS, task.ledger, run.runtime.loop
         bound = transcript.most_tokens(kit.size) if ledger.metered else 0
         deadline = task.contract.deadline and loop.time() + task.contract.deadline - time()
-        on_text = _ignore if quiet else partial(run.announce, "delta", step, name)
-        on_attempt = partial(run.announce, "calling", step, name)
+        on_text: Callable[[str], None] = _ignore
+        on_attempt = on_text
+        if run.is_watched:
+            on_text = _ignore if quiet else partial(run.announce, "delta", step, name)
+            on_attempt = partial(run.announce, "calling", step, name)
         for model in models:
             check_live(task, task)
             turns, memo = transcript.turns, transcript.memo

@@ -17,6 +17,8 @@ from remit.actors.journal.store import Entry, Log, Record, Shelf, Store
 from remit.protocol.errors import Busy, JournalError
 
 T = TypeVar("T")
+# How long records that nobody waits for are held back, so that a result and the next intent share a commit.
+_LINGER = 0.005
 
 
 class SqliteStore(Store):
@@ -158,19 +160,20 @@ class _SqliteLog(Log):
 class _Batch:
     """What the thread does in one go: one commit, one read for all new claims, then any other calls."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, writer: _Writer) -> None:
         self.records: dict[_SqliteLog, list[bytes]] = {}
         self.entries: dict[_SqliteLog, tuple[Entry, bytes]] = {}
         self.claimed: dict[_SqliteLog, _SqliteLog | None] = {}  # Each with the earlier log that it may go on from.
         self.calls: list[Callable[[], None]] = []
         self.released: list[_SqliteLog] = []
         self.waiters: list[asyncio.Future[None]] = []
-        self.done = False
-        self._loop = loop
+        self.done = self.due = False
+        self._writer = writer
 
     def finished(self) -> asyncio.Future[None]:
         """A future for each waiter, so that cancelling one leaves the others waiting."""
-        self.waiters.append(waiter := self._loop.create_future())
+        self.waiters.append(waiter := self._writer.loop.create_future())
+        self._writer.hurry(self)
         return waiter
 
     def finish(self) -> None:
@@ -191,10 +194,11 @@ class _Writer:
 
     def __init__(self, path: Path, lock_timeout: float) -> None:
         self._path, self._lock_timeout = path, lock_timeout
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "remit-journal")
         self._logs: set[_SqliteLog] = set()
         self._next: _Batch | None = None
+        self._lingering: asyncio.TimerHandle | None = None
         self._working = False
         self._connected = False
 
@@ -217,11 +221,20 @@ class _Writer:
 
     def gathering(self) -> _Batch:
         if self._next is None:
-            self._next = _Batch(self._loop)
-            if not self._working:
-                self._working = True
-                self._loop.call_soon(self._submit)
+            self._next = _Batch(self)
+            self._lingering = self._lingering or self.loop.call_later(_LINGER, self._lingered)
         return self._next
+
+    def hurry(self, batch: _Batch) -> None:
+        batch.due = True
+        if not self._working and batch is self._next:
+            self._working = True
+            self.loop.call_soon(self._submit)
+
+    def _lingered(self) -> None:
+        self._lingering = None
+        if self._next is not None:
+            self.hurry(self._next)
 
     async def call(self, function: Callable[[], T]) -> T:
         """Run a function on the thread, after all that was appended so far."""
@@ -258,8 +271,8 @@ class _Writer:
             self._claims.close()
 
     def _submit(self) -> None:
-        batch, self._next = self._next, None
-        if batch:
+        if (batch := self._next) and batch.due:
+            self._next = None
             self._thread.submit(self._work, batch)
         else:
             self._working = False
@@ -268,7 +281,7 @@ class _Writer:
         for log in batch.released:
             self.drop(log)
         batch.finish()
-        self._loop.call_soon(self._submit)  # After the tasks just woken, so that their next records share a commit.
+        self.loop.call_soon(self._submit)  # After the tasks just woken, so that their next records share a commit.
 
     # The rest runs on the thread.
 
@@ -301,7 +314,7 @@ class _Writer:
             for call in batch.calls:
                 call()
         finally:
-            self._loop.call_soon_threadsafe(self._finish, batch)
+            self.loop.call_soon_threadsafe(self._finish, batch)
 
     def _or_fail(self, logs: list[_SqliteLog], work: Callable[[], None]) -> None:
         try:
