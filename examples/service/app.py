@@ -7,8 +7,10 @@ import asyncio
 import gc
 import itertools
 import sys
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import lru_cache
 from typing import Literal
 
 import anyio
@@ -137,6 +139,12 @@ async def answer(question_id: str, reply: Reply) -> Outcome:
 
 @app.get("/health")
 async def health() -> dict[str, int | bool]:
+    return state_at(int(time.monotonic() * 4))
+
+
+@lru_cache(maxsize=1)
+def state_at(quarter_second: int) -> dict[str, int | bool]:
+    """A snapshot lists every live run, so frequent probes share one."""
     snapshot = system.snapshot()
     return {"ok": all(actor.is_up for actor in snapshot.actors.values()), "live_runs": len(snapshot.live_runs)}
 
