@@ -3,18 +3,22 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from remit.actors.definition import Options
+from remit.actors.agent.agent import Agent
+from remit.actors.definition import Definition, Options
+from remit.actors.documents import Document, DocumentError
 from remit.actors.mcp.server import McpServer
 from remit.actors.models.base import Model
 from remit.actors.tools.base import Tool
 from remit.cards import wants
-from remit.cards.builder import Builder, Use
+from remit.cards.builder import Builder, Cards, Use
 from remit.cards.card import Card, Field
 from remit.cards.servers import Entry
 from remit.protocol.errors import DefinitionError, suggest
+from remit.protocol.framing import as_text
 from remit.protocol.roles import Grant, Role, matches
 
 # Listed, so that an option which Agent gains later is not open to models until someone has thought about it.
@@ -22,9 +26,16 @@ _AGENT_OPTIONS = {
     *("instruction", "model", "settings", "tools", "agents", "max_turns", "max_parallel", "output_retries"),
     *("child_timeout_sec", "history_source", "history_merge_target", "use_history", *Options.__annotations__),
 }
-_NEVER = {"pool", "supervision", "red_flag_pattern"}
+_NEVER = {"pool", "supervision", "retries", "red_flag_pattern"}
+# Answers are checked on the event loop, and `pattern`, `$ref` or `uniqueItems` can make that take hours.
+_KEYWORDS = (
+    *("type", "title", "description", "default", "format", "enum", "const", "properties", "required", "items", "anyOf"),
+    *("additionalProperties", "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems"),
+)
+# A budget bounds model calls only. These bound the work that a few lines of a card can cause before the first one.
+MAX_TASKS, MAX_PLACEHOLDERS, MAX_SCHEMA_BYTES = 5_000, 20, 20_000
 _SERVER_FIELDS = ("name", "description", "target", "command", "args", "env", "url", "headers", "transport", "type")
-_INCLUDE = re.compile(r"\{\{\s*file")
+_PLACEHOLDER = re.compile(r"\{\{ *+(\w++)(?::([^{}\n]++))?")
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,7 @@ class Caller:
 
 
 class Confined(Builder):
-    """`servers` are those that the cards would start."""
+    """`servers` are those that the cards would start, and `includes` the files that they would read."""
 
     expands_variables = False
 
@@ -48,7 +59,19 @@ class Confined(Builder):
         self._caller, self._models = caller, models
         self._held = [name for names in caller.held.values() for name in names]
         self.servers: dict[str, McpServer] = {}
+        self.includes: set[str] = set()
         self._entries: dict[str, dict[str, Any]] = {}
+
+    def build(self, documents: Iterable[Document], unread: Iterable[DocumentError] = ()) -> Cards:
+        @cache
+        def tasks(actor: Definition) -> float:
+            return 1 if isinstance(actor, Agent) else actor.most_calls(tasks)
+
+        cards = super().build(documents, unread)
+        for name, actor in cards.definitions.items():
+            if tasks(actor) > MAX_TASKS:
+                raise self.cards[name].error(f"this could start over {MAX_TASKS:,} tasks. Lower its limits.")
+        return cards
 
     def code(self, card: Card, reference: str, field: Field, use: Use) -> Any:
         raise card.error("a card that you launch imports no code. List tools of your own by name in tools.", *field)
@@ -118,7 +141,14 @@ class Confined(Builder):
                 raise card.error("a card that you launch cannot set this.", option)
         if getattr(arguments.get("settings"), "extra", None):
             raise card.error("a card that you launch cannot set this.", "settings", "extra")
-        if _INCLUDE.search(arguments.get("instruction", "")):
+        for option in ("output", "tool_input_schema"):
+            _require_plain(card, arguments.get(option), (option,))
+        if (role := arguments.get("role")) and role.completion:
+            _require_plain(card, role.completion.output_schema, ("role", "completion", "schema"))
+        if len(placeholders := _PLACEHOLDER.findall(arguments.get("instruction", ""))) > MAX_PLACEHOLDERS:
+            raise card.error(f"an instruction may have at most {MAX_PLACEHOLDERS} placeholders and included files.")
+        if files := {file.strip() for name, file in placeholders if name.startswith("file") and file}:
+            self.includes |= files
             if not is_agent or self._caller.root is None:
                 raise card.error("only an agent's instruction can include a file, and only one that you may read.")
             arguments["include_root"] = Path(self._caller.root)
@@ -126,3 +156,19 @@ class Confined(Builder):
             if model is not None:
                 card.warn(f"{model!r} is not on offer, so your own model is used.", "model")
             arguments["model"] = self._caller.model
+
+
+def _require_plain(card: Card, schema: Any, field: Field) -> None:
+    """What is no schema at all is left for the constructor to refuse."""
+    if not isinstance(schema, dict):
+        return
+    if len(as_text(schema)) > MAX_SCHEMA_BYTES:
+        raise card.error(f"this schema is over the limit of {MAX_SCHEMA_BYTES:,} characters.", *field)
+    for key, value in schema.items():
+        if key not in _KEYWORDS:
+            raise card.error(f"a schema that you write may use only: {', '.join(_KEYWORDS)}.", *field, key)
+        if key in ("items", "additionalProperties"):
+            _require_plain(card, value, (*field, key))
+        elif key in ("properties", "anyOf") and isinstance(value, dict | list):
+            for step, inner in value.items() if isinstance(value, dict) else enumerate(value):
+                _require_plain(card, inner, (*field, key, step))

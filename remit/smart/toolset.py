@@ -88,6 +88,10 @@ class Smart(Toolset):
         model = actor.model or getattr(actor.definition, "model", None)
         builder = Confined(Caller(found["held"], tools, ctx.grant, found["root"], model), self._models)
         cards: Cards = await ctx.call(lambda: builder.build(_documents(found["texts"])))
+        if builder.includes and (reader := _files_of(tools)):
+            async with reader.workspace(ctx) as workspace:
+                for name in sorted(builder.includes):
+                    await workspace.resolve(ctx, name)  # It refuses more than what is outside: the journal, for one.
         if taken := collect(cards.roots).keys() & ctx.task.run.runtime.config.system.definitions.keys():
             raise ToolError(f"{min(taken)!r} is the name of an actor of this system. Choose another.")
         warnings = "".join(f"\nwarning: {warning}" for warning in cards.warnings)

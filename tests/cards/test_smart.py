@@ -65,6 +65,11 @@ async def test_validating_starts_nothing():
         ("skills: [.]", "", "Remove this field"),
         ("include_root: ..", "", "cannot set this"),
         ("fallback: [opus]", "", "cannot set this"),
+        ("retries: 1000000", "", "cannot set this"),
+        ("output: {properties: {a: {items: {pattern: '(a+)+$'}}}}", "", "properties.a.items.pattern: a schema"),
+        ("role: {completion: {schema: {anyOf: [{$ref: '#'}]}}}", "", "anyOf.0.$ref: a schema"),
+        ("tool_input_schema: {type: object, patternProperties: {a: {}}}", "", "may use only"),
+        ("", "{{env}}" * 21, "at most 20 placeholders"),
         ("settings: {extra: {mcp_servers: []}}", "", "cannot set this"),
         ("mcp_connect: [{name: s, target: run, auth: oauth}]", "", "no such field"),
         ("mcp_connect: [{name: pay, target: run}]", "", "your role does not allow"),
@@ -193,3 +198,23 @@ async def test_a_change_to_the_console_waits_for_approval_and_for_the_turn_to_en
         assert "boss" in model.requests[1].last_text and not session.queued
         assert (await session.system.answer(question.id, approve=approve)).ok
         assert session.queued == ["/session new"] * approve
+
+
+async def test_a_plain_schema_may_have_a_property_named_like_a_keyword():
+    call = launch("output: {type: object, properties: {pattern: {type: string}}, required: [pattern]}")
+    result, _ = await result_of(call, kid=['{"pattern": "dots"}'])
+    assert json.loads(result) == {"pattern": "dots"}
+
+
+async def test_cards_that_multiply_into_too_many_tasks_are_refused():
+    levels = {f"n{n}.yaml": f"type: maker\nworker: n{n + 1}\nk: 50" for n in range(3)}
+    write(levels | {"n3.md": card("name: n3")})
+    result, _ = await result_of(ToolCall("smart", {"path": "team", "message": "Go"}), [Files(".")])
+    assert "could start over 5,000 tasks" in result
+
+
+async def test_a_card_cannot_include_the_journal_which_would_drop_its_locks():
+    model = ScriptedModel(boss=[launch("", "{{file:runs.db-claims}}"), "Done"])
+    async with System(Agent("boss", tools=[Smart(), Files(".")]), model=model, journal="runs.db") as system:
+        await system.run("Go")
+    assert "a database that is in use" in model.requests[-1].last_text
