@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 import traceback
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
@@ -16,7 +17,9 @@ def import_source(source: str, target: str, folder: Path = Path()) -> ModuleType
     if not (path.is_file() if is_file else all(part.isidentifier() for part in source.split("."))):
         raise _missing(path)
     # As with `python file.py` and `python -m module`, the code can import its neighbours.
-    sys.path.insert(0, str(path.resolve().parent if is_file else folder.resolve()))
+    # An installed module has none here, and a stray `yaml.py` in the folder must not then be run in a library's place.
+    if is_file or PathFinder.find_spec(source.partition(".")[0], [str(folder.resolve())]):
+        sys.path.insert(0, str(path.resolve().parent if is_file else folder.resolve()))
     try:
         return _import_file(path) if is_file else importlib.import_module(source)
     except Exception as error:

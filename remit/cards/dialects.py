@@ -80,7 +80,7 @@ def translated(card: Card, takes: Container[str]) -> dict[str, Option]:
         offer("max_turns", card.fields.pop("maxTurns"), "maxTurns")
     if "effort" in card.fields:
         setting("effort", card.fields.pop("effort"), "effort")
-    if card.fields.get("plan_iterations") == -1:
+    if str(card.fields.get("plan_iterations")) == "-1":
         card.fields["plan_iterations"] = PLAN_ITERATIONS
         card.warn(f"Remit always sets a limit, here {PLAN_ITERATIONS}. Give a number to change it.", "plan_iterations")
     if (model := card.fields.get("model")) == "inherit":

@@ -9,10 +9,14 @@ from typing import Any, get_type_hints
 import remit
 from remit import topologies
 from remit.actors.definition import Options
+from remit.actors.mcp.server import Servers
+from remit.actors.tools.agents import HistorySource, HistoryTarget
 from remit.cards.card import Card
 from remit.protocol.errors import suggest
 
 PLAN_ITERATIONS = 20  # Where fast-agent has no limit.
+# Types in Agent's signature that its module does not import, so as to load quickly.
+_NAMED_LAZILY = {"Servers": Servers, "HistorySource": HistorySource, "HistoryTarget": HistoryTarget}
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ def kind_of(card: Card) -> Kind:
 def parameters(cls: type) -> dict[str, tuple[Any, bool]]:
     """Each parameter's annotation, and whether it is required. An untyped `**options` goes to the base class."""
     init = cls.__init__  # type: ignore[misc]
-    hints = get_type_hints(init)
+    hints = get_type_hints(init, localns=_NAMED_LAZILY)
     own: dict[str, tuple[Any, bool]] = {}
     passed_on: dict[str, tuple[Any, bool]] = {}
     for name, parameter in list(inspect.signature(init).parameters.items())[2:]:

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,8 @@ def test_run_starts_no_server_that_was_only_found(remit):
     write({"fast-agent.yaml": f"mcp: {{servers: {{notes: {{target: {SERVER}}}}}}}"}, ".")
     status, _, err = remit("run", "team", "hi", "--no-journal")
     assert status == 2 and "--config" in err and not Path("started").exists()
+
+
+def test_naming_an_installed_module_does_not_put_the_current_folder_on_the_path():
+    assert main(["graph", "remit.demos.desk:offline"]) == 0
+    assert str(Path.cwd().resolve()) not in sys.path
