@@ -11,6 +11,7 @@ import asyncio
 import os
 import statistics
 import tempfile
+import time
 
 import nats
 import psutil
@@ -29,16 +30,20 @@ async def throughput(servers, workers, runs):
     client = await nats.connect(servers.url)
     while (await client.jetstream().stream_info(f"{cluster.namespace}_work")).state.messages:
         await asyncio.sleep(0.5)
+    stored = (await client.jetstream().stream_info(f"{cluster.namespace}_log")).state
     await client.close()
     cpu = sum(sum(psutil.Process(worker.pid).cpu_times()[:2]) for worker in started)
     for worker in started:
         worker.terminate()
     async with System(cluster_app.desk, cluster=cluster) as system:
+        began = time.perf_counter()
         ends = sorted(entry.updated for entry in await system.journal.runs(status="completed"))
+        listing = time.perf_counter() - began
     assert len(ends) == runs, f"only {len(ends)} of {runs} runs completed"
     first, last = runs // 5, runs * 4 // 5
     rate = (last - first) / (ends[last] - ends[first])
     print(f"{workers} workers: {rate:.1f} runs a second; {1000 * cpu / runs:.1f} ms of worker CPU a run, with start-up")
+    print(f"  {stored.messages / runs:.1f} messages, {stored.bytes / runs:.0f} bytes a run; listed in {listing:.2f} s")
     return rate
 
 

@@ -63,7 +63,7 @@ class Host(Definition):
         task.contract = contract.model_copy(update={"receiver": sent.sender, "grant": sent.grant})
         task.depth, task.level = order["depth"], order["level"] - 1
         renewed = run.past.get(("allowance", ROOT))
-        task.ledger = Ledger(renewed.value if renewed else order["share"], task.ledger)
+        task.ledger = Ledger(renewed.value if renewed else order["share"], order["share_of"], task.ledger)
         if order["max_depth"] is not None:
             task.seat = Seat(Rules({}, {}, (), order["max_depth"]), Ownership(""), False, False)
         for step, (artifact, is_evidence) in order["artifacts"].items():
@@ -227,6 +227,7 @@ class _Crossing:
         order = {
             "contract": contract,
             "share": share,
+            "share_of": task.ledger.owner,
             "returns": None
             if expected is None or expected is self.proxy.declared_output
             else expected.schema or "text",

@@ -24,6 +24,7 @@ from remit.protocol.errors import Busy, JournalError
 
 # A record that nobody flushes waits this long for company, so that a result and the next intent share a message.
 _LINGER = 0.005
+_ASKS = 5
 _PROGRESS = frozenset({"model", "tool", "result", "fault", "parked"})
 
 
@@ -62,15 +63,17 @@ class NatsStore(Store):
         self.wire.tell(question.reply, b"yes" if question.data.decode() in self.held else b"no")
 
     async def _holds(self, node: str, chain: Chain) -> bool:
-        """Whether `node` says that it holds the log. One that is silent for a lease is taken for dead."""
+        """Whether `node` says that it holds the log. It has a lease to do so, or half of one if it is not connected."""
         if node == self.node:
             return False
         now, ask = asyncio.get_running_loop().time, partial(self.wire.ask, self.wire.subject("live", "holds", node))
         # The wait for one that has just been silent is not repeated for each of its logs.
         deadline = now() + (self.lease / 10 if self._silent_until.get(node, 0) > now() else self.lease)
-        # Nobody listens for a dead node, but neither for one that is moving to another server. So ask again.
-        while (left := deadline - now()) > 0:
-            if (reply := await ask(chain.subject.encode(), left)) is not None:
+        # A question can be lost with a server, and nobody listens for a node that is moving to another. So ask again.
+        for _ in range(_ASKS):
+            if (left := deadline - now()) <= 0:
+                break
+            if (reply := await ask(chain.subject.encode(), min(left, self.lease / 3))) is not None:
                 return reply == b"yes"
             await asyncio.sleep(min(self.lease / 10, deadline - now()))
         self._silent_until = {other: end for other, end in self._silent_until.items() if end > now()}

@@ -101,7 +101,7 @@ class Tickets:
                 durable_name=pool, filter_subject=subject, ack_wait=self._cluster.lease, max_ack_pending=-1
             )
             await wire.retry(partial(wire.js.add_consumer, wire.work, config))
-            await wire.nc.subscribe(wire.subject("live", "pool", pool), queue=pool, cb=self._answer_roll_call)
+            await wire.nc.subscribe(wire.subject("live", "pool", pool), cb=self._answer_roll_call)
             self._pullers += [asyncio.create_task(self._pull(pool)) for _ in range(_PULLERS)]
         if self._cluster.pools:
             self._node.spawn(self._keep_leases())
