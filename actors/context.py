@@ -12,7 +12,7 @@ from remit.actors.branches import Branches
 from remit.actors.delegation import Terms, delegate
 from remit.actors.mailbox import on_loop
 from remit.actors.scope import SCOPE
-from remit.actors.signals import TaskFailed
+from remit.actors.signals import OutOfBudget, TaskFailed
 from remit.protocol.errors import NotFound, RemitError
 from remit.protocol.messages import Answer, Artifact, ArtifactRef, Outcome
 
@@ -97,13 +97,15 @@ class Context:
         return self._send(SCOPE.get().next_step(), to, goal, terms, False)
 
     def attempt(self, to: Definition | str, goal: Any, **terms: Unpack[Terms]) -> Coroutine[Any, Any, Outcome]:
-        """Like `delegate`, but gives the `Outcome`, however the contract ended."""
+        """Like `delegate`, but gives the `Outcome`, unless a budget of this task or above it has run out."""
         return self._send(SCOPE.get().next_step(), to, goal, terms, True)
 
     async def _send(self, step: str, to: Definition | str, goal: Any, terms: Terms, whole: bool) -> Any:
         child = await delegate(self.task.run, self.task, step, to, goal, terms)
         if child.status == "cancelled" and (self.task.cut or SCOPE.get().cut):
             raise asyncio.CancelledError
+        if child.failure is not None and 0 < len(child.failure.budget_of) < len(step):
+            raise OutOfBudget(child.failure)
         if whole:
             return child.outcome()
         if child.status != "completed":
@@ -150,7 +152,9 @@ class Context:
     ) -> Answer:
         """Ask a person. The run waits, holding no task; a tool that asks is run again from its start once answered."""
         scope = SCOPE.get()
-        return steps.ask(self.task, scope, scope.next_step(), kind=kind, prompt=prompt, answer_schema=answer_schema)
+        return await steps.ask(
+            self.task, scope, scope.next_step(), kind=kind, prompt=prompt, answer_schema=answer_schema
+        )
 
     def publish(self, kind: str, content: Any, summary: str = "", *, evidence: bool = False) -> ArtifactRef:
         """Keep a product of work. It is in the outcome even if the task fails later."""
@@ -160,7 +164,7 @@ class Context:
         artifact = Artifact(
             id=f"{task.run.id}:{step}", kind=kind, author=task.actor.name, summary=summary, content=content
         )
-        self._on_loop(task.run.once, "artifact", step, task.actor.name, [artifact, evidence])
+        self._leave("artifact", step, [artifact, evidence])
         return artifact.ref
 
     def open(self, ref: ArtifactRef | str) -> Artifact:
@@ -177,10 +181,18 @@ class Context:
 
     def caveat(self, text: str) -> None:
         """Say that the result is less than was asked for. It shows in every outcome above, the run's included."""
-        self._on_loop(self.task.run.once, "caveat", SCOPE.get().next_step(), self.task.actor.name, text)
+        self._leave("caveat", SCOPE.get().next_step(), text)
 
     def progress(self, message: str, fraction: float | None = None) -> None:
         self._on_loop(self.task.run.announce, "progress", SCOPE.get().path, self.task.actor.name, [message, fraction])
+
+    def _leave(self, kind: str, step: str, value: Any) -> None:
+        """Work that was cancelled as a step finished gets further in a replay, and must leave nothing more behind."""
+        task, path = self.task, step
+        while task.cut_branches and path and path not in task.cut_branches:
+            path = path.rpartition(".")[0]
+        if path not in (task.cut_branches or ()) and ("finished", task.path) not in task.run.past:
+            self._on_loop(task.run.once, kind, step, task.actor.name, value)
 
     def _on_loop(self, fn: Callable[..., Any], *args: Any) -> None:
         """Synchronous tools call from their threads, and may outlast their task."""

@@ -47,7 +47,8 @@ class Execution:
     """No new effect may start; the attempt is abandoned when the running ones end."""
     abandoned = False
     """The attempt is being torn down. How its tasks end is not recorded, since they will be replayed."""
-    effects = 0
+    effects = calls = 0
+    """Effects under way; and model calls, with effects whose intent is being stored."""
     depth = 0
     first_event = last_event = 0
     transfers: tuple[Transfer, ...] = ()
@@ -57,6 +58,7 @@ class Execution:
     _products: dict[str, list[Record]] | None = None
     _watchers: list[asyncio.Future[None]] | None = None
     _followers: list[asyncio.Future[None]] | None = None
+    _lull: asyncio.Event | None = None
     _grace: asyncio.TimerHandle | None = None
     driver: asyncio.Task[None]
     log: Log
@@ -82,7 +84,7 @@ class Execution:
     def begin_attempt(self, replay: bool) -> None:
         self.halting = self.abandoned = False
         self.roll_back()
-        self.histories, self.heard, self.ledger = {}, {}, Ledger(self.submission.budget)
+        self.histories, self.heard, self.ledger = {}, {}, Ledger(self.submission.budget, ROOT)
         self._clock_zero = self.runtime.loop.time()
         if replay:
             self.past = {(record.kind, record.step): record for record in self.log.records}
@@ -190,6 +192,19 @@ class Execution:
         self.effects -= 1
         if self.halting and not self.effects:
             self._abandon()
+        if self._lull is not None and not (self.calls or self.effects):
+            self._lull.set()
+
+    def call_ended(self) -> None:
+        self.calls -= 1
+        if self._lull is not None and not (self.calls or self.effects):
+            self._lull.set()
+
+    async def lull(self) -> None:
+        """Wait until nothing is under way, or an answer comes."""
+        self._lull = self._lull or asyncio.Event()
+        self._lull.clear()
+        await self._lull.wait()
 
     def _abandon(self) -> None:
         self.halting = self.abandoned = True
@@ -235,6 +250,8 @@ class Execution:
             self.steering += (record.value,)
         elif kind in ("question", "answer", "stopped", "artifact"):
             self.past[kind, record.step] = record
+            if kind == "answer" and self._lull is not None:
+                self._lull.set()
         if kind in ("artifact", "caveat"):
             products = self._products = self._products or {}
             path = record.step

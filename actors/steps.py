@@ -11,8 +11,9 @@ import zlib
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+from remit.actors.lingering import IN_EFFECT, linger, may_linger
 from remit.actors.scope import SCOPE, Scope
-from remit.actors.signals import Crash, Escalate, LimitReached, StepFailed, Suspended
+from remit.actors.signals import Crash, Escalate, LimitReached, OutOfBudget, StepFailed, Suspended
 from remit.protocol.errors import CodecError, RemitError
 from remit.protocol.messages import Answer, Failure, Question
 
@@ -38,13 +39,17 @@ def check_live(task: Task, scope: Scope) -> None:
         raise Suspended
 
 
-def ask(task: Task, scope: Scope, step: str, **question: Any) -> Answer:
+async def ask(task: Task, scope: Scope, step: str, **question: Any) -> Answer:
     """The recorded answer to a question. Without one, the task waits."""
     run, name = task.run, task.actor.name
-    if (answer := run.past.get(("answer", step))) is not None:
-        return answer.value  # type: ignore[no-any-return]
-    check_live(task, scope)
-    raise Suspended((run.once("question", step, name, Question(id=f"{run.id}:{step}", actor=name, **question)),))
+    if ("answer", step) not in run.past:
+        check_live(task, scope)
+        asked = run.once("question", step, name, Question(id=f"{run.id}:{step}", actor=name, **question))
+        if may_linger(task):
+            await linger(run, step)
+        if ("answer", step) not in run.past:
+            raise Suspended((asked,))
+    return run.past["answer", step].value  # type: ignore[no-any-return]
 
 
 async def begin_effect(
@@ -61,24 +66,27 @@ async def begin_effect(
                 "effect. Approve to run it again, give its result as text, or decline to treat it as failed."
             )
             step = f"{scope.path}.u{attempt - 1}"
-            answer = ask(task, scope, step, kind="unknown_effect", prompt=prompt, tool=name, arguments=arguments)
+            answer = await ask(task, scope, step, kind="unknown_effect", prompt=prompt, tool=name, arguments=arguments)
             if not answer.approve:
                 return answer
     check_live(task, scope)
     run.write("intent", scope.path, task.actor.name, [name, arguments, attempt], digest)
+    run.calls += 1
     try:
         await run.flush()
         check_live(task, scope)
     except BaseException:
         _pause(task, scope, attempt)
         raise
+    finally:
+        run.call_ended()
     scope.attempt = attempt
     return None
 
 
 async def perform(task: Task, scope: Scope, fn: Callable[..., Awaitable[Any]], *args: Any) -> Any:
     """Run an effect whose intent is on disk. Steps that it takes are numbered under it."""
-    token = SCOPE.set(scope)
+    token, flag = SCOPE.set(scope), IN_EFFECT.set(True)
     task.run.effects += 1
     try:
         return await fn(*args)
@@ -89,6 +97,7 @@ async def perform(task: Task, scope: Scope, fn: Callable[..., Awaitable[Any]], *
         raise
     finally:
         SCOPE.reset(token)
+        IN_EFFECT.reset(flag)
         task.run.effect_ended()
 
 
@@ -118,7 +127,9 @@ async def step(task: Task, scope: Scope, name: str, fn: Callable[..., Any], args
         raise
     except Exception as error:
         failure = failure_of(error)
-        if isinstance(error, Escalate):
+        if isinstance(error, OutOfBudget):
+            failure = error.failure
+        elif isinstance(error, Escalate):
             failure = failure.model_copy(update={"kind": f"{type(error).__name__}:{error.reason}"})
         run.write("fault", scope.path, actor, failure, digest)
         raise _raised(failure) from error
@@ -126,6 +137,8 @@ async def step(task: Task, scope: Scope, name: str, fn: Callable[..., Any], args
 
 
 def _raised(failure: Failure) -> Exception:
+    if failure.budget_of:
+        return OutOfBudget(failure)
     kind, escalated, reason = failure.kind.partition(":")
     if not escalated:
         return StepFailed(failure)

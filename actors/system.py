@@ -8,7 +8,7 @@ import concurrent.futures
 import os
 import threading
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal, NamedTuple, Self, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypedDict, TypeVar, Unpack
 
 import pykka
 
@@ -17,7 +17,6 @@ from remit.actors.definition import Definition, Supervision
 from remit.actors.journal.journal import Journal, store_for
 from remit.actors.journal.store import Store
 from remit.actors.mailbox import on_loop
-from remit.actors.mcp.control import McpControl
 from remit.actors.models.base import Model, Settings
 from remit.actors.run import Run
 from remit.actors.runtime import Config, Runtime
@@ -27,6 +26,9 @@ from remit.protocol.budget import DEFAULT_MODEL_CALLS, Budget
 from remit.protocol.errors import Busy, Closed, DefinitionError, RemitError, suggest
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Answer, Contract, Media, Outcome, Submission
+
+if TYPE_CHECKING:
+    from remit.actors.mcp.control import McpControl
 
 T = TypeVar("T")
 
@@ -160,7 +162,7 @@ class System:
         runtime = self._open()
         return await runtime.bridge(runtime.engine.answer(id, Answer(approve=approve, text=text), deps))
 
-    async def compact(self, conversation: str, **options: Unpack[RunOptions]) -> Outcome:
+    async def compact(self, conversation: str, /, **options: Unpack[RunOptions]) -> Outcome:
         """Have each agent's older turns summarised, as a run of the conversation. The output names those agents."""
         await self.journal.histories(conversation)
         runtime, options["conversation"] = self._open(), conversation
@@ -209,6 +211,8 @@ class System:
 
     @property
     def mcp(self) -> McpControl:
+        from remit.actors.mcp.control import McpControl
+
         return McpControl(self._open())
 
     def ref(self, name: str) -> pykka.ActorRef[Any]:
@@ -261,6 +265,8 @@ class System:
                 # Only a name can be journaled. Two objects may have the same one, so the runtime gives it its own.
                 given["model"] = f"{model.name}@@{id(model):x}"
                 runtime.given_models[given["model"]] = model
+                if len(runtime.given_models) > 2 * runtime.runs.limit:
+                    del runtime.given_models[next(iter(runtime.given_models))]
         if "settings" in given:
             given["settings"] = given["settings"].given()
         if given.pop("deps", None) is not None or runtime.make_deps is not None:

@@ -8,11 +8,9 @@ from time import time
 from typing import TYPE_CHECKING
 
 from remit.actors.agent.kit import Kit
-from remit.actors.agent.media import view_for
 from remit.actors.agent.transcript import Transcript
-from remit.actors.ledger import add
+from remit.actors.ledger import add, out_of_budget
 from remit.actors.models.base import DEFAULT_MAX_TOKENS, Model, ModelError, Reply, Request, Settings
-from remit.actors.signals import LimitReached
 from remit.actors.steps import check_live
 
 if TYPE_CHECKING:
@@ -47,12 +45,15 @@ async def call_model(
             on_attempt = partial(run.announce, "calling", step, name)
         for model in models:
             check_live(task, task)
-            turns, memo = transcript.turns, transcript.memo
+            turns, memo, complete = transcript.turns, transcript.memo, run.runtime.models.complete
             if transcript.has_media:
-                turns, memo = view_for(task, transcript, model)
-            max_tokens, held = await ledger.reserve(model, bound, wanted)
+                from remit.actors.agent.media import complete_with_media
+
+                complete = partial(complete_with_media, task, transcript)
+            max_tokens, held, lowered_by = await ledger.reserve(model, bound, wanted)
             # A call that is cut off may still be billed, and then only its input is known.
             tokens, cost = bound, (model.worst_cost(bound, 0) or 0.0) if held else 0.0
+            run.calls += 1
             try:
                 await run.flush()
                 began = loop.time()
@@ -60,7 +61,7 @@ async def call_model(
                     name, run.id, kit.offer, turns, len(turns), memo, settings, max_tokens,
                     on_text, on_attempt, deadline,
                 )  # fmt: skip
-                work, tracer = run.runtime.models.complete(model, request), run.runtime.tracer
+                work, tracer = complete(model, request), run.runtime.tracer
                 reply = await (work if tracer is None else tracer.chat(task, model, request, work))
                 tokens, cost = reply.input_tokens + reply.output_tokens, reply.cost or 0.0
                 break
@@ -70,11 +71,12 @@ async def call_model(
                     raise
                 run.once("caveat", f"{step}.f{models.index(model)}", name, f"fell back from {model.name}: {error}")
             finally:
+                run.call_ended()
                 ledger.settle(tokens - bound - max_tokens, cost - held)
-        record = run.write("model", step, name, [*reply, loop.time() - began, kit.digest, max_tokens < wanted])
+        record = run.write("model", step, name, [*reply, loop.time() - began, kit.digest, lowered_by])
     task.charges.append(record)
     if reply.stop_reason == "max_tokens" and record.value[11]:
-        raise LimitReached("the budget left too few tokens to finish the reply. Raise it.", reason="budget")
+        raise out_of_budget(record.value[11], "the budget left too few tokens to finish the reply. Raise it.")
     return reply
 
 

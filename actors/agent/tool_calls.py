@@ -73,7 +73,7 @@ async def _run(ctx: Context, scope: Scope, tool: Tool, arguments: dict[str, Any]
     )
     if tool.approval or in_doubt:
         prompt = f"Run {tool.name}?" + (" An identical call may already have taken effect." if in_doubt else "")
-        answer = steps.ask(
+        answer = await steps.ask(
             task, scope, f"{scope.path}.a", kind="approval", prompt=prompt, tool=tool.name, arguments=arguments
         )
         if not answer.approve:

@@ -85,11 +85,16 @@ async def _send(
     try:
         with connection.switchboard.serving(call):
             send = connection.client.session.call_tool
-            return await connection.request(
+            result = await connection.request(
                 send, name, arguments, progress_callback=on_progress, allow_input_required=True, **answers
             )
     finally:
         call.stirred.set()
+    if isinstance(result, types.CallToolResult) and result.is_error:
+        for block in result.content:
+            if isinstance(block, types.TextContent):
+                block.text = connection.redacted(block.text)
+    return result
 
 
 async def _follow(ctx: Context, link: Link, call: OpenCall) -> types.CallToolResult:
@@ -100,15 +105,16 @@ async def _follow(ctx: Context, link: Link, call: OpenCall) -> types.CallToolRes
         while not call.work.done():
             if call.question is not None and not call.question[1].done():
                 params, reply = call.question
-                reply.set_result(questions.ask(ctx, link.server.name, str(call.answered), params))
+                reply.set_result(await questions.ask(ctx, link.server.name, str(call.answered), params))
                 call.question, call.answered = None, call.answered + 1
             await call.stirred.wait()
             call.stirred.clear()
     except Suspended:
         run, key = ctx.task.run, ctx.key
         run.once("value", f"{SCOPE.get().path}.open", ctx.task.actor.name, None)
+        run.runtime.runs.at_end(run.id, partial(_hang_up, link, key))
         call.ctx, link.parked[key] = None, call
-        call.expiry = run.runtime.loop.call_later(PARKED_SECONDS, lambda: link.parked.pop(key).work.cancel())
+        call.expiry = run.runtime.loop.call_later(PARKED_SECONDS, link.spawn, _hang_up, link, key)
         # If it fails meanwhile and nobody comes back, that is nothing to log.
         call.work.add_done_callback(lambda work: work.cancelled() or work.exception())
         raise
@@ -117,6 +123,13 @@ async def _follow(ctx: Context, link: Link, call: OpenCall) -> types.CallToolRes
         call.connection.stale = True  # Now, since the next call may come before that task has unwound.
         raise
     return call.work.result()
+
+
+async def _hang_up(link: Link, key: str) -> None:
+    if (call := link.parked.pop(key, None)) is not None:
+        call.unpark()
+        call.work.cancel()
+        await asyncio.wait([call.work])
 
 
 async def _in_rounds(ctx: Context, link: Link, send: Callable[..., Awaitable[Any]]) -> types.CallToolResult:
@@ -134,7 +147,7 @@ async def _in_rounds(ctx: Context, link: Link, send: Callable[..., Awaitable[Any
         for index, (key, request) in enumerate((result.input_requests or {}).items()):
             if not isinstance(request, types.ElicitRequest):
                 raise link.error(f"it asked for {request.method}, which this client does not offer.")
-            responses[key] = questions.ask(ctx, link.server.name, f"{number}-{index}", request.params)
+            responses[key] = await questions.ask(ctx, link.server.name, f"{number}-{index}", request.params)
         if not responses:
             await asyncio.sleep(0.05 * 2**number)
         answers = {"input_responses": responses or None, "request_state": result.request_state}

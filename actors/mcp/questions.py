@@ -66,6 +66,8 @@ class Switchboard:
         finally:
             _CALLER.reset(token)
             self.calls.discard(call)
+            if call.question is not None and not call.question[1].done():
+                call.question[1].set_result(types.ElicitResult(action="cancel"))
             self._wake()
 
     def _wake(self) -> None:
@@ -101,7 +103,7 @@ class Switchboard:
             self._held -= 1
 
 
-def ask(ctx: Context, server: str, number: str, params: types.ElicitRequestParams) -> types.ElicitResult:
+async def ask(ctx: Context, server: str, number: str, params: types.ElicitRequestParams) -> types.ElicitResult:
     """The person's answer, asked for again until it fits. Without one yet, the task is suspended.
 
     As `ctx.ask`, but the step is named after the question: a call that is taken up again does not start from its first.
@@ -114,7 +116,7 @@ def ask(ctx: Context, server: str, number: str, params: types.ElicitRequestParam
     for attempt in count():
         step = f"{scope.path}.q{number}-{steps.digest_of(prompt):x}-{attempt}"
         kind = "question" if form else "approval"
-        answer = steps.ask(ctx.task, scope, step, kind=kind, prompt=prompt + problem, answer_schema=form)
+        answer = await steps.ask(ctx.task, scope, step, kind=kind, prompt=prompt + problem, answer_schema=form)
         if answer.approve is False:
             break
         if form is None:
