@@ -51,6 +51,9 @@ class Branches:
         self._wakeup: asyncio.Future[None] | None = None
         recorded = task.run.past.get(("cut", scope.path))
         self._was_cut = frozenset(recorded.value) if recorded else None
+        if self._was_cut:
+            task.cut_branches = task.cut_branches or set()
+            task.cut_branches.update(f"{scope.path}.{index + 1}" for index in self._was_cut)
 
     def __len__(self) -> int:
         """How many branches have been started and not yet taken."""

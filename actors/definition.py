@@ -71,6 +71,8 @@ class Definition:
     tool_input_schema: Any = None
     remembers = True
     """If false, each contract starts with an empty history."""
+    evidence_wanted: tuple[str, ...] = ()
+    """Kinds of evidence that it asks for. A successful call, under it, of a tool with such a name is evidence."""
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -93,6 +95,8 @@ class Definition:
             if not isinstance(value := getattr(self, option), expected | None):
                 raise self.fault(f"{option} must be a {expected.__name__}, not {value!r}.")
         self.declared_output, self.role_output = self._outputs()
+        if self.role and self.role.completion:
+            self.evidence_wanted = self.role.completion.required_evidence
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"

@@ -146,7 +146,7 @@ def _draw_up(run: Execution, parent: Task | None, step: str, actor: Actor, goal:
     if history is not True or definition.retries or (parent.keeps_history if parent else run.conversation):
         task.keeps_history = True
     if budget is not None and (parent is not None or definition.budget is not None):
-        task.ledger = Ledger(budget, task.ledger)
+        task.ledger = Ledger(budget, step, task.ledger)
     return task
 
 

@@ -9,18 +9,19 @@ from typing import Any
 
 from remit.actors.journal.store import Record
 from remit.actors.models.base import Model
-from remit.actors.signals import LimitReached
+from remit.actors.signals import OutOfBudget
 from remit.protocol.budget import Budget, Usage
 from remit.protocol.errors import DefinitionError
+from remit.protocol.messages import Failure
 
 
 class Ledger:
-    """What a subtree has spent or reserved. `chain` is this ledger and its ancestors, the run's own last."""
+    """What the task `owner` and its subtree have spent or reserved. `chain` is this ledger and its ancestors."""
 
-    __slots__ = ("above", "budget", "calls", "cost", "holds", "metered", "refund", "tokens", "turnstile")
+    __slots__ = ("above", "budget", "calls", "cost", "holds", "metered", "owner", "refund", "tokens", "turnstile")
 
-    def __init__(self, budget: Budget, parent: Ledger | None = None) -> None:
-        self.budget = budget
+    def __init__(self, budget: Budget, owner: str, parent: Ledger | None = None) -> None:
+        self.budget, self.owner = budget, owner
         self.above: tuple[Ledger, ...] = parent.chain if parent else ()
         self.metered: bool = budget.tokens is not None or budget.cost is not None or bool(parent and parent.metered)
         self.calls = self.tokens = self.holds = 0
@@ -40,15 +41,16 @@ class Ledger:
             left = left.within(Budget(**{name: max(0, limit - spent[name]) for name, limit in limits.items()}))
         return left
 
-    async def reserve(self, model: Model, input_tokens: int, max_tokens: int) -> tuple[int, float]:
-        """Hold room for one call. Gives `max_tokens`, lowered to fit if need be, and the money held."""
+    async def reserve(self, model: Model, input_tokens: int, max_tokens: int) -> tuple[int, float, str]:
+        """Hold room for one call. Gives the `max_tokens` that fit, the money held, and whose budget lowered them."""
+        lowered_by = ""
         for ledger in (chain := self.chain):
             if ledger._room(model, input_tokens, max_tokens) < max_tokens:
-                max_tokens = await ledger._wait_for_room(chain, model, input_tokens, max_tokens)
+                max_tokens, lowered_by = await ledger._wait_for_room(chain, model, input_tokens, max_tokens)
                 break
         cost = (model.worst_cost(input_tokens, max_tokens) or 0.0) if self.metered else 0.0
         add(chain, 1, input_tokens + max_tokens, cost, holds=1)
-        return max_tokens, cost
+        return max_tokens, cost, lowered_by
 
     def settle(self, tokens: int, cost: float) -> None:
         """End a reservation, changing the amounts by the difference between what was used and what was held."""
@@ -56,7 +58,9 @@ class Ledger:
         if refund := chain[-1].refund:
             refund.set()
 
-    async def _wait_for_room(self, chain: tuple[Ledger, ...], model: Model, input_tokens: int, wanted: int) -> int:
+    async def _wait_for_room(
+        self, chain: tuple[Ledger, ...], model: Model, input_tokens: int, wanted: int
+    ) -> tuple[int, str]:
         # Calls in flight hold more than they will use, so a call that does not fit waits for them before it is cut
         # short or refused. The turnstile lets one waiter look at a time, or each refund would wake them all.
         self.turnstile = self.turnstile or asyncio.Lock()
@@ -68,16 +72,17 @@ class Ledger:
                     break
                 refund.clear()
                 await refund.wait()
-        room, tightest = min(rooms, key=lambda pair: pair[0])
+        # Of several that are spent, the outermost is named, since that one ends the most.
+        room, tightest = min(reversed(rooms), key=lambda pair: max(0, pair[0]))
         if room <= 0:
             limits = tightest.budget.model_dump(exclude_none=True, exclude={"seconds"})
-            raise LimitReached(
+            problem = (
                 f"the budget ({', '.join(f'{name}={limit}' for name, limit in limits.items())}) has no room for "
                 f"another model call, after {tightest.calls} calls, {tightest.tokens} tokens and ${tightest.cost:.4f}. "
-                "Raise it with budget=Budget(...).",
-                reason="budget",
+                "Raise it with budget=Budget(...)."
             )
-        return room
+            raise out_of_budget(tightest.owner, problem)
+        return room, tightest.owner if room < wanted else ""
 
     def _room(self, model: Model, input_tokens: int, wanted: int) -> int:
         """How many of the `wanted` output tokens fit."""
@@ -93,6 +98,10 @@ class Ledger:
         if worst <= (left := budget.cost - self.cost):
             return wanted
         return bisect_right(range(1, wanted), left, key=lambda output: model.worst_cost(input_tokens, output) or 0.0)
+
+
+def out_of_budget(owner: str, problem: str) -> OutOfBudget:
+    return OutOfBudget(Failure(kind="budget", message=problem, budget_of=owner))
 
 
 def add(ledgers: Iterable[Ledger], calls: int, tokens: int, cost: float, holds: int = 0) -> None:

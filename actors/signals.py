@@ -16,6 +16,14 @@ class LimitReached(Escalate):
     """An escalation by the runtime or a topology. No role has to list it."""
 
 
+class OutOfBudget(LimitReached):
+    """The budget of this task, or of one above it, has run out. No fallback makes up for that."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message, reason=failure.kind)
+        self.failure = failure
+
+
 class Crash(RemitError):
     """Raise this when the actor itself is broken. The contract fails, and the supervisor restarts the actor."""
 

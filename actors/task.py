@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from remit.actors.ledger import Ledger, usage_of
 from remit.actors.output import InvalidOutput, Output
 from remit.actors.scope import SCOPE, Scope
-from remit.actors.signals import Crash, Escalate, LimitReached, StepFailed, Suspended, TaskFailed
+from remit.actors.signals import Crash, Escalate, LimitReached, OutOfBudget, StepFailed, Suspended, TaskFailed
 from remit.actors.steps import digest_of, failure_of
 from remit.protocol.errors import RemitError, suggest
 from remit.protocol.messages import Contract, Failure, Handoff, Outcome, Question, Status, Transfer
@@ -47,6 +47,8 @@ class Task(Scope):
     visitors: dict[Definition, Actor] | None = None
     """Actors that were started at run time for this task or an ancestor."""
     children: set[Task] | None = None
+    cut_branches: set[str] | None = None
+    """In a replay, the paths of its branches that were cancelled."""
     runner: asyncio.Task[None] | None = None
     _started = False
     _timer: asyncio.TimerHandle | None = None
@@ -158,6 +160,9 @@ class Task(Scope):
             self.status, self.failure = error.outcome.status, error.outcome.failure
         elif isinstance(error, asyncio.CancelledError) and (self.cut or (self.runner and self.runner.cancelling())):
             self.status, self.failure = "cancelled", self._placed(CANCELLED)
+        elif isinstance(error, OutOfBudget):
+            self.status = "escalated"
+            self.failure = error.failure if error.failure.path else self._placed(error.failure)
         elif isinstance(error, Escalate):
             if isinstance(error, LimitReached) or role is None or error.reason in role.escalates_when:
                 self.status, failure = "escalated", Failure(kind=error.reason, message=str(error))

@@ -119,12 +119,16 @@ class Answer(Message):
 
 
 class Failure(Message):
-    """Why a task did not complete, and where. `kind` is an exception's class name or a word such as `budget`."""
+    """Why a task did not complete, and where. `kind` is an exception's class name or a word such as `budget`.
+
+    If a budget ran out, `budget_of` is the id of the task that it was given to.
+    """
 
     kind: str
     message: str
     task_id: str = ""
     path: str = ""
+    budget_of: str = ""
     traceback: str = Field(default="", repr=False)
 
     def __str__(self) -> str:

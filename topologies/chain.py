@@ -6,7 +6,17 @@ from typing import Any, Unpack
 from remit.actors.context import Context
 from remit.actors.definition import Definition, Options, Workflow
 from remit.protocol.messages import ArtifactRef, Contract, Note
-from remit.topologies.terms import Calls, carried, completed, demanded, framed, goal_of, note, wants_text
+from remit.topologies.terms import (
+    Calls,
+    carried,
+    completed,
+    demanded,
+    framed,
+    goal_of,
+    kept_on_failure,
+    note,
+    wants_text,
+)
 
 
 class Chain(Workflow):
@@ -16,10 +26,18 @@ class Chain(Workflow):
     """
 
     def __init__(
-        self, name: str, steps: Iterable[Definition], *, cumulative: bool = False, **options: Unpack[Options]
+        self,
+        name: str,
+        steps: Iterable[Definition] = (),
+        *,
+        sequence: Iterable[Definition] = (),
+        cumulative: bool = False,
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(name, **options)
-        self.steps, self.cumulative = self.require_actors("steps", steps), cumulative
+        if steps and sequence:
+            raise self.fault("sequence is another name for steps. Give one of the two.")
+        self.steps, self.cumulative = self.require_actors("steps", steps or sequence), cumulative
 
     def members(self) -> Sequence[Definition]:
         return self.steps
@@ -31,19 +49,23 @@ class Chain(Workflow):
         return sum(map(calls, self.steps))
 
     async def handle(self, ctx: Context, contract: Contract) -> Any:
-        if self.cumulative:
-            return await self._accumulate(ctx, contract)
-        value, terms = goal_of(contract), carried(contract)
-        for step in self.steps[:-1]:
-            value, terms = await ctx.delegate(step, value, **terms), {}
-        return await ctx.delegate(self.steps[-1], value, **terms, **demanded(ctx))
+        outputs: dict[int, Any] = {}
+        with kept_on_failure(ctx, outputs, self.steps.__getitem__):
+            if self.cumulative:
+                return await self._accumulate(ctx, contract, outputs)
+            value, terms = goal_of(contract), carried(contract)
+            for index, step in enumerate(self.steps[:-1]):
+                value = outputs[index] = await ctx.delegate(step, value, **terms)
+                terms = {}
+            return await ctx.delegate(self.steps[-1], value, **terms, **demanded(ctx))
 
-    async def _accumulate(self, ctx: Context, contract: Contract) -> Any:
+    async def _accumulate(self, ctx: Context, contract: Contract, outputs: dict[int, Any]) -> Any:
         answers: list[Note] = []
         made: list[ArtifactRef] = []
         for number, step in enumerate(self.steps, 1):
             terms = carried(contract, *answers, artifacts=made) | (demanded(ctx) if number == len(self.steps) else {})
             outcome = completed(await ctx.attempt(step, goal_of(contract), **terms))
+            outputs[number - 1] = outcome.output
             answers.append(note(step.name, outcome.output))
             made += outcome.artifacts
         return framed(answers) if wants_text(ctx) else outcome.output

@@ -1,6 +1,7 @@
 """How a topology has a model decide: what it is told of the members, and asking again after a bad decision."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any, TypeVar
 
 from remit.actors.agent.agent import Agent
@@ -14,6 +15,7 @@ from remit.topologies.terms import excerpt, note, request_of, subtree
 T = TypeVar("T")
 TRIES = 3
 """How often one decision is asked for: when it does not fit its schema, and again when it makes no sense."""
+_PROBLEMS_TOLD = 10
 
 
 def adviser(
@@ -65,14 +67,14 @@ async def decide(
     decider: Definition,
     question: str,
     returns: type[T],
-    problems: Callable[[T], Sequence[str]],
+    problems: Callable[[T], Iterable[str]],
     **terms: Any,
 ) -> T:
     """A decision with no `problems`. Each try is complete in itself, so the decider may be any actor."""
     context = list(terms.pop("context", ()))
     for _ in range(TRIES):
         decision: T = await ctx.delegate(decider, question, returns=returns, history=False, context=context, **terms)
-        if not (found := problems(decision)):
+        if not (found := list(islice(problems(decision), _PROBLEMS_TOLD))):
             return decision
         context += [note(decider.name, decision, "rejected"), note(ctx.contract.receiver, "\n".join(found), "error")]
     raise RemitError(f"{decider.name} gave no usable decision in {TRIES} tries. The last: {' '.join(found)}")

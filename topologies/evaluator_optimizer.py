@@ -10,7 +10,7 @@ from remit.actors.definition import Definition, Options, Workflow
 from remit.actors.signals import TaskFailed
 from remit.protocol.messages import Contract
 from remit.topologies.decisions import brief
-from remit.topologies.terms import Calls, carried, demanded, goal_of, keep, note, out_of_budget, require_received
+from remit.topologies.terms import Calls, carried, demanded, goal_of, keep, note, require_received
 
 Rating = Literal["POOR", "FAIR", "GOOD", "EXCELLENT"]
 RATINGS: tuple[str, ...] = get_args(Rating)
@@ -60,16 +60,16 @@ class EvaluatorOptimizer(Workflow):
         best, best_rank = None, -1
         terms = carried(contract)
         for number in range(1, self.max_refinements + 2):
-            member = self.generator
             try:
-                draft = await ctx.delegate(member, goal_of(contract), history="drafts", **terms, **demanded(ctx))
-                keep(ctx, "draft", draft, f"draft {number} by {member.name}")
-                shown, member = note(member.name, draft, "draft"), self.evaluator
-                evaluation = await ctx.delegate(
-                    member, _RATE, returns=Evaluation, history=False, **carried(contract, *brief(contract), shown)
+                draft = await ctx.delegate(
+                    self.generator, goal_of(contract), history="drafts", **terms, **demanded(ctx)
                 )
+                keep(ctx, "draft", draft, f"draft {number} by {self.generator.name}")
+                shown = note(self.generator.name, draft, "draft")
+                terms = carried(contract, *brief(contract), shown)
+                evaluation = await ctx.delegate(self.evaluator, _RATE, returns=Evaluation, history=False, **terms)
             except TaskFailed as error:
-                if best_rank < 0 or out_of_budget(ctx, error.outcome, member):
+                if best_rank < 0:
                     raise
                 ctx.caveat(f"refinement stopped early: {error}")
                 break

@@ -54,6 +54,7 @@ class ExecutorReviewer(Workflow):
         if executor is reviewer:
             raise self.fault(f"{executor.name!r} cannot review its own work. Give it another actor as reviewer.")
         self.acceptance, self.required_evidence = _listed(acceptance), _listed(required_evidence)
+        self.evidence_wanted += self.required_evidence
         self.min_confidence, self.max_rework, self.gate = min_confidence, max_rework, gate
         self.require_fraction(min_confidence=min_confidence)
         self.require_count(0, max_rework=max_rework)

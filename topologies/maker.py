@@ -12,12 +12,12 @@ from pydantic import BaseModel
 from remit.actors.agent.agent import Agent
 from remit.actors.context import Context
 from remit.actors.definition import Definition, Options, Workflow
-from remit.actors.signals import LimitReached, TaskFailed
+from remit.actors.signals import LimitReached, StepFailed, TaskFailed
 from remit.actors.worker import Worker
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import as_text
-from remit.protocol.messages import Contract, Outcome
-from remit.topologies.terms import Calls, carried, completed, demanded, goal_of, keep, out_of_budget, subtree
+from remit.protocol.messages import Contract
+from remit.topologies.terms import Calls, carried, completed, demanded, goal_of, keep, subtree
 
 MatchStrategy = Literal["exact", "normalized", "structured"]
 
@@ -94,7 +94,8 @@ class Maker(Workflow):
         goal, terms = goal_of(contract), carried(contract) | demanded(ctx) | {"history": False}
         votes: Counter[str] = Counter()
         outputs: dict[str, Any] = {}
-        failures: list[Outcome] = []
+        failures: list[str] = []
+        leaders: list[str] = []
         samples = lead = 0
         while lead < self.k and samples < self.max_samples:
             # No fewer than these can decide the vote, so drawing them together wastes none.
@@ -104,26 +105,27 @@ class Maker(Workflow):
                 if key is not None:
                     votes[key] += 1
                     outputs.setdefault(key, output)
+                    leaders = sorted(dict.fromkeys([*leaders, key]), key=votes.__getitem__, reverse=True)[:2]
                 elif output is not None:
                     failures.append(output)
-            first, second, *_ = *sorted(votes.values(), reverse=True), 0, 0
+            first, second, *_ = *map(votes.__getitem__, leaders), 0, 0
             lead = first - second
         flagged = samples - votes.total() - len(failures)
         tally = Tally(votes=votes, samples=samples, flagged=flagged, failed=len(failures), converged=lead >= self.k)
         keep(ctx, "tally", tally, f"a lead of {lead} after {samples} samples")
         if failures:
-            ctx.caveat(f"{len(failures)} of {samples} samples failed and did not vote. The first: {failures[0].error}")
+            ctx.caveat(f"{len(failures)} of {samples} samples failed and did not vote. The first: {failures[0]}")
         if not votes:
             problem = f"none of {samples} samples could vote: {flagged} were red-flagged and {len(failures)} failed"
-            raise LimitReached(f"{problem}: {failures[0].error}" if failures else problem, reason="no_valid_sample")
+            raise LimitReached(f"{problem}: {failures[0]}" if failures else problem, reason="no_valid_sample")
         if not lead:
             raise LimitReached(f"the vote is tied after {samples} samples. Raise max_samples.", reason="tie")
         if not tally.converged:
             ctx.caveat(f"converged=False: after {samples} samples the answer leads by {lead}, and k is {self.k}")
-        return outputs[max(votes, key=votes.__getitem__)]
+        return outputs[leaders[0]]
 
     async def _sample(self, ctx: Context, goal: Any, terms: dict[str, Any]) -> tuple[str | None, Any]:
-        """A vote's key and the output; or no key, and the outcome if the sample failed."""
+        """A vote's key and the output; or no key, and the error if the sample or a function that judges it failed."""
         try:
             if self.red_flag_max_tokens is None:
                 output = await ctx.delegate(self.worker, goal, **terms)
@@ -132,11 +134,9 @@ class Maker(Workflow):
                 if outcome.usage.output_tokens > self.red_flag_max_tokens:
                     return None, None
                 output = outcome.output
-        except TaskFailed as error:
-            if out_of_budget(ctx, error.outcome, self.worker):
-                raise
-            return None, error.outcome
-        key = await self._key(ctx, output)
+            key = await self._key(ctx, output)
+        except (TaskFailed, StepFailed) as error:
+            return None, str(error)
         return key, None if key is None else output
 
     async def _key(self, ctx: Context, output: Any) -> str | None:

@@ -1,6 +1,7 @@
 """A model hands out tasks, reads what comes back, and checks the whole against the goal."""
 
-from collections.abc import Iterable, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Unpack
 
@@ -18,6 +19,10 @@ from remit.topologies.decisions import TRIES, adviser, brief, by_name, cards, de
 from remit.topologies.terms import Calls, carried, demanded, excerpt, keep, may_see, note, request_of
 
 SUMMARY = 500
+RECENT = 40
+"""How many notes on earlier work the planner is shown again. Without a limit, each iteration would cost more."""
+OPEN_ENDED = 20
+"""The iterations allowed by `plan_iterations=-1`, which in fast-agent means no limit."""
 _PLAN = (
     "You get a request done through workers. Give `steps`, which run in order; the tasks of one step run together. "
     "A worker sees only its task, so give each a clear objective, acceptance criteria and the least context it needs. "
@@ -43,16 +48,25 @@ class Decision(BaseModel):
     steps: list[list[Assignment]] = []
     open: list[str] = []
     is_complete: bool = False
+    memo: str = Field(default="", description="What to remember, as old summaries are dropped. Replaces the last memo.")
 
 
 @dataclass
 class _Board:
     """What is known so far. `items` can be opened by id; results are numbered `r1`, `r2` and so on."""
 
-    notes: list[Note]
+    request: list[Note]
+    notes: list[Note] = field(default_factory=list)
     items: dict[str, Artifact] = field(default_factory=dict)
     subjects: dict[str, Artifact] = field(default_factory=dict)
     tasks: int = 0
+    shown: int = 0
+
+    def news(self, owner: str) -> list[Note]:
+        """The notes that the planner has not had, and the last of those that it has."""
+        start, self.shown = max(0, self.shown - RECENT), len(self.notes)
+        gap = f"{start} earlier notes are left out. Their results can still be opened by id."
+        return [note(owner, gap, "summary"), *self.notes[start:]] if start else self.notes
 
     def contents(self, ids: Iterable[str]) -> list[Note]:
         return [note((item := self.items[id]).author, item.content, item.kind) for id in dict.fromkeys(ids)]
@@ -65,8 +79,9 @@ class Orchestrator(Workflow):
     def __init__(
         self,
         name: str,
-        workers: Iterable[Definition],
+        workers: Iterable[Definition] = (),
         *,
+        agents: Iterable[Definition] = (),
         plan_type: Literal["full", "iterative"] = "full",
         plan_iterations: int = 5,
         max_tasks: int = 20,
@@ -77,7 +92,10 @@ class Orchestrator(Workflow):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(name, **options)
-        self.workers = by_name(self, "workers", workers)
+        if workers and agents:
+            raise self.fault("agents is another name for workers. Give one of the two.")
+        self.workers = by_name(self, "workers", workers or agents)
+        plan_iterations = OPEN_ENDED if plan_iterations == -1 else plan_iterations
         self.plan_type, self.plan_iterations, self.max_tasks = plan_type, plan_iterations, max_tasks
         self.use_history = use_history
         self.require_choice("plan_type", plan_type, ("full", "iterative"))
@@ -108,6 +126,7 @@ class Orchestrator(Workflow):
             if ctx.grant.may_read(ref.kind):
                 board.items[ref.id] = ctx.open(ref)
         opened: list[Note] = []
+        memo: list[Note] = []
         left, last = self.plan_iterations, "the planner did not call the work complete"
         for _ in range(self._turns):
             decision = await decide(
@@ -117,10 +136,11 @@ class Orchestrator(Workflow):
                 f"Their results will be numbered in order from r{board.tasks + 1}.",
                 Decision,
                 lambda decision: self._problems(decision, board),
-                **carried(contract, self._cards, *board.notes, *opened),
+                **carried(contract, self._cards, *board.request, *board.news(self.name), *memo, *opened),
             )
             keep(ctx, "plan", decision, f"{sum(map(len, decision.steps))} tasks")
             opened = board.contents(decision.open)
+            memo = [note(self.planner.name, decision.memo, "memo")] if decision.memo else memo
             if decision.steps:
                 if not left:
                     break
@@ -138,30 +158,28 @@ class Orchestrator(Workflow):
                     raise LimitReached(last, reason="review")
         raise LimitReached(f"plan_iterations ({self.plan_iterations}) ran out, and {last}", reason="plan_iterations")
 
-    def _problems(self, decision: Decision, board: _Board) -> list[str]:
-        tasks = [task for step in decision.steps for task in step]
-        problems = []
+    def _problems(self, decision: Decision, board: _Board) -> Iterator[str]:
         if not (decision.steps or decision.open or decision.is_complete) or not all(decision.steps):
-            problems.append("Give steps that each have a task, or ids to open, or set is_complete.")
+            yield "Give steps that each have a task, or ids to open, or set is_complete."
         if self.plan_type == "iterative" and len(decision.steps) > 1:
-            problems.append("Give one step at a time.")
-        if len(tasks) > self.max_tasks:
-            problems.append(f"Give at most {self.max_tasks} tasks at a time.")
-        problems += [unknown("id", id, board.items) for id in decision.open if id not in board.items]
-        ids, number = list(board.items), board.tasks
+            yield "Give one step at a time."
+        if sum(map(len, decision.steps)) > self.max_tasks:
+            yield f"Give at most {self.max_tasks} tasks at a time."
+        yield from (unknown("id", id, board.items) for id in decision.open if id not in board.items)
+        ids, number = ChainMap[str, Any]({}, board.items), board.tasks
         for step in decision.steps:
-            if sum(task.budget_share or 0 for task in step) > 1 + 1e-9:
-                problems.append("The budget shares of one step add up to more than 1.")
+            shares = [task.budget_share for task in step]
+            if sum(filter(None, shares)) > 1 + (1e-9 if all(shares) else -1e-9):
+                yield "The budget shares of one step add up to more than 1, or leave nothing for a task."
             for task in step:
-                problems += [unknown("id", id, ids) for id in task.inputs if id not in ids]
+                yield from (unknown("id", id, ids) for id in task.inputs if id not in ids)
                 if not task.objective.strip():
-                    problems.append("A task has no objective.")
+                    yield "A task has no objective."
                 if (tools := self._tools.get(task.worker)) is None:
-                    problems.append(unknown("worker", task.worker, self.workers))
+                    yield unknown("worker", task.worker, self.workers)
                 else:
-                    problems += [unknown("tool", tool, tools) for tool in task.tools or () if tool not in tools]
-            ids += [f"r{(number := number + 1)}" for _ in step]
-        return problems
+                    yield from (unknown("tool", tool, tools) for tool in task.tools or () if tool not in tools)
+            ids.update((f"r{(number := number + 1)}", task) for task in step)
 
     async def _carry_out(self, ctx: Context, steps: list[list[Assignment]], board: _Board) -> None:
         for position, step in enumerate(steps, 1):
@@ -178,13 +196,18 @@ class Orchestrator(Workflow):
         # One even share is held back for the orchestrator's own calls.
         even = max(0.0, 1 - sum(filter(None, shares))) / (shares.count(None) + 1)
         outcomes: dict[int, Outcome] = {}
+        queues: dict[str, list[int]] = {}
+        for index, task in enumerate(step):
+            queues.setdefault(task.worker, []).append(index)
 
-        async def in_order(worker: str) -> None:
-            for index, task in enumerate(step):
-                if task.worker == worker:
-                    outcomes[index] = await self._assign(ctx, task, remaining.share(task.budget_share or even), board)
+        async def in_order(queue: list[int]) -> None:
+            for index in queue:
+                task = step[index]
+                done = outcomes[index] = await self._assign(ctx, task, remaining.share(shares[index] or even), board)
+                if done.ok:
+                    keep(ctx, "result", done.output, f"{task.worker}: {excerpt(task.objective)}")
 
-        await ctx.gather(map(in_order, dict.fromkeys(task.worker for task in step)))
+        await ctx.gather(map(in_order, queues.values()))
         return [outcomes[index] for index in range(len(step))]
 
     async def _assign(self, ctx: Context, task: Assignment, budget: Budget, board: _Board) -> Outcome:
@@ -213,7 +236,6 @@ class Orchestrator(Workflow):
             board.notes.append(note(self.name, f"{id} ({asked}) is {outcome.status}: {outcome.error}", "missing"))
             return
         result = board.items[id] = Artifact(id=id, kind="result", author=task.worker, content=outcome.output)
-        keep(ctx, "result", outcome.output, f"{task.worker}: {asked}")
         lines = [f"{id} ({asked}): {excerpt(outcome.output, SUMMARY)}", *(f"Caveat: {c}" for c in outcome.caveats)]
         for artifact in outcome.artifacts:
             if ctx.grant.may_read(artifact.kind):
@@ -225,7 +247,7 @@ class Orchestrator(Workflow):
             board.notes.append(note(self.name, f"{rival.id} and {id} have one subject, and differ.", "conflict"))
 
     async def _conclude(self, ctx: Context, board: _Board, opened: list[Note]) -> tuple[Any, Verdict]:
-        terms = carried(ctx.contract, *board.notes, *opened)
+        terms = carried(ctx.contract, *board.request, *board.notes, *opened)
         answer = await ctx.delegate(self.writer, "Answer the request.", history=False, **terms, **demanded(ctx))
         terms["context"] += (note(self.writer.name, answer, "answer"),)
         return answer, await ctx.delegate(self.checker, "Check the answer.", returns=Verdict, history=False, **terms)

@@ -1,6 +1,5 @@
 """Fan-out and fan-in: several actors on one goal, or one actor on each item of a list."""
 
-from asyncio import CancelledError
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, Unpack, get_args
@@ -19,9 +18,8 @@ from remit.topologies.terms import (
     demanded,
     excerpt,
     goal_of,
-    keep,
+    kept_on_failure,
     note,
-    out_of_budget,
     request_of,
     wants_text,
 )
@@ -98,14 +96,15 @@ class Parallel(Workflow):
             outcome = outcomes[index] = await ctx.attempt(*jobs[index], **terms)
             if outcome.ok:
                 outputs[index] = outcome.output
-            elif not tolerant or out_of_budget(ctx, outcome, jobs[index][0]):
+            elif not tolerant:
                 raise TaskFailed(outcome)
             return outcome
 
-        try:
+        with kept_on_failure(ctx, outputs, lambda index: jobs[index][0]):
             if self.on_failure == "quorum":
                 outcomes = await self._until_quorum(ctx, branch, len(jobs))
-                outputs = {index: outcome.output for index, outcome in outcomes.items() if outcome.ok}
+                for index in outputs.keys() - outcomes.keys():
+                    del outputs[index]
             else:
                 await ctx.gather(map(branch, range(len(jobs))), limit=self.max_parallel)
             if tolerant:
@@ -113,11 +112,6 @@ class Parallel(Workflow):
             if self.fan_in is None:
                 return self._joined(ctx, jobs, outputs)
             return await self._fan_in(ctx, contract, self.fan_in, [outcomes[index] for index in sorted(outcomes)])
-        except (RemitError, CancelledError):
-            # Recorded, since a branch that was cancelled as it finished may get further in a replay.
-            for index in ctx.record(sorted(outputs)) if outputs and not ctx.interrupted else ():
-                keep(ctx, "result", outputs.get(index), f"{jobs[index][0].name}: {excerpt(outputs.get(index))}")
-            raise
 
     def _needed(self, branches: int) -> int:
         return self.quorum or branches // 2 + 1 if self.on_failure == "quorum" else min(1, branches)
@@ -179,6 +173,7 @@ class Map(Parallel):
     ) -> None:
         self.name, self.over, self.max_items = name, over, max_items
         self.require_count(1, max_items=max_items)
+        self.require_functions(over=over)
         super().__init__(name, self.require_actors("worker", [worker]), fan_in, **options)
 
     def width(self) -> int:

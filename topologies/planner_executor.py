@@ -1,6 +1,7 @@
 """A model plans once, a scheduler runs the plan, and the model is asked again only when the plan breaks."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple, Unpack
 
@@ -34,8 +35,8 @@ class _Result(NamedTuple):
 class PlannerExecutor(Workflow):
     """The result is that of the plan's last step. Each version of the plan is an artifact of kind `plan`.
 
-    `planner` replaces the model with any actor that gives a `Plan`. `accept(step, output)` gives the criteria that a
-    result fails. `step_budget` holds for each step.
+    `planner` replaces the model with any actor that gives a `Plan`. `accept(step, output)` is true or false, or gives
+    the criteria that a result fails. `step_budget` holds for each step.
     """
 
     def __init__(
@@ -104,15 +105,14 @@ class PlannerExecutor(Workflow):
             news = [*(n for n in news if n.kind == "trouble"), note(self.planner.name, plan, "plan"), *troubles]
         raise LimitReached(f"max_replans ({self.max_replans}) ran out at {why}", reason="max_replans")
 
-    def _problems(self, ctx: Context, plan: Plan, finished: dict[str, _Result]) -> list[str]:
+    def _problems(self, ctx: Context, plan: Plan, finished: dict[str, _Result]) -> Iterator[str]:
         if plan.impossible:
-            return []
+            return
         if len(plan.steps) > self.max_steps:
-            return [f"Give at most {self.max_steps} steps."]
-        problems = plan.problems(self.executors, {id: result.step for id, result in finished.items()})
+            yield f"Give at most {self.max_steps} steps."
+        yield from plan.problems(self.executors, {id: result.step for id, result in finished.items()})
         if not wants_text(ctx) and len(plan.ends()) > 1:
-            problems.append("End with one step that gives the answer, and that depends on the other last steps.")
-        return problems
+            yield "End with one step that gives the answer, and that depends on the other last steps."
 
     async def _run(self, ctx: Context, plan: Plan, finished: dict[str, _Result]) -> list[_Result]:
         """Run what is not yet `finished`, and give the steps that broke. After one does, no more start."""
@@ -120,13 +120,13 @@ class PlannerExecutor(Workflow):
         order = TopologicalSorter({id: [d for d in step.depends_on if d in steps] for id, step in steps.items()})
         order.prepare()
         ends = plan.ends()
-        ready: list[str] = []
+        ready: deque[str] = deque()
         broken: list[_Result] = []
         async with ctx.branches() as branches:
             while True:
                 ready += order.get_ready()
                 while ready and not broken and len(branches) < (self.max_parallel or len(steps)):
-                    step = steps[ready.pop(0)]
+                    step = steps[ready.popleft()]
                     needs = [finished[id] for id in dict.fromkeys(step.depends_on)]
                     branches.start(self._execute(ctx, step, needs, ends == [step.id]))
                 if not len(branches):
@@ -154,8 +154,12 @@ class PlannerExecutor(Workflow):
         if isinstance(output, StepReport):
             if trouble := _trouble(output):
                 return _Result(step, None, trouble=trouble, stale=output.changed_dependencies)
-            output = output.observations
-        if self.accept and (unmet := await ctx.step(self.accept, step, output, idempotent=True, name="accept")):
+            if not (output := output.observations).strip() and is_last and not outcome.artifacts:
+                return _Result(step, None, trouble="its report is empty, so there is no answer")
+        unmet = self.accept and await ctx.step(self.accept, step, output, idempotent=True, name="accept")
+        if unmet is False:
+            return _Result(step, None, trouble=f"its result was not accepted: {excerpt(output)}")
+        if unmet and unmet is not True:
             return _Result(step, None, trouble=f"unmet criteria: {as_text(unmet)}")
         keep(ctx, "result", output, f"step {step.id} by {step.executor}")
         return _Result(step, output, outcome.artifacts)

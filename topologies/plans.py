@@ -1,7 +1,7 @@
 """A plan as a dependency graph, and what makes one valid."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 from pydantic import BaseModel, Field
@@ -26,27 +26,26 @@ class Plan(BaseModel):
         needed = {id for step in self.steps for id in step.depends_on}
         return [step.id for step in self.steps if step.id not in needed]
 
-    def problems(self, executors: Collection[str], finished: Mapping[str, PlanStep]) -> list[str]:
+    def problems(self, executors: Collection[str], finished: Mapping[str, PlanStep]) -> Iterator[str]:
         """What stops this plan from running. It may build on `finished` steps, whether or not it repeats them."""
         ids = Counter(step.id for step in self.steps)
         known = {*ids, *finished}
-        problems = [f"Two steps have the id {id!r}." for id, count in ids.items() if count > 1]
+        yield from (f"Two steps have the id {id!r}." for id, count in ids.items() if count > 1)
         if not self.steps:
-            problems.append("The plan has no steps.")
+            yield "The plan has no steps."
         for step in self.steps:
-            problems += [unknown("step", id, sorted(known)) for id in step.depends_on if id not in known]
+            yield from (unknown("step", id, sorted(known)) for id in step.depends_on if id not in known)
             if step.executor not in executors:
-                problems.append(unknown("executor", step.executor, executors))
+                yield unknown("executor", step.executor, executors)
             if not step.objective.strip():
-                problems.append(f"Step {step.id!r} has no objective.")
+                yield f"Step {step.id!r} has no objective."
             before = finished.get(step.id, step)
             if (before.executor, before.objective) != (step.executor, step.objective):
-                problems.append(f"Step {step.id!r} is finished, and cannot be changed. Use a new id.")
+                yield f"Step {step.id!r} is finished, and cannot be changed. Use a new id."
         try:
             TopologicalSorter({step.id: step.depends_on for step in self.steps}).prepare()
         except CycleError as error:
-            problems.append(f"The steps form a cycle: {' > '.join(error.args[1])}.")
-        return problems
+            yield f"The steps form a cycle: {' > '.join(error.args[1])}."
 
 
 class StepReport(BaseModel):

@@ -12,7 +12,7 @@ from remit.actors.signals import LimitReached, TaskFailed
 from remit.protocol.errors import RemitError, suggest
 from remit.protocol.messages import Contract
 from remit.topologies.decisions import adviser, brief, by_name, cards
-from remit.topologies.terms import Calls, carried, demanded, goal_of, out_of_budget
+from remit.topologies.terms import Calls, carried, demanded, goal_of
 
 _TASK = "You route requests. Pick the one actor best able to handle the request. Do not handle it yourself."
 
@@ -24,7 +24,7 @@ class Route(BaseModel):
 
 
 class Router(Workflow):
-    """A model picks one of `agents`, or `route(contract)` does, giving a name, a `Route` or `None`.
+    """A model picks one of `agents`, or `route(contract)` does, giving it, its name, a `Route` or `None`.
 
     With no choice, or one below `min_confidence`, the work goes to `default`. Without that, the router escalates.
     """
@@ -71,7 +71,7 @@ class Router(Workflow):
         try:
             route = await self._choose(ctx, contract)
         except TaskFailed as error:
-            if self.default is None or out_of_budget(ctx, error.outcome, self.chooser or self):
+            if self.default is None:
                 raise
             chosen = self._fall_back(ctx, f"no route was chosen: {error}")
         else:
@@ -95,7 +95,7 @@ class Router(Workflow):
         route = await ctx.step(self.route, contract, idempotent=True, name="route")
         if route is None:
             return None
-        picked = route if isinstance(route, Route) else Route(agent=str(route))
+        picked = route if isinstance(route, Route) else Route(agent=str(getattr(route, "name", route)))
         if picked.agent not in self.agents:
             raise RemitError(f"route gave {picked.agent!r}, which is no route. {suggest(picked.agent, self.agents)}")
         return picked

@@ -1,11 +1,14 @@
 """What the topologies have in common: passing a contract on, and dealing with what comes back."""
 
+from asyncio import CancelledError
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from remit.actors.context import Context
 from remit.actors.definition import Definition
 from remit.actors.signals import TaskFailed
+from remit.protocol.errors import RemitError
 from remit.protocol.framing import as_text, frame
 from remit.protocol.messages import Artifact, ArtifactRef, Contract, Note, Outcome
 
@@ -66,6 +69,18 @@ def keep(ctx: Context, kind: str, content: Any, summary: str) -> ArtifactRef | N
     return ctx.publish(kind, content, summary) if ctx.grant.may_write(kind) else None
 
 
+@contextmanager
+def kept_on_failure(ctx: Context, outputs: dict[int, Any], author: Callable[[int], Definition]) -> Iterator[None]:
+    """If the block fails or is cancelled, publish what is in `outputs` by then."""
+    try:
+        yield
+    except (RemitError, CancelledError):
+        # Recorded, since a branch that was cancelled as it finished may get further in a replay.
+        for index in ctx.record(sorted(outputs)) if outputs and not ctx.interrupted else ():
+            keep(ctx, "result", outputs.get(index), f"{author(index).name}: {excerpt(outputs.get(index))}")
+        raise
+
+
 def may_see(ctx: Context, owner: Definition, reader: Definition, artifact: Artifact) -> bool:
     """Whether `owner` may put the content of `artifact` before its member `reader`."""
     grant = owner.role.delegated_grant(ctx.contract.grant) if owner.role else ctx.grant
@@ -82,15 +97,6 @@ def completed(outcome: Outcome) -> Outcome:
     if not outcome.ok:
         raise TaskFailed(outcome)
     return outcome
-
-
-def out_of_budget(ctx: Context, outcome: Outcome, member: Definition) -> bool:
-    """Whether a budget above `member` ran out. No fallback makes up for that, so it is passed up."""
-    if outcome.failure is None or outcome.failure.kind != "budget":
-        return False
-    path = outcome.failure.path.split("/")
-    has_its_own = any(actor.budget is not None and actor.name in path for actor in subtree(member))
-    return not has_its_own or ctx.remaining().model_calls == 0
 
 
 def subtree(root: Definition) -> Iterator[Definition]:

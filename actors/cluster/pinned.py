@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext, suppress
 from time import time
@@ -22,6 +23,7 @@ from remit.actors.execution import ROOT
 from remit.actors.handoffs import Seat
 from remit.actors.journal.store import Record
 from remit.actors.ledger import Ledger, add, usage_of
+from remit.actors.lingering import linger, may_linger
 from remit.actors.signals import Suspended, TaskFailed
 from remit.actors.steps import check_live, failure_of, snapshot
 from remit.actors.task import Task
@@ -125,7 +127,7 @@ class _Crossing:
             check_live(task, task)
             run.once("pinned", task.path, self.proxy.name, self.id)
             await run.flush()
-            async with _share_of_budget(task) as share:
+            async with _share_of_budget(task, self.node.with_share) as share:
                 was_sent = True
                 with self.node.tickets.lend_room(run) if run.submission.order else nullcontext():
                     return await self._exchange(share)
@@ -151,6 +153,8 @@ class _Crossing:
             # It may also be queued behind another contract's questions, which that one's proxy reports.
             places = (question.id.rpartition(":") for question in outcome.waiting)
             steps = [step for run_id, _, step in places if run_id == self.id]
+            if steps and may_linger(self.task):
+                await linger(run, steps[0])
             if not (answered := [step for step in steps if ("answer", step) in run.past]):
                 raise Suspended(tuple(run.past["question", step].value for step in steps))
             # Its share went back to the others while it waited, so it goes on with a new one.
@@ -161,10 +165,12 @@ class _Crossing:
 
     async def _follow(self, inner: RemoteRun) -> Outcome:
         steering = asyncio.create_task(self._steer(inner))
+        self.run.calls += 1
         try:
             await self._copy_from(inner)
             return await inner
         finally:
+            self.run.call_ended()
             steering.cancel()
 
     async def _copy_from(self, inner: RemoteRun) -> None:
@@ -246,7 +252,7 @@ class _Crossing:
                 "goal": contract.goal,
                 "input": None,
                 "attachments": (),
-                "conversation": None if task.history_key[0] == "~" else history,
+                "conversation": history if task.keeps_history and task.history_key[0] != "~" else None,
                 "if_busy": "queue",
                 "budget": Budget(seconds=contract.deadline and max(contract.deadline - time(), 0.001)),
                 "order": order,
@@ -255,8 +261,11 @@ class _Crossing:
 
 
 @asynccontextmanager
-async def _share_of_budget(task: Task) -> AsyncIterator[Budget]:
-    """Reserve what the contract may spend: its own budget, or else an equal part with the branches beside it."""
+async def _share_of_budget(task: Task, with_share: Counter[Task | None]) -> AsyncIterator[Budget]:
+    """Reserve what the contract may spend: its own budget, or else an equal part with the branches beside it.
+
+    `with_share` counts the children of each task that have had their part.
+    """
     ledger, chain, own = task.ledger, task.ledger.chain, task.contract.budget or Budget()
     while chain[-1].holds and 0 in (left := ledger.remaining()).model_dump().values():
         refund = chain[-1].refund = chain[-1].refund or asyncio.Event()
@@ -264,13 +273,17 @@ async def _share_of_budget(task: Task) -> AsyncIterator[Budget]:
         await refund.wait()
     branches, above, left = 1, task.parent, ledger.remaining()
     while above is not None:
-        branches, above = branches * len(above.children or "1"), above.parent
+        branches, above = branches * max(1, len(above.children or ()) - with_share[above]), above.parent
     share = own.over(left.share(1 / branches)).within(left).model_copy(update={"seconds": None})
     calls, tokens, cost = share.model_calls or 0, share.tokens or 0, share.cost or 0.0
     add(chain, calls, tokens, cost, holds=1)
+    with_share[task.parent] += 1
     try:
         yield share
     finally:
+        with_share[task.parent] -= 1
+        if not with_share[task.parent]:
+            del with_share[task.parent]
         add(chain, -calls, 0, 0.0)
         ledger.settle(-tokens, -cost)
 

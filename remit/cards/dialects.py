@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from remit.actors.models import names
 from remit.cards.card import Card, Field
-from remit.cards.kinds import PLAN_ITERATIONS
+from remit.topologies.orchestrator import OPEN_ENDED
 
 # Without one of these an agent could do more than its card allows, so a card that has it is refused.
 RESTRICTING = {
@@ -81,8 +81,7 @@ def translated(card: Card, takes: Container[str]) -> dict[str, Option]:
     if "effort" in card.fields:
         setting("effort", card.fields.pop("effort"), "effort")
     if str(card.fields.get("plan_iterations")) == "-1":
-        card.fields["plan_iterations"] = PLAN_ITERATIONS
-        card.warn(f"Remit always sets a limit, here {PLAN_ITERATIONS}. Give a number to change it.", "plan_iterations")
+        card.warn(f"Remit always sets a limit, here {OPEN_ENDED}. Give a number to change it.", "plan_iterations")
     if (model := card.fields.get("model")) == "inherit":
         del card.fields["model"]
     elif isinstance(model, str):

@@ -13,8 +13,8 @@ from remit.actors.mcp.server import Servers
 from remit.actors.tools.agents import HistorySource, HistoryTarget
 from remit.cards.card import Card
 from remit.protocol.errors import suggest
+from remit.topologies.orchestrator import OPEN_ENDED
 
-PLAN_ITERATIONS = 20  # Where fast-agent has no limit.
 # Types in Agent's signature that its module does not import, so as to load quickly.
 _NAMED_LAZILY = {"Servers": Servers, "HistorySource": HistorySource, "HistoryTarget": HistoryTarget}
 
@@ -43,7 +43,7 @@ KINDS = {
     "router": Kind("Router"),
     "orchestrator": Kind("Orchestrator", {"agents": "workers"}),
     "iterative_planner": Kind(
-        "Orchestrator", {"agents": "workers"}, {"plan_type": "iterative", "plan_iterations": PLAN_ITERATIONS}
+        "Orchestrator", {"agents": "workers"}, {"plan_type": "iterative", "plan_iterations": OPEN_ENDED}
     ),
     "planner_executor": Kind("PlannerExecutor", {"agents": "executors"}),
     "evaluator_optimizer": Kind("EvaluatorOptimizer"),

@@ -1,8 +1,10 @@
 """Every topology survives a crash after any record, and can wait for several people at once."""
 
+import asyncio
+
 import pytest
 
-from remit import Budget, MemoryStore, SqliteStore, System
+from remit import Budget, MemoryStore, SqliteStore, System, Worker, workflow
 from tests.topologies.world import PATTERNS, World
 
 
@@ -96,6 +98,31 @@ async def test_a_random_nesting_with_faults_resumes_from_anywhere(seed):
         assert not {f"r:{step}" for step in steps(records[:length], "intent")} & {key for key, _ in world.effects}
         if length == len(records) - 1:
             assert (outcome.status, outcome.output, outcome.error) == (whole.status, whole.output, whole.error)
-            assert not world.requests and set(whole.caveats) <= set(outcome.caveats)
-            # A branch that was cancelled just as a step finished may still publish that step's result in a replay.
-            assert outcome.artifacts[: len(whole.artifacts)] == whole.artifacts
+            assert not world.requests and (outcome.caveats, outcome.artifacts) == (whole.caveats, whole.artifacts)
+
+
+@pytest.mark.parametrize("lag", range(6))
+async def test_a_branch_cancelled_as_its_step_finished_leaves_no_more_on_replay(lag):
+    async def dawdle(contract):
+        for _ in range(contract.input):
+            await asyncio.sleep(0)
+
+    worker = Worker("worker", dawdle, idempotent=True)
+
+    @workflow(members=[worker])
+    async def race(ctx, contract):
+        async def runner(ticks):
+            await ctx.delegate(worker, ticks)
+            ctx.publish("result", ticks)
+            ctx.caveat(f"took {ticks}")
+
+        async with ctx.branches() as branches:
+            branches.start(runner(0))
+            branches.start(runner(lag))
+            await branches.next()
+        await ctx.ask("Go on?")
+
+    async with System(race) as system:
+        parked = await system.run("Go.")
+        outcome = await system.answer(parked.waiting[0].id, text="Yes.")
+    assert outcome.ok and (outcome.artifacts, outcome.caveats) == (parked.artifacts, parked.caveats)

@@ -48,7 +48,7 @@ class Count(BaseModel):
         (lambda: Maker("t", A, red_flag_pattern="("), "not a regular expression"),
         (lambda: EvaluatorOptimizer("t", A, B, min_rating="great"), "min_rating"),
         (lambda: ExecutorReviewer("t", A, A), "its own work"),
-        (lambda: Orchestrator("t", [A], plan_iterations=-1), "at least 1"),
+        (lambda: Orchestrator("t", [A], plan_iterations=0), "at least 1"),
         (lambda: Agent("t", agents=[A], history_source="parent"), "history_source"),
     ],
 )
@@ -190,3 +190,14 @@ async def test_a_function_routes():
     assert (await run(root, "y")).output == 2
     assert "no route" in (await run(root, "z")).error
     assert (await run(root, "?")).status == "escalated"
+
+
+async def test_a_chain_takes_its_steps_as_sequence():
+    assert (await run(Chain("t", sequence=[giving("a", 1), giving("b", 2)]))).output == 2
+    with pytest.raises(DefinitionError, match="one of the two"):
+        Chain("t", [A], sequence=[A])
+
+
+async def test_a_routing_function_may_give_the_actor():
+    routes = [giving("a", 1), giving("b", 2)]
+    assert (await run(Router("t", routes, route=lambda contract: routes[1]))).output == 2

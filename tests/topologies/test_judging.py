@@ -191,3 +191,18 @@ async def test_the_hanoi_benchmark_notices_a_wrong_move(disks, monkeypatch, caps
     monkeypatch.setattr(hanoi, "ERROR_RATE", 0.45)
     monkeypatch.setattr(Maker, "k_min", lambda *_: 1)
     assert not await hanoi.solve(disks, seed=0) and "is wrong" in capsys.readouterr().out
+
+
+async def test_a_sample_that_the_match_function_cannot_read_does_not_vote():
+    outcome, _ = await scripted(Maker("t", A, k=2, match_fn=int), {"a": ["7", "seven", " 7"]})
+    assert outcome.output == "7" and "1 of 3 samples failed" in outcome.caveats[0]
+
+
+async def test_a_tool_s_name_may_be_the_evidence_that_a_review_requires():
+    def run_tests() -> str:
+        """Run the tests."""
+        return "3 passed"
+
+    root = ExecutorReviewer("t", Agent("a", tools=[run_tests]), B, required_evidence=["run_tests"])
+    outcome, told = await scripted(root, {"a": ["untested", ToolCall("run_tests"), "tested"], "b": [PASS, PASS]})
+    assert outcome.output == "tested" and "3 passed" in told["b"][1]

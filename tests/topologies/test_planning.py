@@ -188,3 +188,46 @@ async def test_replanning_is_bounded():
 async def test_the_last_step_gives_the_typed_output():
     replies = {"t-planner": [plan(one="a", two="a"), plan(one="a", two="a one")], "a": [StepReport(), "[1, 2]"]}
     assert (await scripted(PlannerExecutor("t", [Agent("a")], output=list[int]), replies))[0].output == [1, 2]
+
+
+async def test_an_orchestrator_that_hits_a_limit_keeps_the_finished_tasks_of_that_step():
+    root = Orchestrator("t", agents=[giving("free", "Done."), Agent("a")], plan_iterations=-1)
+    outcome, _ = await scripted(root, {"t-planner": [step(task("free"), task("a"))]}, budget=Budget(model_calls=1))
+    assert (outcome.status, outcome.failure.kind, root.plan_iterations) == ("escalated", "budget", 20)
+    assert [artifact.content for artifact in outcome.artifacts if artifact.kind == "result"] == ["Done."]
+
+
+async def test_the_planner_s_prompt_stops_growing_and_old_results_can_still_be_opened():
+    decisions = [step(task("a", f"Job {number}.")) for number in range(100)]
+    decisions[0].memo = "REMEMBER"
+    replies = {"t-planner": [*decisions, Decision(open=["r1"]), DONE], "a": ["FIRST", *["later"] * 99], **ENDING}
+    outcome, told = await scripted(Orchestrator("t", [Agent("a")], plan_iterations=100), replies)
+    *_, before, after = told["t-planner"]
+    assert outcome.ok and len(before) < 1.05 * len(told["t-planner"][50])
+    assert "REMEMBER" in before and "FIRST" not in before and "FIRST" in after and "FIRST" in told["t-writer"][0]
+
+
+async def test_shares_must_leave_something_for_each_task():
+    replies = {"t-planner": [step(task("a", budget_share=1), task("a")), DONE], **ENDING}
+    _, told = await scripted(Orchestrator("t", [Agent("a")]), replies)
+    assert "leave nothing for a task" in told["t-planner"][1]
+
+
+async def test_accept_may_say_yes_or_no():
+    root = PlannerExecutor("t", [Agent("a")], accept=lambda step, output: output == "good")
+    reports = [StepReport(observations="bad"), StepReport(observations="good")]
+    outcome, _ = await scripted(root, {"t-planner": [plan(one="a")] * 2, "a": reports})
+    assert outcome.output == "good" and "not accepted" in outcome.caveats[0]
+
+
+async def test_an_empty_report_is_no_answer():
+    root = PlannerExecutor("t", [Agent("a")], max_replans=0)
+    outcome, _ = await scripted(root, {"t-planner": [plan(one="a")], "a": [StepReport()]})
+    assert outcome.status == "escalated" and "report is empty" in outcome.error
+
+
+async def test_a_plan_full_of_faults_is_told_the_first_ten():
+    broken = plan(**{f"step{number}": f"a stage{number}" for number in range(30)})
+    replies = {"t-planner": [broken, plan(one="a")], "a": [StepReport(observations="x")]}
+    _, told = await scripted(PlannerExecutor("t", [Agent("a")]), replies)
+    assert told["t-planner"][1].count("There is no step") == 10

@@ -19,7 +19,7 @@ from remit import (
     workflow,
 )
 from remit.testing import FunctionModel, ScriptedModel, ToolCall
-from remit.topologies import Chain, Map, Parallel, Peers
+from remit.topologies import Chain, Maker, Map, Parallel, Peers, Plan, PlannerExecutor, PlanStep, Router
 from tests.topologies.helpers import giving, run, scripted, stuck
 
 
@@ -214,3 +214,50 @@ async def test_time_runs_out_and_finished_work_is_kept(on_subtree):
     outcome = await run(root, model=wordy(), budget=None if on_subtree else budget)
     assert (outcome.status, outcome.failure.kind, outcome.usage.model_calls) == ("escalated", "deadline", 1)
     assert [artifact.kind for artifact in outcome.artifacts] == ["result"]
+
+
+OWN = Budget(model_calls=9)
+FREE, PAID = giving("free", "Done."), Agent("paid", budget=OWN)
+
+
+def free_planner(**options):
+    steps = [PlanStep(id="one", executor="paid", objective="Go.")]
+    return PlannerExecutor("t", [PAID], planner=giving("planner", Plan(steps=steps)), **options)
+
+
+async def consult(contract, ctx):
+    return (await ctx.attempt(PAID, "Go.")).status
+
+
+@pytest.mark.parametrize(
+    "tolerant",
+    [
+        Parallel("t", [FREE, PAID], on_failure="collect"),
+        Router("t", [Agent("a"), Agent("b")], default=FREE),
+        Maker("t", PAID),
+        free_planner(),
+        free_planner(step_budget=OWN),
+        Worker("t", consult),
+    ],
+)
+@pytest.mark.parametrize("budget", [Budget(tokens=5), Budget(cost=0.001), Budget(model_calls=0)])
+async def test_no_fallback_makes_up_for_the_run_s_budget(tolerant, budget):
+    outcome = await run(tolerant, model=wordy(), budget=budget)
+    assert (outcome.status, outcome.failure.kind, outcome.failure.budget_of) == ("escalated", "budget", "0")
+
+
+async def test_a_reply_cut_short_by_the_run_s_budget_is_not_blamed_on_the_member_s():
+    root = Parallel("t", [FREE, PAID], on_failure="collect")
+    outcome = await run(root, model=FunctionModel(lambda request: "word " * 400), budget=Budget(tokens=300))
+    assert (outcome.status, outcome.usage.model_calls) == ("escalated", 1) and "too few tokens" in outcome.error
+
+
+async def test_a_spent_budget_ends_its_own_subtree_and_no_more():
+    inner = Parallel("inner", [giving("other", 1), PAID], on_failure="collect", budget=Budget(tokens=5))
+    outcome = await run(Parallel("t", [FREE, inner], on_failure="collect"), model=wordy())
+    assert outcome.ok and "went on without inner" in outcome.caveats[0]
+
+
+async def test_a_chain_that_hits_a_limit_keeps_its_finished_steps():
+    outcome = await run(Chain("t", [FREE, PAID]), model=wordy(), budget=Budget(model_calls=0))
+    assert (outcome.status, [artifact.content for artifact in outcome.artifacts]) == ("escalated", ["Done."])
