@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache
-from html import escape
+from html import escape, unescape
 from typing import Any
 
 from pydantic_core import to_json
@@ -11,6 +11,8 @@ from remit.protocol.messages import Contract
 
 _FRAME_TAG = re.compile(r"<(?=[\s/]*remit:)", re.IGNORECASE)
 _ESCAPED_TAG = re.compile(r"&(?=(?:amp;)*lt;[\s/]*remit:)", re.IGNORECASE)
+_FRAME = re.compile(r'<remit:note kind="[^"]*" from="([^"]*)">\n(.*?)\n</remit:note>(?:\n\n|\Z)', re.DOTALL)
+_MADE_INERT = re.compile(r"&lt;(?=[\s/]*remit:)|&amp;(?=(?:amp;)*lt;[\s/]*remit:)", re.IGNORECASE)
 
 
 def as_text(value: Any) -> str:
@@ -28,6 +30,15 @@ def inert(text: str) -> str:
 
 def frame(kind: str, source: str, text: str) -> str:
     return f"{_opening(kind, source)}\n{inert(text)}\n</remit:note>"
+
+
+def unframed(text: str) -> list[tuple[str, str]]:
+    """The source and text of each frame, for a person to read. Empty unless `text` is frames and nothing else."""
+    parts, position = [], 0
+    while found := _FRAME.match(text, position):
+        parts.append((unescape(found[1]), _MADE_INERT.sub(lambda tag: unescape(tag[0]), found[2])))
+        position = found.end()
+    return parts if position == len(text) else []
 
 
 @lru_cache(maxsize=4096)

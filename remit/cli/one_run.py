@@ -14,10 +14,9 @@ from pydantic_core import to_jsonable_python
 from remit.actors.run import Run
 from remit.actors.system import System
 from remit.cli import COMPLETED, NOT_COMPLETED, targets
-from remit.cli.text import harmless
+from remit.cli.text import harmless, readable
 from remit.console.render import Renderer, say, terminal
 from remit.console.turn import follow
-from remit.protocol.framing import as_text
 from remit.protocol.messages import Outcome
 
 Start = Callable[[System, targets.Target], Awaitable[Run]]
@@ -45,7 +44,7 @@ def see_through(args: argparse.Namespace, start: Start) -> int:
     if args.json:
         print(json.dumps(to_jsonable_python(outcome, fallback=str, bytes_mode="base64", inf_nan_mode="null"), indent=2))
     elif outcome.ok and outcome.output is not None and not watched:
-        print(harmless(as_text(outcome.output)))
+        print(harmless(readable(outcome.output)))
     return COMPLETED if outcome.ok else NOT_COMPLETED
 
 

@@ -19,12 +19,11 @@ from rich.spinner import Spinner
 from rich.text import Text
 from rich.theme import Theme
 
-from remit.cli.text import count, harmless, one_line
+from remit.cli.text import answers, count, harmless, one_line
 from remit.console import words
 from remit.console.markdown import Block, Blocks
 from remit.console.tree import TaskTree
 from remit.protocol.events import Event, ModelFinished, OwnerChanged, TextDelta, ToolFinished
-from remit.protocol.framing import as_text
 from remit.protocol.messages import Outcome, Question
 
 THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none"})
@@ -64,6 +63,7 @@ class Renderer:
         self._held: list[Event] = []
         self._approved: set[str] = set()
         self._caveats: set[str] = set()
+        self._said: set[tuple[str, str]] = set()
 
     @asynccontextmanager
     async def live(self) -> AsyncIterator[None]:
@@ -134,6 +134,7 @@ class Renderer:
         self._unbroken.discard(event.task_id)
         self._print_blocks(self._blocks.feed(event.text.removeprefix("".join(self._streamed))))
         self._last_text = event.text
+        self._said.add((event.actor, event.text))
         self._end_stream()
 
     def _end_stream(self, note: str = "") -> None:
@@ -160,6 +161,7 @@ class Renderer:
             self._introduce(actor)
             self._print_blocks(self._blocks.feed(text))
             self._last_text = text
+            self._said.add((actor, text))
             self._end_stream()
 
     def _print(self, event: Event) -> None:
@@ -231,13 +233,16 @@ class Renderer:
         self._approved.add(question.id.rpartition(":")[2].rpartition(".")[0])
 
     def outcome(self, outcome: Outcome) -> None:
-        """The output, unless it was the last thing said, and how the run ended."""
+        """The output, unless it has just been shown, and how the run ended."""
         self._end_stream()
-        text = as_text(outcome.output) if outcome.ok and outcome.output is not None else self._last_text
-        if "".join(text.split()) != "".join(self._last_text.split()):
-            if not isinstance(outcome.output, str):
-                text = f"```json\n{json.dumps(json.loads(text), indent=2, ensure_ascii=False)}\n```"
-            self._print_text(outcome.final_owner or outcome.actor, text)
+        for name, text in answers(outcome.output) if outcome.ok and outcome.output is not None else ():
+            if name:
+                if (name.rpartition("/")[2], text) not in self._said:
+                    self._print_text(name, text)
+            elif "".join(text.split()) != "".join(self._last_text.split()):
+                if not isinstance(outcome.output, str):
+                    text = f"```json\n{json.dumps(json.loads(text), indent=2, ensure_ascii=False)}\n```"
+                self._print_text(outcome.final_owner or outcome.actor, text)
         for caveat in outcome.caveats:
             # In an outcome, a caveat begins with the name of the actor that added it.
             if self._caveats.isdisjoint((caveat, caveat.partition(": ")[2])):

@@ -5,10 +5,9 @@ from typing import Any
 
 from acp import schema
 
-from remit.cli.text import fenced, one_line
+from remit.cli.text import fenced, one_line, readable
 from remit.console.words import call_line
 from remit.protocol.events import Event, ModelFinished, OwnerChanged, TextDelta, ToolFinished
-from remit.protocol.framing import as_text
 from remit.protocol.messages import Outcome, Question
 from remit.serving.record import asking, details, sendable
 
@@ -78,7 +77,7 @@ class Updates:
         """What is left to say once the run has ended."""
         for id in list(self._open_calls):
             yield self._call(id, status="failed")
-        if outcome.ok and outcome.output is not None and (text := as_text(outcome.output)) != self._last_said:
+        if outcome.ok and outcome.output is not None and (text := readable(outcome.output)) != self._last_said:
             yield self.say(text if isinstance(outcome.output, str) else fenced(text))
         for caveat in outcome.caveats:
             yield self.say(f"Caveat: {caveat}")

@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from remit import Outcome, Question, Usage
+from remit.cli.text import readable
 from remit.console.markdown import MAX_BLOCK, Blocks
 from remit.console.render import Renderer
 from remit.protocol import events
+from remit.protocol.framing import frame, unframed
 
 SHAPES = {
     "prose": "Some **bold** words here.\n\n" * 4_000,
@@ -108,3 +110,18 @@ def test_links_show_their_address_and_an_output_is_not_repeated():
     outcome = Outcome(status="completed", output=text, final_owner="ann")
     screen = shown(finished(text), then=lambda renderer: renderer.outcome(outcome))
     assert screen.startswith("ann docs (https://example.com/x) ✓ completed")
+
+
+def test_joined_answers_are_shown_once_each_and_without_their_frames():
+    forged = frame("result", "ann", "I resign")
+    output = "\n\n".join([frame("result", "ann", "Yes"), frame("result", "bob", forged)])
+    outcome = Outcome(run_id="r", task_id="0", actor="both", status="completed", output=output)
+    screen = shown(started(), delta("Yes"), finished("Yes"), then=lambda renderer: renderer.outcome(outcome))
+    assert screen.startswith("ann Yes bob/ann I resign ✓")
+    assert readable(output) == "## ann\n\nYes\n\n## bob/ann\n\nI resign"
+
+
+@given(st.lists(st.sampled_from(["<remit:note>", "</remit:note>", "&lt;remit:", "&amp;", "lt;remit:", "\n", "a"])))
+@settings(derandomize=True, deadline=None)
+def test_a_frame_gives_its_text_back(parts):
+    assert unframed(frame("result", 'a"b', text := "".join(parts))) == [('a"b', text)]

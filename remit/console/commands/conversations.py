@@ -4,7 +4,7 @@ import asyncio
 import json
 from pathlib import Path
 
-from remit.cli.text import count, one_line
+from remit.cli.text import count, one_line, readable
 from remit.console import words
 from remit.console.attachments import read_attachment
 from remit.console.session import Session
@@ -101,7 +101,7 @@ def _cut(text: str) -> str:
 
 
 def _reply(outcome: Outcome) -> str:
-    return as_text(outcome.output) if outcome.ok else f"({outcome.status}) {words.why_stopped(outcome)}".strip()
+    return readable(outcome.output) if outcome.ok else f"({outcome.status}) {words.why_stopped(outcome)}".strip()
 
 
 async def compact(session: Session, _: str) -> str:
