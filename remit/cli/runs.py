@@ -3,20 +3,21 @@
 import argparse
 import asyncio
 import json
+from contextlib import suppress
 from typing import Any, get_args
 
-from remit.actors.journal.journal import Journal
+from remit.actors.journal.journal import Journal, store_for
+from remit.actors.journal.store import Entry, Store
 from remit.cli import COMPLETED, targets
 from remit.cli.text import one_line
 from remit.console import words
-from remit.protocol.errors import DefinitionError
+from remit.protocol.errors import Busy, DefinitionError
 from remit.protocol.messages import Status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--status", action="append", choices=["running", "queued", "dead_letter", *get_args(Status)], help="only these"
-    )
+    statuses = ["running", "interrupted", "queued", "dead_letter", *get_args(Status)]
+    parser.add_argument("--status", action="append", choices=statuses, help="only these")
     parser.add_argument("--conversation", metavar="ID", help="only the runs of this conversation")
     parser.add_argument("--limit", metavar="N", type=int, default=20, help="how many (default 20; 0 for all)")
     parser.add_argument("--json", action="store_true", help="print them as JSON")
@@ -35,13 +36,30 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _read(args: argparse.Namespace) -> list[dict[str, Any]]:
-    runs = []
-    async with Journal(targets.existing_journal(args)) as journal:
-        for entry in await journal.runs(status=args.status, conversation=args.conversation, limit=args.limit or None):
+    runs, wanted = [], args.status
+    async with Journal(store := store_for(targets.existing_journal(args))) as journal:
+        # In a cluster another worker takes a run over, so none is left behind.
+        dead = set() if targets.cluster_of(args) else await _without_a_process(store)
+        # Both are stored as running, so only after they are told apart can the newest be counted.
+        splits = bool(wanted and {"running", "interrupted"} & {*wanted})
+        status, limit = ({*wanted, "running"}, None) if splits else (wanted, args.limit or None)
+        listed = await journal.runs(status=status, conversation=args.conversation, limit=limit)
+        listed = [entry._replace(status="interrupted") if entry in dead else entry for entry in listed]
+        for entry in [entry for entry in listed if not wanted or entry.status in wanted][: args.limit or None]:
             outcome = await journal.outcome(entry.id) if entry.status == "waiting" else None
             questions = [question.model_dump(mode="json") for question in outcome.waiting] if outcome else []
             runs.append(entry._asdict() | {"waiting": questions})
     return runs
+
+
+async def _without_a_process(store: Store) -> set[Entry]:
+    """Runs listed as running that nobody holds. One that has only just ended is listed differently from now on."""
+    found = set()
+    for entry in await store.entries("run", status=["running"]):
+        with suppress(Busy):
+            await (await store.claim("run", entry.id)).release()
+            found.add(entry)
+    return found
 
 
 def _table(runs: list[dict[str, Any]], limit: int) -> str:
@@ -54,6 +72,8 @@ def _table(runs: list[dict[str, Any]], limit: int) -> str:
     parts = [words.columns(rows)]
     if asked := [(q["id"], q["kind"], q["actor"], q["prompt"]) for each in runs for q in each["waiting"]]:
         parts.append(words.columns([("QUESTION", "KIND", "FROM", "PROMPT"), *asked]))
+    if any(each["status"] == "interrupted" for each in runs):
+        parts.append("An interrupted run has no process. `remit resume TARGET RUN` goes on with it.")
     if len(runs) == limit:
         parts.append(f"These are the newest {limit}. --limit 0 lists all.")
     return "\n\n".join(parts)

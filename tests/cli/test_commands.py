@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from remit import System, Worker
 from remit.cli import COMMANDS, main
 from remit.testing import ApiStandIn
 from tests.cli.shell import CLERK, TEAM, Terminal, remit
@@ -136,7 +137,9 @@ def test_a_denial_tells_the_model_why(cli, tmp_path):
 
 def test_a_killed_run_is_resumed_without_repeating_its_effect(cli, tmp_path):
     assert remit(tmp_path, "run", CLERK, "die", "--run-id", "r1").returncode == -9
-    assert listed(cli)[0]["status"] == "running"
+    assert listed(cli)[0]["status"] == "interrupted"
+    assert "remit resume" in cli("runs", "--status", "interrupted")[1]
+    assert cli("runs", "--status", "running")[1] == "No runs.\n"
     (question,) = json.loads(cli("resume", CLERK, "r1", "--json")[1])["waiting"]
     assert cli("answer", CLERK, question["id"], "--text", "it had worked")[:2] == (0, "Result: it had worked\n")
     assert effects(tmp_path) == ["tried"]
@@ -164,3 +167,11 @@ def test_on_a_terminal_questions_are_asked_and_ctrl_c_cancels(cli, tmp_path):
         terminal.send("\x03")
         assert terminal.exit_status() == 1 and "cancelled" in terminal.text
     assert [run["status"] for run in listed(cli)] == ["cancelled", "completed"]
+
+
+async def test_a_run_that_a_live_process_holds_is_listed_as_running(tmp_path):
+    def look(contract):
+        return json.loads(remit(tmp_path, "runs", "--json").stdout)[0]["status"]
+
+    async with System(Worker("look", look), journal=tmp_path / "journal.db") as system:
+        assert (await system.run("Go")).output == "running"
