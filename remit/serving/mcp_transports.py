@@ -67,9 +67,7 @@ async def serve_http(
         app: Any = server.streamable_http_app(transport_security=guard, token_verifier=verifier)
         if verifier is not None:
             app = AuthenticationMiddleware(app, BearerAuthBackend(verifier))
-        web = uvicorn.Server(
-            uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
-        )
+        web = _Web(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_SHUTDOWN_SECONDS))
         if on_ready is not None:
             on_ready(f"http://{name}:{port}/mcp")
         serving = asyncio.create_task(web.serve([listener]))
@@ -78,6 +76,14 @@ async def serve_http(
         finally:
             web.should_exit = True
             await serving
+
+
+class _Web(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """A call may last for hours, so its client is hung up on, which cancels it."""
+        for connection in list(self.server_state.connections):
+            connection.transport.close()
+        await super().shutdown(sockets)
 
 
 def check_access(host: str, port: int, tokens: Mapping[str, str] | None) -> None:

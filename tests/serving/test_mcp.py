@@ -17,7 +17,8 @@ from mcp_types import ElicitResult
 from remit import Agent, DefinitionError, Journal, System, ask_human, tool
 from remit.cli import main
 from remit.serving import mcp_server, serve_http
-from remit.testing import FunctionModel, ToolCall
+from remit.testing import ApiStandIn, FunctionModel, ToolCall
+from tests.cards.helpers import card, write
 
 SERVED = str(Path(__file__).with_name("served.py"))
 SERVE = ["-m", "remit", "serve", "--mcp", "--journal", "journal.db"]
@@ -361,3 +362,33 @@ async def test_a_waiting_run_outlives_its_server(tmp_path):
         async with connect(url, elicitation_callback=person({"approve": True})) as client:
             assert (await call(client, "remit_resume", conversation=handle))["output"] == "result: refunded 5"
     assert (tmp_path / "refunds.txt").read_text() == "5\n"
+
+
+@both_versions
+async def test_stopping_the_server_cancels_an_open_call_and_logs_nothing(tmp_path, mode):
+    command = [sys.executable, *SERVE, "--http", "--port", "0", f"{SERVED}:helper"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+
+        async def stop(progress, total, message):
+            if "hanging" in message:
+                process.terminate()
+
+        with pytest.RaisesGroup(MCPError, flatten_subgroups=True, allow_unwrapped=True):
+            async with connect(process.stderr.readline().split()[-1], mode) as client:
+                await client.call_tool("helper", {"message": "hang {}"}, progress_callback=stop)
+        assert (process.stderr.read(), process.wait()) == ("", 0)
+    assert (tmp_path / "unwound.txt").exists()
+    async with Journal(tmp_path / "journal.db") as journal:
+        assert [run.status for run in await journal.runs()] == ["cancelled"]
+
+
+async def test_a_folder_of_cards_is_served_with_a_tool_for_each_root(tmp_path):
+    folder = write({"poet.md": card("description: Writes verse."), "critic.md": card()}, tmp_path / "team")
+    with ApiStandIn(["Roses are red."]) as api:
+        env = {"ANTHROPIC_BASE_URL": api.url, "ANTHROPIC_API_KEY": "key"}
+        server = StdioServerParameters(command=sys.executable, args=[*SERVE, str(folder)], cwd=tmp_path, env=env)
+        async with Client(stdio_client(server)) as client:
+            listed = {each.name: each.description for each in (await client.list_tools()).tools}
+            record = (await client.call_tool("poet", {"message": "Go"})).structured_content
+    assert listed["poet"] == "Writes verse." and "critic" in listed
+    assert (record["output"], record["final_owner"]) == ("Roses are red.", "poet")
