@@ -30,7 +30,7 @@ def test_the_rule_based_model_reacts_to_what_is_typed(tmp_path):
     assert done.returncode == 0
     for expected in ("Which order", "not without a receipt", "$129.00 was refunded", "There is no order A-4242"):
         assert expected in done.stdout
-    assert "costs $35.00. We charged **$35.00**" in done.stdout
+    assert "costs $35.00. We charged $35.00" in done.stdout
     assert [refunded for refunded, _ in orders.values()] == [0, 0, 12900]
 
 
@@ -63,3 +63,13 @@ def test_on_a_terminal_the_tree_and_the_owner_are_live(tmp_path):
         assert "is in transit" in terminal.text and "●" not in terminal.text
         terminal.send("\x04")
         assert terminal.exit_status() == 0
+
+
+def test_small_talk_is_not_taken_for_more_about_the_last_order(tmp_path):
+    done, _ = play(tmp_path, "-i", typed="refund A-1002\nn\nnice weather\nthanks\n")
+    assert done.stdout.count("Run issue_refund?") == 1 and "You are welcome" in done.stdout
+
+
+def test_a_narrow_terminal_cuts_no_order_number_short(tmp_path):
+    done, _ = play(tmp_path, "-i", COLUMNS="40")
+    assert "…" not in done.stdout and "A-1003" in done.stdout and "$129.00" in done.stdout

@@ -25,6 +25,7 @@ SCENES = {
     "Two peers are told to pass the buck; the depth limit is 4": "The app crashes when I try to pay.",
 }
 _NO_MODEL = "Model: rule-based, not an LLM. Set ANTHROPIC_API_KEY to use Claude."
+_TABLE_WIDTH = 66
 _CUT_SHORT = ("failed", "cancelled")
 
 
@@ -108,14 +109,21 @@ def _summarise(console: Console, outcomes: list[Outcome], before: list[dict[str,
 
 def _print_orders(console: Console, before: list[dict[str, object]]) -> None:
     table = Table(*before[0], box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, border_style="dim")
+    narrow = console.width < _TABLE_WIDTH
     for old, new in zip(before, orders(), strict=False):
         shown = {key: dollars(value) if isinstance(value, int) else value for key, value in new.items()}
-        table.add_row(
-            *(text if old[key] == new[key] else Text(f"{text} *", "bold green") for key, text in shown.items())
-        )
-    console.print(table)
+        cells = {k: Text(text) if old[k] == new[k] else Text(f"{text} *", "bold green") for k, text in shown.items()}
+        table.add_row(*cells.values())
+        if narrow:
+            say(console, cells.pop("id"))
+            say(console, Text(", ").join(Text.assemble((f"{k} ", "dim"), cell) for k, cell in cells.items()), indent=2)
+    if not narrow:
+        console.print(table)
 
 
 def _heading(console: Console, title: str) -> None:
     console.line()
-    console.rule(Text(title, "bold"), align="left", style="dim")
+    if len(title) + 2 < console.width:
+        console.rule(Text(title, "bold"), align="left", style="dim")
+    else:
+        say(console, title, "bold")  # A rule would cut it short.

@@ -11,15 +11,16 @@ from remit.actors.models.base import Block, text_of
 from remit.demos.desk.tools import dollars
 from remit.testing.models import FunctionModel, ToolCall
 
+_FAULTY = re.compile(r"broke|fault|crack|damag|defect|work|leak|turn on|replac", re.I)
 _TOPICS = {
     "billing": re.compile(r"\b(?:(?:over)?charg|bill|invoice|pay|paid|twice|double|receipt|cost)\w*", re.I),
     "refunds": re.compile(r"\b(?:refund|money back|return|reimburs|cancel)\w*", re.I),
     "technical": re.compile(
-        r"\b(?:broke|fault|crack|damag|defect|work|crash|error|app\b|where|deliver|track)\w*", re.I
+        rf"\b(?:{_FAULTY.pattern}|crash|error|app\b|where|deliver|track|arriv|ship|status|late\b)\w*", re.I
     ),
 }
-_FAULTY = re.compile(r"broke|fault|crack|damag|defect|work", re.I)
 _APP = re.compile(r"\b(app\b|crash|error)", re.I)
+_THANKS = re.compile(r"\b(thank|cheers|bye)", re.I)
 _ORDER = re.compile(r"(?:\b([a-z])-?|\b)(\d{4,6})\b", re.I)
 _NOTE = re.compile(r"<remit:note .*?</remit:note>", re.S)
 
@@ -47,7 +48,9 @@ async def _reply(request: Request) -> str | ToolCall:
     topics = {topic: found[0].lower() for topic, pattern in _TOPICS.items() if (found := pattern.search(said))}
     if (handoff := _route(request.agent, topics, said)) is not None:
         return handoff
-    if request.agent == "triage":
+    if request.agent == "triage" or not (topics or _ORDER.search(said)):
+        if _THANKS.search(said):
+            return "You are welcome."
         return "I can help with charges, refunds, deliveries and faulty items. What has happened, and to which order?"
     if request.agent == "technical" and _APP.search(said):
         return "Please update the app and try again. If that does not help, tell me what it shows."
@@ -87,20 +90,18 @@ def _act(agent: str, order_id: str, order: dict[str, Any], wanted: str) -> str |
     if agent == "technical":
         if _FAULTY.search(wanted):
             return ToolCall("send_replacement", {"order_id": order_id})
-        return f"Order {order_id} ({item}) is **{order['status']}**."
+        return f"Order {order_id} ({item}) is {order['status']}."
     if agent == "billing" and excess > 0 and _is_overcharge(wanted):
         return _transfer("refunds", f"{order_id} was overcharged by {dollars(excess)}")
     if agent == "billing" or not paid or (excess <= 0 and _is_overcharge(wanted)):
         refunded = f", and {dollars(order['refunded'])} was refunded" if order["refunded"] else ""
-        return (
-            f"Order {order_id} costs {dollars(order['price'])}. We charged **{dollars(order['charged'])}**{refunded}."
-        )
+        return f"Order {order_id} costs {dollars(order['price'])}. We charged {dollars(order['charged'])}{refunded}."
     return ToolCall("issue_refund", {"order_id": order_id, "cents": excess if _is_overcharge(wanted) else paid})
 
 
 def _report(result: Block) -> str:
     text = text_of(result["content"])
-    return f"I could not do that. {text}" if result.get("is_error") else f"Sorry about that. **{text}**"
+    return f"I could not do that. {text}" if result.get("is_error") else f"Sorry about that. {text}"
 
 
 def _transfer(target: str, reason: str) -> ToolCall:
