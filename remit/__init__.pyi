@@ -47,7 +47,7 @@ from .cards.builder import Cards as Cards
 from .cards.loader import load_cards as load_cards
 from .checks import Report as Report
 from .checks import check as check
-from .graph import graph as graph
+from .diagram import graph as graph
 from .protocol.budget import Budget as Budget
 from .protocol.budget import Usage as Usage
 from .protocol.errors import AlreadyAnswered as AlreadyAnswered

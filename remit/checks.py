@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from math import inf
 
 from remit.actors.agent.agent import Agent
@@ -17,18 +17,24 @@ from remit.topologies.executor_reviewer import ExecutorReviewer
 from remit.topologies.peers import Peers
 from remit.topologies.terms import subtree
 
+COMPACTION_CALLS = 3
+"""The parts in which a full context window is summarised."""
 Finding = tuple[bool, str]
 """Whether it is a fault, and what it is."""
 
 
 @dataclass(frozen=True)
 class Report:
-    """`most_calls` is for one run of the root, and `None` if only the budget bounds it."""
+    """`most_calls` is for one run of the root, and `None` if only the budget bounds it.
+
+    `with_compaction` is the same if each of those calls has to wait for its history to be summarised.
+    """
 
     faults: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     actors: tuple[str, ...] = ()
     most_calls: int | None = None
+    with_compaction: int | None = None
     budget_calls: int = DEFAULT_MODEL_CALLS
 
     @property
@@ -40,6 +46,8 @@ class Report:
         if self.actors:
             most = "bounded only by the budget" if self.most_calls is None else f"at most {self.most_calls:,}"
             lines.append(f"Actors: {len(self.actors)}. Model calls: {most}. The budget allows {self.budget_calls:,}.")
+        if self.most_calls and (self.with_compaction or 0) > self.most_calls:
+            lines.append(f"If histories fill the context window, compaction can make that {self.with_compaction:,}.")
         return "\n".join(lines)
 
 
@@ -51,9 +59,14 @@ def check(root: Definition, *others: Definition, budget: Budget | None = None) -
         return Report(faults=(str(error),))
 
     @cache
-    def calls(actor: Definition) -> float:
+    def calls(actor: Definition, compacting: bool = False) -> float:
+        if compacting and isinstance(actor, Agent | Peers):
+            compacts = any(isinstance(agent, Agent) and agent.compact_at for agent in subtree(actor))
+            most = actor.most_calls(calls) * (1 + COMPACTION_CALLS * compacts)
+        else:
+            most = actor.most_calls(partial(calls, compacting=compacting))
         own = actor.budget.model_calls if actor.budget else None
-        return min(actor.most_calls(calls) * (1 + actor.retries), inf if own is None else own)
+        return min(most * (1 + actor.retries), inf if own is None else own)
 
     found = [finding for actor, grant in _grants([root, *others]) for finding in _permissions(actor, grant)]
     found += [finding for actor in actors.values() for finding in _wiring(actor)]
@@ -65,6 +78,7 @@ def check(root: Definition, *others: Definition, budget: Budget | None = None) -
         warnings=tuple(dict.fromkeys(text for is_fault, text in found if not is_fault)),
         actors=tuple(actors),
         most_calls=None if most == inf else int(most),
+        with_compaction=None if most == inf else int(calls(root, compacting=True)),
         budget_calls=allowed,
     )
 
@@ -96,11 +110,9 @@ def _permissions(actor: Definition, ceiling: Grant) -> Iterator[Finding]:
         hint = " If it changes nothing, declare it with tool(writes=())." if tool.writes is None else ""
         is_fault = tool.name.startswith(PREFIX) or (listed and not by_itself)
         yield is_fault, f"{actor!r} cannot use {tool.name!r}: {cause}.{hint}"
-    by_name = role.completion.required_evidence if role and role.completion else ()
-    required = [*by_name, *(actor.required_evidence if isinstance(actor, ExecutorReviewer) else ())]
-    if required and _is_known(actor):
+    if (required := actor.evidence_wanted) and _is_known(actor):
         sources = {
-            (tool.evidence or (tool.name if tool.name in by_name else None), _may_use(agent, grant, tool))
+            (tool.evidence or (tool.name if tool.name in required else None), _may_use(agent, grant, tool))
             for agent, grant in _grants([actor], ceiling)
             if isinstance(agent, Agent)
             for tool in agent.declared_tools()

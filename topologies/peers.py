@@ -112,7 +112,8 @@ class Peers(Workflow):
     def most_calls(self, calls: Callable[[Definition], float]) -> float:
         # An agent's transfer tools let it loop. A handoff allows one return, and a proposal may follow either.
         turn = max(max(calls(peer), getattr(peer, "max_turns", 0)) for peer in self.peers.values())
-        return turn * (2 + 4 * self.rules.max_depth)
+        returns, proposes = "return" in self.rules.policies.values(), set(self.rules.final_owners) != set(self.peers)
+        return turn * (1 + self.rules.max_depth * (1 + returns)) * (1 + proposes)
 
     async def handle(self, ctx: Context, contract: Contract) -> Any:
         # The group's history: notes of what was said, and a peer's name wherever its turn ended.

@@ -7,8 +7,6 @@ import logging
 import zlib
 from typing import Any
 
-from pydantic_core import to_json
-
 from remit.actors import steps
 from remit.actors.agent.kit import Kit
 from remit.actors.context import Context
@@ -17,7 +15,7 @@ from remit.actors.scope import SCOPE, Scope
 from remit.actors.signals import Crash, Escalate
 from remit.actors.tools.base import ResultUnknown, Tool, ToolError, ToolResult
 from remit.protocol.errors import suggest
-from remit.protocol.framing import as_text
+from remit.protocol.framing import as_json, as_text
 from remit.protocol.messages import Media
 
 logger = logging.getLogger("remit")
@@ -28,7 +26,7 @@ _UNKNOWN = "!unknown"
 async def call_tool(ctx: Context, scope: Scope, kit: Kit, call: Block) -> ToolResult:
     task, name, arguments = ctx.task, call["name"], call["input"]
     run, tool = task.run, kit.tools.get(name)
-    digest = zlib.crc32(to_json([name, arguments], fallback=str))
+    digest = zlib.crc32(as_json([name, arguments]))
     recorded = run.recall("tool", scope.path, task.actor.name, digest) if run.past else None
     if recorded is not None and not (tool is not None and tool.replayed):
         result = ToolResult(*recorded.value[1:])
@@ -47,11 +45,11 @@ async def call_tool(ctx: Context, scope: Scope, kit: Kit, call: Block) -> ToolRe
             result = ToolResult(str(error), True, (), unknown)
         except (Escalate, Crash):
             raise
-        except asyncio.CancelledError:
-            if scope.attempt and tool is not None and not (tool.idempotent or tool.replayed):
-                run.history(_UNKNOWN).entries.append(_identity(name, arguments))
-            raise
-        except Exception as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and _is_cancelled(ctx):
+                if scope.attempt and tool is not None and not (tool.idempotent or tool.replayed):
+                    run.history(_UNKNOWN).entries.append(_identity(name, arguments))
+                raise
             logger.info("run %s: tool %s raised", run.id, name, exc_info=error)
             result = ToolResult(steps.failure_of(error).message, True)
         if recorded is None:
@@ -105,8 +103,14 @@ async def _run(ctx: Context, scope: Scope, tool: Tool, arguments: dict[str, Any]
             doubt = "" if tool.idempotent else " Its result is unknown: it may have taken effect."
             raise ResultUnknown(f"{tool.name} timed out after {tool.timeout:g} seconds.{doubt}") from None
     if isinstance(value, ToolResult):
-        return value
+        return value if isinstance(value.text, str) else value._replace(text=as_text(value.text))
     return ToolResult("", media=(value,)) if isinstance(value, Media) else ToolResult(as_text(value))
+
+
+def _is_cancelled(ctx: Context) -> bool:
+    """If not, a `CancelledError` came from something that the tool awaited, and is an error like any other."""
+    runner = asyncio.current_task()
+    return bool(ctx.task.cut or SCOPE.get().cut or ctx.interrupted or (runner and runner.cancelling()))
 
 
 def _in_doubt(ctx: Context, tool: Tool, arguments: dict[str, Any]) -> bool:
@@ -115,15 +119,14 @@ def _in_doubt(ctx: Context, tool: Tool, arguments: dict[str, Any]) -> bool:
 
 
 def _identity(name: str, arguments: dict[str, Any]) -> int:
-    return zlib.crc32(to_json([name, sorted(arguments.items())], fallback=str))
+    return zlib.crc32(as_json([name, sorted(arguments.items())]))
 
 
 def _required_evidence(ctx: Context, name: str) -> str | None:
-    """A role, this actor's or one above it, may name a tool as the evidence that it requires."""
+    """This actor, or one above it, may name a tool as the evidence that it requires."""
     task: Any = ctx.task
     while task is not None:
-        role = task.actor.definition.role
-        if role is not None and role.completion is not None and name in role.completion.required_evidence:
+        if name in task.actor.definition.evidence_wanted:
             return name
         task = task.parent
     return None

@@ -38,6 +38,9 @@ class ToolResult(NamedTuple):
 class Toolset:
     """A source of tools. Like a definition it is immutable, and may serve many agents and systems."""
 
+    spawns = False
+    """Whether its tools delegate to actors that are not among its members, so that their calls cannot be foreseen."""
+
     def members(self) -> Sequence[Definition]:
         """The actors that these tools need. They are started and supervised with the agent."""
         return ()

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import replace
+from math import inf
 
 from remit.checks import check
 from remit.cli import BAD_USAGE, COMPLETED, targets
@@ -20,9 +21,8 @@ def run(args: argparse.Namespace) -> int:
         report = check(cards.default, *cards.roots)
     else:
         # A run may start at any root, so the bound is that of the dearest.
-        each = [check(root).most_calls for root in cards.roots]
-        bounds = [calls for calls in each if calls is not None]
-        report = replace(check(*cards.roots), most_calls=max(bounds) if len(bounds) == len(each) else None)
+        dearest = max(map(check, cards.roots), key=lambda each: inf if each.most_calls is None else each.most_calls)
+        report = replace(check(*cards.roots), most_calls=dearest.most_calls, with_compaction=dearest.with_compaction)
     print(harmless(str(replace(report, warnings=(*cards.warnings, *report.warnings)))))
     if cards.default is None:
         print(f"No root is the default, so a run needs --to: {one_line(', '.join(root.name for root in cards.roots))}")

@@ -32,6 +32,8 @@ class Smart(Toolset):
     `models`. A person approves each server that it would start, and each slash command that changes something.
     """
 
+    spawns = True
+
     def __init__(self, *, models: Iterable[str] = ()) -> None:
         self._models = (models,) if isinstance(models, str) else tuple(models)
         for model in self._models:

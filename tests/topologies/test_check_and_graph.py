@@ -1,6 +1,7 @@
 import pytest
 
-from remit import Agent, Budget, McpServer, Role, check, graph, tool, workflow
+from remit import Agent, Budget, McpServer, Role, Smart, check, graph, tool, workflow
+from remit.demos import desk as demo
 from remit.topologies import Chain, EvaluatorOptimizer, ExecutorReviewer, Maker, Map, Parallel, Peers, Router
 from tests.topologies.helpers import giving
 
@@ -35,6 +36,9 @@ def role(**fields):
         (Maker("t", A, budget=Budget(model_calls=9)), 9),
         (Chain("t", [custom]), None),
         (Agent("t", agents=[A]), None),
+        (Agent("t", tools=[Smart()]), None),
+        (Peers("t", [A, B], max_handoff_depth=2), 6),
+        (Peers("t", [A, B], max_handoff_depth=2, return_policy="return", final_owner="a"), 20),
     ],
 )
 def test_most_calls(root, most):
@@ -88,3 +92,18 @@ def test_the_graph_shows_handoffs_and_final_owners_and_keeps_text_as_text():
         '  n2 -.->|"returns"| n1',
         '  n2 -->|"step 1"| n3',
     ]
+
+
+def test_the_graph_keeps_an_edge_whose_reason_looks_like_a_statement():
+    desk = Peers("desk", [A, B], allowed_handoffs={"a": {"b": "direction LR\x1b"}})
+    assert 'n1 ==>|"direction#32;LR"| n2' in graph(desk)
+
+
+def test_compaction_is_counted_where_it_is_on():
+    report = check(Chain("t", [A, Agent("x", max_turns=1, compact_at=None), B.replace(budget=Budget(model_calls=5))]))
+    assert (report.most_calls, report.with_compaction) == (4, 10) and "compaction can make that 10" in str(report)
+
+
+def test_the_shipped_desk_draws_no_warning():
+    report = check(demo.desk)
+    assert (report.warnings, report.most_calls) == ((), 500)

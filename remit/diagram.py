@@ -8,7 +8,8 @@ from remit.actors.wiring import collect
 from remit.topologies.chain import Chain
 from remit.topologies.peers import Peers
 
-_MARKUP = re.compile(r"[^\w ,.()'/?!-]|(?<![^\W_])_|_(?![^\W_])")
+# Mermaid drops a whole line that has "direction LR" in it, even between quotes.
+_MARKUP = re.compile(r"[^\w ,.()'/?!-]|(?<![^\W_])_|_(?![^\W_])|(?<=direction) ")
 
 
 def graph(root: Definition, *others: Definition) -> str:
@@ -42,4 +43,5 @@ def _edges(actor: Definition) -> Iterator[tuple[str, str, str, str]]:
 
 def _text(text: str) -> str:
     """`text` on one line, with all that Mermaid, Markdown or HTML could act on written as character codes."""
-    return _MARKUP.sub(lambda match: f"#{ord(match[0])};", " ".join(text.split()))
+    words = "".join(character if character.isprintable() else " " for character in text).split()
+    return _MARKUP.sub(lambda match: f"#{ord(match[0])};", " ".join(words))
