@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable
 from dataclasses import replace
 from typing import cast
@@ -17,6 +18,7 @@ from remit.actors.execution import Execution
 from remit.actors.journal.encoding import encode, pack
 from remit.actors.journal.store import Record
 from remit.actors.runtime import Config, Runtime
+from remit.actors.task import Task
 from remit.actors.wiring import collect
 from remit.protocol import codec
 from remit.protocol.errors import DefinitionError, suggest
@@ -32,6 +34,7 @@ class Node(Runtime):
 
     def __init__(self, config: Config, cluster: Cluster) -> None:
         self.cluster = cluster
+        self.with_share: Counter[Task | None] = Counter()
         self.hosts = {name: Host(each) for name, each in collect(config.roots).items() if each.pool is not None}
         known = {DEFAULT_POOL, *(host.serves for host in self.hosts.values())}
         if idle := cluster.pools - known:

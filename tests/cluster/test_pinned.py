@@ -128,12 +128,13 @@ async def test_parallel_contracts_share_one_budget(pools):
 
     @workflow(members=[looper := Agent("looper", tools=[again], pool="deploy")])
     async def lead(ctx, contract):
-        return [outcome.status for outcome in await ctx.gather(ctx.attempt(looper, "go") for _ in range(3))]
+        await ctx.gather(ctx.delegate(looper, "go") for _ in range(3))
 
     front = await pools(lead, lambda r: calls.append(1) or ToolCall("again"))
     outcome = await front.run("go", budget=Budget(model_calls=9))
-    assert outcome.output == ["escalated"] * 3
-    assert 3 <= len(calls) == outcome.usage.model_calls <= 9
+    assert (outcome.status, outcome.failure.kind) == ("escalated", "budget")
+    assert "model_calls=3" in outcome.error
+    assert 3 <= outcome.usage.model_calls <= len(calls) <= 9
 
 
 @pytest.mark.parametrize("by_deadline", [True, False])
