@@ -7,7 +7,6 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from remit.actors.agent.calls import call_model
-from remit.actors.agent.compaction import Compaction
 from remit.actors.agent.content import goal_blocks, result_blocks
 from remit.actors.agent.kit import ESCALATE, TRANSFER, Kit
 from remit.actors.agent.paging import COUNT, PAGER, shortened
@@ -25,6 +24,7 @@ from remit.protocol.messages import Handoff, Note
 
 if TYPE_CHECKING:
     from remit.actors.agent.agent import Agent
+    from remit.actors.agent.compaction import Compaction
 
 MAX_RESENDS = 10
 MAX_SQUEEZES = 3
@@ -59,6 +59,8 @@ class Loop:
             raise RemitError(f"the goal from {task.contract.sender!r} is empty, so there is nothing to ask the model")
         # Steering is for the agent in charge, not for those that it calls.
         steerable, task.steerable = task.steerable, False
+        if transcript.turns:
+            transcript.drop_paused_calls()
         transcript.add("user", goal := goal_blocks(task.contract), len(goal) > 1)
         self.goal = goal[-1]
         full = self.models[0].context_window * (self.agent.compact_at or inf)
@@ -101,6 +103,8 @@ class Loop:
         raise LimitReached(f"no answer after {self.agent.max_turns} model calls. Raise max_turns.", reason="max_turns")
 
     def _compaction(self) -> Compaction:
+        from remit.actors.agent.compaction import Compaction
+
         return Compaction(self.task, self.transcript, self.models, self.settings, self.goal)
 
     async def _make_room(self, step: str, full: float, forced: bool) -> None:

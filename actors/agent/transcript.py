@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pydantic_core import to_json
-
 from remit.actors.history import History
 from remit.actors.models.base import Block, Turn, text_of
-from remit.protocol.framing import as_text
+from remit.protocol.framing import as_json, as_text
 from remit.protocol.messages import Note
 
 THINKING = ("thinking", "redacted_thinking")
@@ -21,7 +19,8 @@ class Transcript:
     """Append-only, since thinking blocks are bound to all that came before them.
 
     The history holds turns, and markers at which a new transcript begins without thinking: `{"offer": digest}` when the
-    system prompt or tools changed, and `{"restart": turns}` when it was compacted. `facts` are other things to keep.
+    system prompt or tools changed, `{"restart": turns}` when it was compacted, and `{"dropped": ids}` when
+    calls that the provider had paused were never taken up again. `facts` are other things to keep.
     """
 
     __slots__ = ("_entries", "_measured", "facts", "has_media", "memo", "offer", "tokens", "turns")
@@ -52,7 +51,15 @@ class Transcript:
         self.turns.append(turn)
 
     def say(self, text: str) -> None:
+        self.drop_paused_calls()
         self.add("user", [{"type": "text", "text": text}])
+
+    def drop_paused_calls(self) -> None:
+        """Call before adding a user's text, which the API refuses while a tool of its own has no result yet."""
+        last = next((turn["content"] for turn in reversed(self.turns) if turn["role"] == "assistant"), ())
+        calls = {block["id"] for block in last if block["type"].endswith("_tool_use")}
+        if calls and (paused := calls - {block.get("tool_use_id") for block in last}):
+            self.note({"dropped": sorted(paused)})
 
     def note(self, entry: dict[str, Any]) -> None:
         self._entries.append(entry)
@@ -69,6 +76,11 @@ class Transcript:
             self.facts |= entry["facts"]
         elif "restart" in entry:
             self._restart(entry["restart"])
+        elif "dropped" in entry:
+            ids = entry["dropped"]
+            self._restart(
+                [t | {"content": [_lost(b) if b.get("id") in ids else b for b in t["content"]]} for t in self.turns]
+            )
         else:
             if self.offer is not None:
                 self._restart(self.turns)
@@ -86,7 +98,7 @@ class Transcript:
     def most_tokens(self, offer_bytes: int) -> int:
         """An upper bound on the next request's input: what the model last counted, and a token for each new byte."""
         new = self.turns[self._measured :]
-        bound = (self.tokens or offer_bytes) + len(to_json(new, fallback=str))
+        bound = (self.tokens or offer_bytes) + len(as_json(new))
         if self.has_media:
             bound += sum(_IMAGE_TOKENS - len(b["source"]["data"]) for b in _media_in(new) if b["type"] == "image")
         return bound
@@ -95,9 +107,13 @@ class Transcript:
         return (self.tokens or offer_bytes // 3) + size_of(self.turns[self._measured :]) // 3
 
 
+def _lost(call: Block) -> Block:
+    return {"type": "text", "text": f"[My call of {call['name']} was interrupted. Its result is unknown.]"}
+
+
 def size_of(turns: list[Turn]) -> int:
     """In characters, with a guess at how much text each piece of media is worth."""
-    size = len(to_json(turns, fallback=str))
+    size = len(as_json(turns))
     for block in _media_in(turns):
         length = len(block["source"]["data"])
         size += (_IMAGE_TOKENS if block["type"] == "image" else max(_IMAGE_TOKENS, length // 20)) - length

@@ -112,6 +112,7 @@ class ModelError(RemitError):
     """A call failed. `transient` errors are retried; `overloaded` ones slow every caller of the endpoint.
 
     `too_long` says that the request did not fit the context window, so that a shorter history may work.
+    `bad_media` says that an image or a document was refused, so that the request may work without it.
     """
 
     def __init__(
@@ -121,12 +122,14 @@ class ModelError(RemitError):
         transient: bool = False,
         overloaded: bool = False,
         too_long: bool = False,
+        bad_media: bool = False,
         retry_after: float | None = None,
     ) -> None:
         super().__init__(message)
         self.transient = transient or overloaded
         self.overloaded = overloaded
         self.too_long = too_long
+        self.bad_media = bad_media
         self.retry_after = retry_after
 
 

@@ -7,7 +7,7 @@ import os
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from email.utils import parsedate_to_datetime
 from functools import cached_property
@@ -24,6 +24,7 @@ CONNECT_SECONDS = 10
 IDLE_SECONDS = 300
 
 _TOO_LONG = re.compile(r"(prompt|input) is too long|context[ _](length|size|window|limit)", re.IGNORECASE)
+_BAD_MEDIA = re.compile(r"image|pdf|document|multi-?modal|\bvision", re.IGNORECASE)
 _SPEND_CAP = re.compile(r"spend_limit_reached|insufficient_quota")
 _OVERLOADED = re.compile(r"overloaded|rate_limit|throttling", re.IGNORECASE)
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -161,7 +162,8 @@ class HostedModel(Model):
         except (json.JSONDecodeError, UnicodeDecodeError) as error:
             raise ModelError(f"{self.name} sent a stream that cannot be read: {error}.", transient=True) from error
         except self._sdk_error() as error:
-            raise self._explain(error) from error
+            # Without its cause, whose text would be journaled in the traceback.
+            raise self._explain(error, _secrets(client, body)) from None
         except TypeError as error:
             if "authentication method" not in str(error):
                 raise
@@ -173,7 +175,7 @@ class HostedModel(Model):
     def _key_error(self, problem: str) -> ModelError:
         return ModelError(f"{problem} for {self.name}. Set {self.sdk.upper()}_API_KEY to a valid key.")
 
-    def _explain(self, error: Any) -> ModelError:
+    def _explain(self, error: Any, secrets: Sequence[str] = ()) -> ModelError:
         sdk = import_module(self.sdk)
         if isinstance(error, sdk.APIConnectionError):
             cause = " ".join(str(error.__cause__ or "").split()) or error.message
@@ -186,20 +188,27 @@ class HostedModel(Model):
         if status == 401:
             return self._key_error("The server refused the API key")
         body = error.body.get("error", error.body) if isinstance(error.body, dict) else None
-        text = " ".join(str(body.get("message", body) if isinstance(body, dict) else error.message).split())[:500]
+        text = " ".join(str(body.get("message", body) if isinstance(body, dict) else error.message).split())
+        for secret in secrets:
+            text = text.replace(secret, "[hidden]")
+        text = text[:500]
         codes = " ".join(str(getattr(error, name, "")) for name in ("type", "code", "error_code"))
         if status == 200:
             overloaded = bool(_OVERLOADED.search(codes))
             return ModelError(f"The reply from {self.name} broke off: {text}", transient=True, overloaded=overloaded)
         message = f"{self.name} answered {status}: {text}"
         headers = error.response.headers
+        if status == 413 or (status == 400 and _TOO_LONG.search(f"{codes} {text}")):
+            return ModelError(message, too_long=True)
+        # Some compatible servers answer 500 to an image.
+        if status in (400, 415, 422, 500) and _BAD_MEDIA.search(text):
+            return ModelError(message, bad_media=True)
         if _SPEND_CAP.search(codes) or headers.get("x-should-retry") == "false":
             return ModelError(message)
         return ModelError(
             message,
             transient=status in (408, 409) or status >= 500 or headers.get("x-should-retry") == "true",
             overloaded=status in (429, 529),
-            too_long=status == 413 or (status == 400 and bool(_TOO_LONG.search(f"{codes} {text}"))),
             retry_after=_retry_after(headers),
         )
 
@@ -212,6 +221,13 @@ def parse_arguments(text: str, model: str, *, cut_off: bool) -> dict[str, Any]:
     if cut_off:
         return {}
     raise ModelError(f"{model} sent tool arguments that are not a JSON object: {text[:80]!r}.", transient=True)
+
+
+def _secrets(client: Any, body: bytes) -> list[str]:
+    """Errors are journaled, and a gateway may quote the key, or a managed server's token, that it refuses."""
+    keys = [getattr(client, name, None) for name in ("api_key", "auth_token")]
+    keys += [token.decode() for token in re.findall(rb'"authorization_token":"([^"]+)"', body)]
+    return [key for key in keys if isinstance(key, str) and len(key) >= 8]
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

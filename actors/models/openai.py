@@ -1,6 +1,7 @@
 """OpenAI and compatible servers, through chat completions. Turns keep Anthropic's shapes outside this file."""
 
 import hashlib
+import re
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from remit.actors.models.base import Block, ModelError, Offer, Reply, Request, T
 from remit.actors.models.hosted import IMAGE_TYPES, HostedModel, encode, encode_fields, parse_arguments
 
 MAX_ID_LENGTH = 40
+MAX_NAME_LENGTH = 64
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "end_turn", "length": "max_tokens", "content_filter": "refusal"}
 
 
@@ -32,7 +34,7 @@ class OpenAIModel(HostedModel):
             await self._stream(client, body, {}, completion.take)
         if completion.finish_reason is None:
             raise self._ended_early()
-        return self._reply(completion)
+        return self._reply(completion, request.offer)
 
     def _sdk_error(self) -> type[Exception]:
         from openai import OpenAIError
@@ -42,7 +44,7 @@ class OpenAIModel(HostedModel):
     def _body(self, request: Request) -> bytes:
         if OpenAIModel not in request.offer.memo:
             request.offer.memo[OpenAIModel] = self._encode_offer(request.offer)
-        offer, system = request.offer.memo[OpenAIModel]
+        offer, system, _ = request.offer.memo[OpenAIModel]
         turns: list[bytes] = request.memo.setdefault(OpenAIModel, [])
         turns += [encode(_messages(turn))[1:-1] for turn in request.transcript[len(turns) : request.length]]
         settings = request.settings
@@ -51,7 +53,8 @@ class OpenAIModel(HostedModel):
         given = encode_fields({name: value for name, value in fields.items() if value is not None})
         return b'{%b%b"messages":[%b]}' % (given, offer, b",".join(filter(None, [system, *turns[: request.length]])))
 
-    def _encode_offer(self, offer: Offer) -> tuple[bytes, bytes]:
+    def _encode_offer(self, offer: Offer) -> tuple[bytes, bytes, dict[str, str]]:
+        """The fields, the system message, and each tool's real name by the one that is sent."""
         fields: dict[str, object] = {}
         if offer.tools:
             fields["tools"] = [self._function(tool) for tool in offer.tools]
@@ -59,7 +62,8 @@ class OpenAIModel(HostedModel):
         elif offer.output_schema and offer.output_schema.get("type") == "object":
             schema = {"name": "output", "schema": offer.output_schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": schema}
-        return encode_fields(fields), encode({"role": "system", "content": offer.system}) if offer.system else b""
+        system = encode({"role": "system", "content": offer.system}) if offer.system else b""
+        return encode_fields(fields), system, {_short_name(tool["name"]): tool["name"] for tool in offer.tools}
 
     def _function(self, tool: Block) -> Block:
         if tool.get("type") == "mcp_toolset":
@@ -69,10 +73,10 @@ class OpenAIModel(HostedModel):
             )
         if "input_schema" not in tool:
             raise ModelError(f"{self.name} cannot use {tool.get('type')!r}, a tool that only Claude models have.")
-        described = {key: tool[key] for key in ("name", "description") if key in tool}
+        described = {"name": _short_name(tool["name"]), "description": tool.get("description", "")}
         return {"type": "function", "function": described | {"parameters": tool["input_schema"]}}
 
-    def _reply(self, completion: "_Completion") -> Reply:
+    def _reply(self, completion: "_Completion", offer: Offer) -> Reply:
         stop_reason = _STOP_REASONS.get(completion.finish_reason or "", str(completion.finish_reason))
         if completion.refusal:
             stop_reason = "refusal"
@@ -84,7 +88,8 @@ class OpenAIModel(HostedModel):
             arguments = parse_arguments("".join(call["arguments"]), self.name, cut_off=stop_reason != "tool_use")
             # Servers repeat ids, leave them out or use characters that Anthropic refuses, so each call gets a new one.
             call_id = f"call_{uuid.uuid4().hex}"
-            content.append({"type": "tool_use", "id": call_id, "name": "".join(call["name"]), "input": arguments})
+            name = offer.memo[OpenAIModel][2].get(sent := "".join(call["name"]), sent or "unnamed")
+            content.append({"type": "tool_use", "id": call_id, "name": name, "input": arguments})
         usage = completion.usage
         cached = usage.get("prompt_tokens_details") or {}
         tokens = {
@@ -149,8 +154,16 @@ def _messages(turn: Turn) -> list[Block]:
 
 
 def _tool_call(block: Block) -> Block:
-    function = {"name": block["name"], "arguments": encode(block["input"]).decode()}
+    function = {"name": _short_name(block["name"]), "arguments": encode(block["input"]).decode()}
     return {"id": _short_id(block["id"]), "type": "function", "function": function}
+
+
+def _short_name(name: str) -> str:
+    """A name that is too long, or that a model made up from other characters, would have every request refused."""
+    plain = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
+    if len(plain) <= MAX_NAME_LENGTH:
+        return plain
+    return f"{plain[: MAX_NAME_LENGTH - 9]}_{hashlib.sha256(plain.encode()).hexdigest()[:8]}"
 
 
 def _short_id(call_id: str) -> str:

@@ -3,9 +3,10 @@ import re
 
 import pytest
 
-from remit import Agent, AnthropicModel, Budget, Media, ModelError, Role, System, ToolResult
-from remit.testing import ApiStandIn, FunctionModel, ScriptedModel, ToolCall
+from remit import Agent, AnthropicModel, Budget, Media, ModelError, Role, System, ToolResult, tool
+from remit.testing import ApiFault, ApiStandIn, FunctionModel, ScriptedModel, ToolCall
 from tests.core.helpers import model_of
+from tests.models.helpers import claude, gpt
 
 PNG = Media(media_type="image/png", data=b"png")
 PDF = Media(media_type="application/pdf", data=b"%PDF", name="lease.pdf")
@@ -66,6 +67,53 @@ async def test_what_the_api_would_refuse_in_a_tool_result_is_left_out(media_type
     sent = json.dumps(seen[-1].messages[-1])
     assert why in sent and "cG5n" in sent
     assert [why in caveat for caveat in outcome.caveats] == [True] and outcome.artifacts[0].content.data == data
+
+
+def refusing_corrupt(otherwise):
+    def reply(request):
+        return ApiFault(400, "Could not process image") if "YmFk" in json.dumps(request.body) else otherwise(request)
+
+    return reply
+
+
+@pytest.mark.parametrize("make", [claude, gpt])
+async def test_only_the_file_that_the_provider_refuses_is_left_out_and_only_tried_once(tmp_path, make):
+    bad = Media(media_type="image/png", data=b"bad")
+    pay = tool(lambda: "paid", name="pay", approval=True)
+    reply = refusing_corrupt(lambda request: ToolCall("pay") if request.last_text == "look" else "ok")
+    with ApiStandIn(reply, thinking=True) as api:
+
+        def system():
+            return System(Agent("a", tools=[pay]), model=make(api), journal=tmp_path / "j.db")
+
+        async with system() as first:
+            [question] = (await first.run("look", attachments=[PNG, bad], conversation="c")).waiting
+        async with system() as second:
+            outcome = await second.answer(question.id, approve=True)
+        async with system() as third:
+            assert (await third.run("again", conversation="c")).caveats == ()
+    assert outcome.ok and [artifact.content for artifact in outcome.artifacts] == [bad]
+    assert len(outcome.caveats) == 1 and "Could not process image" in outcome.caveats[0]
+    assert [request.status for request in api.requests] == [400, 400, 200, 200, 200] and api.refused == []
+    assert "cG5n" in json.dumps(api.requests[-1].body)
+
+
+async def test_media_is_not_given_up_for_a_refusal_that_it_did_not_cause():
+    with ApiStandIn([ApiFault(400, "Bad image setting")] * 2 + ["ok"]) as api:
+        async with System(Agent("a"), model=claude(api)) as system:
+            failed = await system.run("look", attachments=[PNG], conversation="c")
+            assert "Bad image setting" in str(failed.error) and failed.artifacts == ()
+            assert (await system.run("again", conversation="c")).ok
+    assert "cG5n" in json.dumps(api.requests[-1].body)
+
+
+async def test_an_old_file_that_a_new_vendor_refuses_is_left_out_for_that_vendor():
+    with ApiStandIn() as lenient, ApiStandIn(refusing_corrupt(lambda request: "ok")) as strict:
+        async with System(Agent("a"), model=claude(lenient)) as system:
+            await system.run("look", attachments=[Media(media_type="image/png", data=b"bad")], conversation="c")
+            assert (await system.run("again", conversation="c", model=gpt(strict))).ok
+            await system.run("again", conversation="c")
+    assert "YmFk" in json.dumps(lenient.requests[-1].body)
 
 
 async def test_an_image_is_not_budgeted_by_its_bytes():

@@ -227,3 +227,58 @@ async def test_cancel_leaves_the_history_valid(api_for, make, during):
 
 async def test_the_prompt_cache_goals_hold():
     assert await cache.main()
+
+
+@pytest.mark.parametrize("interruption", ["cancel", "steer"])
+async def test_a_paused_call_that_is_never_taken_up_leaves_the_history_valid(api_for, tmp_path, interruption):
+    reached, release = threading.Event(), threading.Event()
+    search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "pens"}}
+
+    def reply(request):
+        if request.last_text == "Again":
+            return "Here"
+        if len(request.messages) > 1 or interruption == "steer":
+            reached.set()
+            release.wait(10)
+        return ApiReply(["Looking", search], stop_reason="pause_turn")
+
+    api = api_for(reply)
+    async with System(clerk(), model=claude(api), journal=tmp_path / "j.db") as system:
+        run = system.start("Go", conversation="c")
+        await asyncio.to_thread(reached.wait, 10)
+        await (run.cancel() if interruption == "cancel" else run.steer("Again"))
+        release.set()
+        assert (await run).status == ("cancelled" if interruption == "cancel" else "completed")
+    for _ in range(2):
+        async with System(clerk(), model=claude(api), journal=tmp_path / "j.db") as system:
+            assert (await system.run("Again", conversation="c")).output == "Here"
+    assert "web_search was interrupted" in str(api.requests[-1].messages) and thinking_sent(api.requests[-1])
+
+
+async def test_names_that_are_too_long_for_openai_still_work(api_for):
+    long = "n" * 98
+    own = tool(lambda: "used", name="t" * 128)
+    first = Agent("first", tools=[own], agents=[Agent(f"{long}1"), Agent(f"{long}2")])
+    desk = Peers("desk", [first, Agent(f"{long}3")], allowed_handoffs={"first": [f"{long}3"]})
+
+    def reply(request):
+        names = [each["function"]["name"] for each in request.body.get("tools", ())]
+        if not names:
+            return "done"
+        if len(request.messages) == 1:
+            return [call(names[0]), call(names[2], message="Help"), call("made.up")]
+        assert [message["content"][:5] for message in request.messages[-3:]] == ["used", "done", "Error"]
+        return call(names[3], reason="Yours")
+
+    async with System(desk, model=gpt(api_for(reply))) as system:
+        outcome = await system.run("Go")
+    assert outcome.final_owner == f"{long}3" and f"{long}2" in outcome.usage.by_actor
+
+
+@both_vendors
+async def test_a_key_that_an_error_quotes_is_hidden(api_for, make):
+    async with System(
+        clerk(), model=make(api_for([ApiFault(403, "sk-top-secret is revoked")]), key="sk-top-secret")
+    ) as s:
+        outcome = await s.run("Go")
+    assert "[hidden] is revoked" in outcome.error and "top-secret" not in outcome.model_dump_json()

@@ -122,6 +122,7 @@ def _check_tools(body: Json) -> None:
 def _check_messages(messages: list[Json]) -> None:
     calls: list[str] = []
     seen: set[str] = set()
+    paused_calls: set[str] = set()
     roles = [None, *(message["role"] for message in messages), None]
     for index, message in enumerate(messages):
         at, role, blocks = f"messages.{index}", message["role"], blocks_of(message["content"])
@@ -137,6 +138,10 @@ def _check_messages(messages: list[Json]) -> None:
         _require(set(calls) <= set(results), f"{at}: `tool_use` ids have no `tool_result` right after: {calls}")
         _require(sorted(calls) == sorted(results), f"{at}: a `tool_result` has no matching `tool_use`: {results}")
         _require(all(b["type"] == "tool_result" for b in blocks[: len(results)]), f"{at}: results must come first")
+        interrupts = role == "user" and len(blocks) > len(results)
+        _require(not (paused_calls and interrupts), f"{at}: server tool calls have no result: {sorted(paused_calls)}")
+        paused_calls |= {block["id"] for block in blocks if block["type"].endswith("_tool_use")}
+        paused_calls -= {block.get("tool_use_id") for block in blocks}
         calls = [block["id"] for block in blocks if block["type"] == "tool_use"]
         _require(seen.isdisjoint(calls) and len(set(calls)) == len(calls), f"{at}: `tool_use` ids must be unique")
         seen.update(calls)
