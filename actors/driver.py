@@ -7,7 +7,6 @@ import inspect
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
-from remit.actors.agent.compactor import COMPACTOR
 from remit.actors.delegation import Terms, delegate
 from remit.actors.execution import ROOT, Execution
 from remit.actors.journal.store import Entry
@@ -195,6 +194,11 @@ async def _attempts(run: Execution) -> Outcome:
     submission = run.submission
     terms = Terms(budget=submission.budget, attachments=submission.attachments)
     goal = submission.goal if submission.input is None else submission.input
+    to: Any = submission.to
+    if submission.compact:
+        from remit.actors.agent.compactor import COMPACTOR
+
+        to = COMPACTOR
     if submission.settings:
         run.settings = Settings(**submission.settings)
     while True:
@@ -204,7 +208,7 @@ async def _attempts(run: Execution) -> Outcome:
         if stopped is not None and (run.unsafe or not _can_replay(run)):
             return stopped
         try:
-            root = await delegate(run, None, ROOT, COMPACTOR if submission.compact else submission.to, goal, terms)
+            root = await delegate(run, None, ROOT, to, goal, terms)
         except asyncio.CancelledError:
             if run.error is None:
                 raise

@@ -1,4 +1,6 @@
 import ast
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -47,3 +49,16 @@ def test_every_package_is_shipped():
         for path in (ROOT / layer).rglob("__init__.py")
     }
     assert {name if name.startswith("remit") else f"remit.{name}" for name in found} <= set(listed)
+
+
+def test_a_plain_agent_loads_only_what_it_uses():
+    code = """
+import sys
+from remit import Agent, System
+from remit.testing import FunctionModel
+System(Agent("a"), model=FunctionModel(lambda request: "hi")).run_sync("hello")
+print(*sys.modules)
+"""
+    loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
+    unused = ("mcp", "agent.compact", "agent.media", "tools.function", "tools.agents", "tools.workspace")
+    assert not [name for name in loaded if name.startswith(tuple(f"remit.actors.{part}" for part in unused))]

@@ -10,22 +10,20 @@ from typing import TYPE_CHECKING, Any, Unpack
 from remit.actors.agent.instruction import Template
 from remit.actors.agent.kit import ESCALATE, TRANSFER, Kit
 from remit.actors.agent.loop import Loop
-from remit.actors.agent.media import remember_left_out
 from remit.actors.agent.paging import PAGER
 from remit.actors.agent.transcript import Transcript
 from remit.actors.context import Context
 from remit.actors.definition import Definition, Options
-from remit.actors.mcp.server import Servers, toolsets_of
 from remit.actors.models.base import Model, Settings
-from remit.actors.tools.agents import AgentTools, HistorySource, HistoryTarget
 from remit.actors.tools.base import Tool, Toolset
-from remit.actors.tools.function import tool
 from remit.protocol.errors import DefinitionError
 from remit.protocol.messages import Contract
 
 if TYPE_CHECKING:
     from remit.actors.actor import Actor
     from remit.actors.execution import Execution
+    from remit.actors.mcp.server import Servers
+    from remit.actors.tools.agents import HistorySource, HistoryTarget
 
 _KITS = 64
 
@@ -37,7 +35,8 @@ class Agent(Definition):
     model fails. The instruction includes files only from `include_root`, by default the current folder, and
     `placeholders` adds to what it can name. A tool result over `max_result_chars` is paged, and the history is
     compacted when it fills the share `compact_at` of the context window; `None` turns either off. With
-    `use_history=False` each contract starts with an empty transcript.
+    `use_history=False` each contract starts with a new transcript. Each transcript begins with `messages`, which are
+    `{"role": "user" or "assistant", "content": text}`.
     """
 
     def __init__(
@@ -51,17 +50,18 @@ class Agent(Definition):
         tools: Iterable[Callable[..., Any] | Tool | Toolset] = (),
         mcp: Servers = (),
         agents: Iterable[Definition] = (),
-        child_timeout_sec: float | None = None,
+        child_timeout_sec: float | None = 3_600,
         history_source: HistorySource = "none",
         history_merge_target: HistoryTarget = "none",
         max_turns: int = 100,
         output_retries: int = 2,
-        max_parallel: int | None = None,
+        max_parallel: int | None = 100,
         include_root: str | os.PathLike[str] | None = None,
         placeholders: Mapping[str, object] | None = None,
         max_result_chars: int | None = 50_000,
         compact_at: float | None = 0.8,
         use_history: bool = True,
+        messages: Sequence[Mapping[str, str]] = (),
         **options: Unpack[Options],
     ) -> None:
         super().__init__(name, **options)
@@ -73,13 +73,22 @@ class Agent(Definition):
         if not isinstance(instruction, str):
             raise self.fault(f"the instruction must be text, not {instruction!r}.")
         self.instruction, self.model, self.settings = instruction, model, settings or Settings()
-        self.remembers = use_history
+        self.remembers, self._opening = use_history, [self._as_turn(message) for message in messages]
+        if self._opening and self._opening[0]["role"] != "user":
+            raise self.fault("messages must begin with one from the user.")
         self.fallback = [fallback] if isinstance(fallback, str | Model) else fallback
         self.max_turns, self.output_retries, self.max_parallel = max_turns, output_retries, max_parallel
         self.max_result_chars, self.compact_at = max_result_chars, compact_at
         self.template = Template(self, instruction, include_root, placeholders or {})
-        given = [*tools, *toolsets_of(self, mcp)]
+        given = list(tools)
+        # What an agent does not use is not imported, here and below.
+        if mcp:
+            from remit.actors.mcp.server import toolsets_of
+
+            given += toolsets_of(self, mcp)
         if agents:
+            from remit.actors.tools.agents import AgentTools
+
             given.append(AgentTools(self, agents, child_timeout_sec, history_source, history_merge_target))
         self.toolsets = tuple(item for item in given if isinstance(item, Toolset))
         self.tools = tuple(self._as_tool(item) for item in given if not isinstance(item, Toolset))
@@ -90,11 +99,19 @@ class Agent(Definition):
             if taken.startswith(TRANSFER) or taken == PAGER.name or escalates:
                 raise self.fault(f"the tool name {taken!r} is kept for the runtime. Rename it with tool(name=).")
 
+    def _as_turn(self, message: Any) -> dict[str, Any]:
+        role, text = (message.get("role"), message.get("content")) if isinstance(message, Mapping) else (None, None)
+        if role not in ("user", "assistant") or not (isinstance(text, str) and text.strip()):
+            raise self.fault(f"each of messages needs a role, user or assistant, and text as content: {message!r:.80}")
+        return {"role": role, "content": [{"type": "text", "text": text}]}
+
     def _as_tool(self, item: Callable[..., Any] | Tool) -> Tool:
         if isinstance(item, Tool):
             return item
         if not callable(item):
             raise self.fault(f"tools holds {item!r}, which is not a function, tool or toolset. Actors go in agents=.")
+        from remit.actors.tools.function import tool
+
         try:
             return tool(item)
         except DefinitionError as error:
@@ -111,7 +128,7 @@ class Agent(Definition):
 
     def most_calls(self, calls: Callable[[Definition], float]) -> float:
         # One turn may call a member any number of times.
-        if any(map(calls, self.members())):
+        if any(map(calls, self.members())) or any(toolset.spawns for toolset in self.toolsets):
             return float("inf")
         if self.tools or self.toolsets or (self.role and self.role.escalates_when):
             return self.max_turns
@@ -132,6 +149,8 @@ class Agent(Definition):
         if not models[0].ready:
             await models[0].prepare()
         transcript = Transcript.of(ctx.history)
+        if self._opening and not transcript.turns:
+            transcript.note({"restart": self._opening})  # Not as turns, which other agents would be told of.
         sources: list[Sequence[Tool]] = [self.tools]
         instruction, toolsets = self.instruction, self.toolsets + task.actor.attached
         if toolsets or self.template.has_placeholders:
@@ -148,6 +167,8 @@ class Agent(Definition):
             return await Loop(self, ctx, transcript, kit, models, settings).run()
         finally:
             if transcript.has_media:
+                from remit.actors.agent.media import remember_left_out
+
                 remember_left_out(task, transcript)
 
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import platform
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from remit.actors.mcp.server import McpServer
 from remit.actors.steps import digest_of
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import inert
@@ -78,6 +76,10 @@ class Template:
         return "\n\n".join(filter(None, [_PLACEHOLDER.sub(fill, self._text), *unplaced]))
 
     def _built_in(self, ctx: Context, model: Model) -> dict[str, str]:
+        import platform
+
+        from remit.actors.mcp.server import McpServer
+
         today, seat = date.today(), ctx.task.seat
         host = f"{platform.system()} {platform.release()} ({platform.machine()})"
         agents = {each.name: each.description for each in self._owner.members() if not isinstance(each, McpServer)}
