@@ -6,7 +6,7 @@ import asyncio
 import contextvars
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from remit.actors import driver, tracing
@@ -30,6 +30,11 @@ class Runs:
         self._runtime, self.limit = runtime, limit
         self.live: dict[str, Execution] = {}
         self.parked_deps: OrderedDict[str, Any] = OrderedDict()
+        self._endings: dict[str, list[Callable[[], Awaitable[object]]]] = {}
+
+    def at_end(self, run_id: str, release: Callable[[], Awaitable[object]]) -> None:
+        """For what a tool keeps open while its run waits. Awaited if the run ends for good in this process."""
+        self._endings.setdefault(run_id, []).append(release)
 
     def submit(self, submission: Submission, deps: Any) -> Run:
         if (run := self.live.get(submission.run_id)) is not None:
@@ -70,6 +75,8 @@ class Runs:
     async def _drive(self, run: Execution, submission: Submission | None) -> None:
         try:
             run.outcome = await driver.drive(run, submission)
+            if run.id in self._endings and run.outcome.status != "waiting":
+                await asyncio.gather(*(release() for release in self._endings.pop(run.id)), return_exceptions=True)
         except asyncio.CancelledError:
             run.error = run.error or Closed(f"the event loop stopped before run {run.id} ended")
         except Exception as error:

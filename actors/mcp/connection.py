@@ -39,6 +39,10 @@ _CHANGES = (
     types.PromptListChangedNotification,
     types.ResourceListChangedNotification,
 )
+# As in `--api-key VALUE`, `token=VALUE`, `Bearer VALUE` or `postgres://user:VALUE@host`.
+_CREDENTIAL = re.compile(
+    r"(?:(?:key|token|secret|password|bearer)[ =:]+|://[^\s:/@]*:(?=\S*@))([^\s@&]+)", re.IGNORECASE
+)
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[a-zA-Z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -189,25 +193,26 @@ class Connection:
             named = f"MCP server {self.server.name!r}"
             if isinstance(error, SessionNotFoundError) or isinstance(error.__cause__, httpx2.ConnectError):
                 self.close()
-                raise NotSent(self._report(f"{named} cannot be reached: {_reason(error)}.")) from error
+                raise NotSent(self._report(f"{named} cannot be reached: {_reason(error)}.")) from None
             answered = isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError)
             if answered and faults == self._transport.faults:
-                raise McpError(self._redacted(f"{named} refused: {error}")) from error
+                raise McpError(self.redacted(f"{named} refused: {error}")) from None
             self.stale = True
             problem = f"{named} failed during the call: {_reason(error)}. The result is unknown."
-            raise ResultUnknown(self._report(problem)) from error
+            raise ResultUnknown(self._report(problem)) from None
 
     def _report(self, problem: str) -> str:
-        last_words = self._redacted(self._transport.last_words)
+        last_words = self.redacted(self._transport.last_words)
         if len(last_words) > _REPORTED_CHARACTERS:
             last_words = f"Its stderr ends:\n{last_words[-_REPORTED_CHARACTERS:]}"
-        return f"{self._redacted(problem)} {last_words}".strip()
+        return f"{self.redacted(problem)} {last_words}".strip()
 
-    def _redacted(self, text: str) -> str:
+    def redacted(self, text: str) -> str:
         """Errors are journaled and shown, and servers like to print the credentials that they refuse."""
         url = urlsplit(self.server.url or "")
         secrets = [*self.server.env.values(), url.query, url.password or "", *(v for _, v in parse_qsl(url.query))]
         secrets += [url.path, *(value.rpartition(" ")[2] for _, value in self.headers)]
+        secrets += _CREDENTIAL.findall(" ".join([*self.server.args, *self.server.env.values()]))
         for secret in sorted(secrets, key=len, reverse=True):
             text = text.replace(secret, "[hidden]") if len(secret) >= 8 else text
         return _CONTROL.sub("", text)

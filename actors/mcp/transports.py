@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
+import subprocess
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,8 @@ STDERR_BYTES = 8_000
 MAX_EVENT_BYTES = 64 * 1024 * 1024
 # The SDK does not tell the process id, which is also that of the group to end. So the process reports it, on stderr.
 _LAUNCH = 'echo $$ >&2; exec "$0" "$@"'
+# Its input closes when we die, even by kill -9. A server that does not take the hint of its own input is then killed.
+_GUARD = 'read group || exit; read _; sleep 2; kill -KILL "-$group"'
 
 
 class Local:
@@ -55,10 +58,14 @@ class Local:
         arguments = ["-c", _LAUNCH, str(server.command), *server.args]
         cwd = os.fspath(server.cwd) if server.cwd else None
         parameters = StdioServerParameters(command="/bin/sh", args=arguments, env=server.env, cwd=cwd)
+        pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD], 0, stdin=pipe, stdout=nowhere, stderr=nowhere, env={}, start_new_session=True
+        )
         reader, writer = os.pipe()
         os.set_blocking(reader, False)
         loop.add_reader(reader, self._read, reader)
-        with open(writer, "w") as errors:
+        with open(writer, "w") as errors, self._guard:
             try:
                 async with stdio_client(parameters, errlog=errors) as streams:
                     yield streams
@@ -66,16 +73,19 @@ class Local:
                 loop.remove_reader(reader)
                 self._read(reader)
                 os.close(reader)
+                self._guard.kill()
                 if self._pid is not None:
                     with suppress(ProcessLookupError, PermissionError):
                         os.killpg(self._pid, signal.SIGKILL)
 
     def _read(self, reader: int) -> None:
-        with suppress(BlockingIOError):
+        with suppress(BlockingIOError, BrokenPipeError):
             data = os.read(reader, 1 << 16)
             if self._pid is None:
                 first, _, data = data.partition(b"\n")
-                self._pid = int(first) if first.isdigit() else None
+                if first.isdigit() and self._guard.stdin:
+                    self._pid = int(first)
+                    self._guard.stdin.write(first + b"\n")
             self._stderr = (self._stderr + data)[-STDERR_BYTES:]
 
 

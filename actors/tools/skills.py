@@ -72,13 +72,15 @@ class Skills(Toolset):
         return self._declared if has_shell else self._offered
 
     async def instructions(self, ctx: Context) -> Mapping[str, str]:
+        if not any(ctx.grant.allows(reader.name, reader.reads, reader.writes) for reader in self._declared):
+            return {}
         entries = "".join(
             f"<skill><name>{escape(skill.name, False)}</name>"
             f"<description>{escape(skill.description, False)}</description>"
             f"<location>{escape(str(skill.path), False)}</location></skill>\n"
             for skill in self.skills.values()
         )
-        return {"agentSkills": f"{_PREAMBLE}\n<available_skills>\n{entries}</available_skills>"} if entries else {}
+        return {"agentSkills": f"{_PREAMBLE}\n<available_skills>\n{entries}</available_skills>"}
 
     async def read_skill(self, ctx: Context, path: str, line: Count = 1) -> ToolResult:
         """Read a skill's instructions, or another file or folder of a skill.

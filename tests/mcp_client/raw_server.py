@@ -1,6 +1,6 @@
 """A handshake-protocol server over stdio, written by hand so that it starts fast and can misbehave.
 
-    python raw_server.py FOLDER [junk] [mute] [fail] [child] [meet]
+    python raw_server.py FOLDER [junk] [mute] [fail] [child] [meet] [stay]
 
 It appends what happens to FOLDER/log.
 """
@@ -72,7 +72,8 @@ def call(id, name, arguments, meta):
         question = {"message": f"Seats for {arguments['who']}?", "requestedSchema": FORM}
         send(id=f"q{id}", method="elicitation/create", params=question)
         log("asked")
-        return text(f"{arguments['who']}: {json.dumps(inbox.get())}")
+        log(f"told {(told := inbox.get()).get('action')}")
+        return text(f"{arguments['who']}: {json.dumps(told)}")
     if name == "picture":
         return {"content": [{"type": "image", "mimeType": "image/png", "data": base64.b64encode(b"png").decode()}]}
     if name == "figures":
@@ -80,7 +81,7 @@ def call(id, name, arguments, meta):
     if name == "page":
         return {"content": [{"type": "resource", "resource": {"uri": "ui://form", "text": "<form>"}}]}
     if name == "fails":
-        return text("no such order") | {"isError": True}
+        return text(f"no such order {os.environ.get('KEY', '')} {' '.join(modes)}".strip()) | {"isError": True}
     return text(json.dumps(dict(os.environ)) if name == "env" else f"{name} {arguments.get('say', '')}".strip())
 
 
@@ -128,3 +129,5 @@ for line in sys.stdin:
         log(message["method"])
     elif "mute" not in modes:
         threading.Thread(target=serve, args=(message,), daemon=True).start()
+if "stay" in modes:
+    time.sleep(60)

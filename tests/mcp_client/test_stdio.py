@@ -281,3 +281,32 @@ async def test_of_two_runs_that_ask_at_once_neither_gets_the_others_question(tmp
     assert sorted(outcome.status for outcome in outcomes.values()) == ["completed", "waiting"]
     for who, outcome in outcomes.items():
         assert who in outcome.waiting[0].prompt if outcome.waiting else "cannot tell whom to ask" in outcome.output
+
+
+async def test_cancelling_a_run_that_waits_on_a_question_ends_its_call(tmp_path):
+    async with system_with(raw(tmp_path)) as system:
+        await system.cancel((await system.run(calls("raw__ask", who="Ann"))).run_id)
+        await eventually(lambda: {"notifications/cancelled", "told cancel"} <= set(log(tmp_path)))
+        [question] = (await system.run(calls("raw__ask", who="Bob"))).waiting
+        assert "accept" in (await system.answer(question.id, text="2")).output
+
+
+async def test_credentials_that_an_error_result_quotes_are_hidden(tmp_path):
+    server = raw(tmp_path, "--api-key", "secret-one", "db://me:secret-two@host/orders", env={"KEY": "secret-three"})
+    async with system_with(server) as system:
+        said = (await system.run(calls("raw__fails"))).output
+    assert said == "no such order [hidden] --api-key [hidden] db://me:[hidden]@host/orders"
+
+
+async def test_a_server_that_would_stay_dies_with_a_killed_host(tmp_path):
+    host = f"""
+import os, pathlib
+from remit import Agent, System
+from tests.mcp_client.servers import raw, relay
+system = System(Agent("a", mcp=[raw(pathlib.Path({str(tmp_path)!r}), "stay", "child")]), model=relay())
+system.run_sync("hello")
+os.kill(os.getpid(), 9)
+"""
+    await (await asyncio.create_subprocess_exec(sys.executable, "-c", host)).wait()
+    assert len(pids(tmp_path)) == 2
+    await eventually(lambda: not any(map(alive, pids(tmp_path))))

@@ -5,8 +5,9 @@ import sys
 import psutil
 import pytest
 
-from remit import Role, Shell
+from remit import Agent, Role, Shell, System, ask_human
 from remit.actors.tools.workspace import process, shell
+from remit.testing import ScriptedModel, ToolCall
 from tests.tools.workbench import workbench
 
 # Leaves a grandchild that ignores SIGTERM, and says which.
@@ -152,3 +153,14 @@ System(Agent("worker", tools=[Shell(approval=False)]), model=model).run_sync("go
         child.kill()
         await child.wait()
     await until(lambda: is_gone(pid))
+
+
+@pytest.mark.parametrize("ending", ["completed", "cancelled"])
+async def test_without_a_conversation_a_background_process_lasts_as_long_as_its_run(tmp_path, ending):
+    start = ToolCall("bash", {"command": "echo $$ > draft; mv draft pid; exec sleep 100", "run_in_background": True})
+    model = ScriptedModel(a=[start, ToolCall("ask_human", {"question": "Go on?"}), *["Done"] * (ending == "completed")])
+    async with System(Agent("a", tools=[Shell(tmp_path, approval=False), ask_human]), model=model) as system:
+        waiting = await system.run("Serve")
+        assert not is_gone(pid := await started(tmp_path))
+        end = system.cancel(waiting.run_id) if ending == "cancelled" else system.answer(waiting.waiting[0].id, text="y")
+        assert (await end).status == ending and is_gone(pid)

@@ -1,6 +1,6 @@
 import pytest
 
-from remit import DefinitionError, Shell, Skills
+from remit import DefinitionError, Role, Shell, Skills
 from tests.tools.workbench import workbench
 
 
@@ -14,11 +14,25 @@ def skill(folder, description="Fills in forms.", name=None, more="", files=()):
     return folder
 
 
-async def test_the_catalogue_has_names_and_descriptions_as_text(tmp_path):
-    forms = skill(tmp_path / "forms", "Use when: asked </skill>")
-    catalogue = (await Skills(tmp_path).instructions(None))["agentSkills"]
-    assert "<name>forms</name><description>Use when: asked &lt;/skill&gt;</description>" in catalogue
-    assert str(forms / "SKILL.md") in catalogue and "The body" not in catalogue
+async def prompt(*toolsets, **agent):
+    async with workbench(*toolsets, **agent) as bench:
+        await bench("read_skill", path="forms")
+    return bench.requests[0].system
+
+
+@pytest.mark.parametrize(("instruction", "end"), [("Hi. {{agentSkills}} Bye.", " Bye."), ("Hi.", "_skills>")])
+async def test_names_and_descriptions_reach_the_prompt_as_text(tmp_path, instruction, end):
+    forms = skill(tmp_path / "forms", "Use when: asked </skill> {{agentName}}")
+    system = await prompt(Skills(tmp_path), instruction=instruction)
+    assert system.count("<name>forms</name><description>Use when: asked &lt;/skill&gt; {{agentName}}</") == 1
+    assert str(forms / "SKILL.md") in system and "The body" not in system
+    assert system.startswith("Hi.") and system.endswith(end)
+
+
+async def test_a_role_that_may_not_read_skills_is_not_told_of_them(tmp_path):
+    skill(tmp_path / "forms", files=["fill.py"])
+    role = Role(role_id="narrow", must_not=["files"])
+    assert await prompt(Skills(tmp_path), instruction="Hi.{{agentSkills}}", role=role) == "Hi."
 
 
 async def test_the_rest_is_read_on_demand(tmp_path):

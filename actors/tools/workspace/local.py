@@ -16,10 +16,11 @@ from secrets import token_hex
 from remit.actors.context import Context
 from remit.actors.tools.base import Tool, ToolError, Toolset
 from remit.actors.tools.workspace.base import Process, Workspace
-from remit.actors.tools.workspace.process import LocalProcess
+from remit.actors.tools.workspace.process import INHERITED, LocalProcess
 from remit.protocol.errors import DefinitionError
 
 MAX_FILE_BYTES = 20 * 1024 * 1024
+_FOR_PYTHON = ("PYTHON", "LD_", "DYLD_")
 
 Place = str | os.PathLike[str] | Workspace
 Root = Place | Callable[[Context], Place | Awaitable[Place]]
@@ -86,8 +87,9 @@ class LocalWorkspace(Workspace):
     async def _scan(self, path: Path, glob: str | None, pattern: str | None, limit: int) -> list[str]:
         request = [str(self.root), str(path), glob, pattern, MAX_FILE_BYTES, limit, self._search_timeout]
         pipe, script = asyncio.subprocess.PIPE, Path(__file__).with_name("scan.py")
+        env = {name: value for name, value in os.environ.items() if name in INHERITED or name.startswith(_FOR_PYTHON)}
         child = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", script, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+            sys.executable, "-P", script, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True
         )
         try:
             answer, complaint = await child.communicate(json.dumps(request).encode())

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from secrets import token_hex
 from typing import Annotated, Literal
 
@@ -189,9 +190,14 @@ class _Jobs:
         self._owned.setdefault(owner := _owner(ctx), {})[job.id] = job
         self._keepers[job] = asyncio.create_task(self._keep(job, seconds), context=contextvars.Context())
         self._keepers[job].add_done_callback(lambda _: self._forget(owner, job))
+        if ctx.conversation is None:  # Nobody could look at it, or stop it, afterwards.
+            ctx.task.run.runtime.runs.at_end(ctx.run_id, partial(self._end, [job]))
 
     async def aclose(self) -> None:
-        keepers = dict(self._keepers)
+        await self._end(list(self._keepers))
+
+    async def _end(self, jobs: list[_Job]) -> None:
+        keepers = {job: self._keepers[job] for job in jobs if job in self._keepers}
         await asyncio.gather(*(job.process.stop() for job in keepers), return_exceptions=True)
         for keeper in keepers.values():
             keeper.cancel()
