@@ -1,11 +1,12 @@
 """How one actor's text is placed in another's prompt without being able to pose as anyone else."""
 
+import json
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from html import escape, unescape
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from remit.protocol.messages import Contract
 
@@ -17,7 +18,15 @@ _MADE_INERT = re.compile(r"&lt;(?=[\s/]*remit:)|&amp;(?=(?:amp;)*lt;[\s/]*remit:
 
 def as_text(value: Any) -> str:
     """Text as it is; anything else as JSON."""
-    return value if isinstance(value, str) else to_json(value, fallback=str, bytes_mode="base64").decode()
+    return value if isinstance(value, str) else as_json(value).decode()
+
+
+def as_json(value: Any) -> bytes:
+    try:
+        return to_json(value, fallback=str, bytes_mode="base64")
+    except PydanticSerializationError:
+        # Pydantic refuses half of a surrogate pair, as in a file name that is not UTF-8. JSON can escape one.
+        return json.dumps(value, default=partial(to_jsonable_python, fallback=str, bytes_mode="base64")).encode()
 
 
 def inert(text: str) -> str:

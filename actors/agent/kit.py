@@ -7,10 +7,9 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pydantic_core import to_json
-
 from remit.actors.models.base import Block, Offer
 from remit.actors.tools.base import Tool
+from remit.protocol.framing import as_json, as_text
 from remit.protocol.roles import Grant, Role
 
 if TYPE_CHECKING:
@@ -51,7 +50,7 @@ class Kit:
     def _seal(self, offer: Offer) -> None:
         # The digest is journaled, so it leaves out a managed server's address and token.
         specs = [spec | {"server": None} if "server" in spec else spec for spec in offer.tools]
-        encoded = to_json([offer.system, specs])
+        encoded = as_json([offer.system, specs])
         self.offer, self.digest, self.size = offer, zlib.crc32(encoded), len(encoded)
         self._wider: Kit | None = None
 
@@ -74,7 +73,7 @@ def _system_prompt(instruction: str, role: Role | None, schema: dict[str, Any] |
     if role is not None and role.completion and role.completion.required_evidence:
         parts.append(f"Your answer counts only with this evidence: {', '.join(role.completion.required_evidence)}.")
     if schema is not None:
-        parts.append(f"Give your final answer as JSON alone, fitting this schema:\n{to_json(schema).decode()}")
+        parts.append(f"Give your final answer as JSON alone, fitting this schema:\n{as_text(schema)}")
     return "\n\n".join(part for part in parts if part)
 
 
