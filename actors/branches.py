@@ -74,7 +74,8 @@ class Branches:
             else:
                 async with self._slots:
                     if self._failed and self._fail_fast and not self._task.run.past:
-                        raise asyncio.CancelledError
+                        # It waits to be cancelled with the rest, so that a replay does not start it either.
+                        await asyncio.Event().wait()
                     branch.value = await work
         except BaseException as error:
             branch.error = error
@@ -134,6 +135,8 @@ class Branches:
         return [self._finished[index].result() for index in range(self._started)]
 
     async def __aenter__(self) -> Self:
+        # It may have been asked for outside the branch that now runs it.
+        self._scope.cut |= SCOPE.get().cut
         return self
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
@@ -157,7 +160,7 @@ class Branches:
         for branch in self._running.values():
             branch.cut = True
             # A runner that has not begun would never reach its clean-up, so the cancellation queues behind it.
-            run.runtime.loop.call_soon(branch.runner.cancel)
+            run.runtime.loop.call_soon(run.runtime.cancel, branch.runner)
         interrupted = False
         while self._running:
             try:

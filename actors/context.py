@@ -11,9 +11,9 @@ from remit.actors import steps
 from remit.actors.branches import Branches
 from remit.actors.delegation import Terms, delegate
 from remit.actors.mailbox import on_loop
-from remit.actors.scope import SCOPE
+from remit.actors.scope import SCOPE, Scope
 from remit.actors.signals import OutOfBudget, TaskFailed
-from remit.protocol.errors import NotFound, RemitError
+from remit.protocol.errors import DefinitionError, NotFound, RemitError
 from remit.protocol.messages import Answer, Artifact, ArtifactRef, Outcome
 
 if TYPE_CHECKING:
@@ -102,8 +102,13 @@ class Context:
 
     async def _send(self, step: str, to: Definition | str, goal: Any, terms: Terms, whole: bool) -> Any:
         child = await delegate(self.task.run, self.task, step, to, goal, terms)
-        if child.status == "cancelled" and (self.task.cut or SCOPE.get().cut):
-            raise asyncio.CancelledError
+        if child.status == "cancelled":
+            if self.task.cut or SCOPE.get().cut:
+                raise asyncio.CancelledError
+            if ("stopped", child.path) in self.task.run.past:
+                # The handler had cancelled this call, as `asyncio.timeout` does, and its replay will again.
+                await self.task.when_closed()
+                raise asyncio.CancelledError
         if child.failure is not None and 0 < len(child.failure.budget_of) < len(step):
             raise OutOfBudget(child.failure)
         if whole:
@@ -121,18 +126,20 @@ class Context:
 
     def branches(self, *, limit: int | None = None) -> Branches:
         """For work that is started and taken bit by bit, with at most `limit` branches running."""
+        if limit is not None and limit < 1:
+            raise DefinitionError(f"limit must be at least 1, or None for no limit, not {limit!r}.")
         return Branches(self.task, SCOPE.get().nested(), limit)
 
     def step(
         self, fn: Callable[..., Any], *args: Any, idempotent: bool = False, name: str | None = None
     ) -> Coroutine[Any, Any, Any]:
         """Call `fn`, sync or async, and journal its result. After a crash in it, only an idempotent one runs again."""
-        return steps.step(self.task, SCOPE.get().nested(), name or steps.name_of(fn), fn, args, idempotent)
+        return steps.step(self.task, self._ordered().nested(), name or steps.name_of(fn), fn, args, idempotent)
 
     def record(self, value: T) -> T:
         """Journal a value, as in `ctx.record(time.time())`. A replay gets the first one back."""
         task = self.task
-        recorded = task.run.once("value", SCOPE.get().next_step(), task.actor.name, steps.snapshot(value))
+        recorded = task.run.once("value", self._ordered().next_step(), task.actor.name, steps.snapshot(value))
         return steps.snapshot(recorded)  # type: ignore[no-any-return]
 
     def call(self, fn: Callable[..., Any], *args: Any) -> Coroutine[Any, Any, Any]:
@@ -151,7 +158,7 @@ class Context:
         answer_schema: dict[str, Any] | None = None,
     ) -> Answer:
         """Ask a person. The run waits, holding no task; a tool that asks is run again from its start once answered."""
-        scope = SCOPE.get()
+        scope = self._ordered()
         return await steps.ask(
             self.task, scope, scope.next_step(), kind=kind, prompt=prompt, answer_schema=answer_schema
         )
@@ -193,6 +200,19 @@ class Context:
             path = path.rpartition(".")[0]
         if path not in (task.cut_branches or ()) and ("finished", task.path) not in task.run.past:
             self._on_loop(task.run.once, kind, step, task.actor.name, value)
+
+    def _ordered(self) -> Scope:
+        """The scope, for a step that a replay knows only by its number. In a task of the handler's own making that
+        would depend on timing, and one step could be given another's result."""
+        scope = SCOPE.get()
+        runner = getattr(scope, "runner", False)
+        if runner is not False and on_loop(self.task.run.runtime.loop) and runner is not asyncio.current_task():
+            raise RemitError(
+                "ctx.step, ctx.record and ctx.ask cannot be replayed from an asyncio task of your own. "
+                "Use ctx.gather or ctx.branches in place of asyncio.gather, TaskGroup and create_task, "
+                "and asyncio.timeout in place of wait_for."
+            )
+        return scope
 
     def _on_loop(self, fn: Callable[..., Any], *args: Any) -> None:
         """Synchronous tools call from their threads, and may outlast their task."""

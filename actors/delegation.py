@@ -119,6 +119,8 @@ def _draw_up(run: Execution, parent: Task | None, step: str, actor: Actor, goal:
             permit = value
         else:
             raise DefinitionError(f"a contract has no term {term!r}. {suggest(term, Terms.__annotations__)}")
+    if definition.max_concurrency is not None:
+        _refuse_cycle(parent, actor)
     if definition.role is not None:
         _withhold(run, step, name, definition.role, fields)
     if expected is not None:
@@ -148,6 +150,15 @@ def _draw_up(run: Execution, parent: Task | None, step: str, actor: Actor, goal:
     if budget is not None and (parent is not None or definition.budget is not None):
         task.ledger = Ledger(budget, step, task.ledger)
     return task
+
+
+def _refuse_cycle(task: Task | None, actor: Actor) -> None:
+    while task is not None:
+        if task.actor is actor:
+            raise actor.definition.fault(
+                "delegation cycle: it would queue behind a contract that waits for it. Remove max_concurrency."
+            )
+        task = task.parent
 
 
 def _withhold(run: Execution, step: str, name: str, role: Role, fields: dict[str, Any]) -> None:

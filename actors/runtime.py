@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 logger = logging.getLogger("remit")
+_CLEAN_UP_SECONDS = 3.0
 
 
 class Engine(Protocol):
@@ -115,6 +116,8 @@ class Runtime:
         return asyncio.shield(self._closer)
 
     async def _close(self, drain: float) -> None:
+        await asyncio.wait([self._opener], timeout=drain + self.cancel_grace)
+        self.cancel(self._opener)
         await asyncio.gather(self._opener, return_exceptions=True)
         await self.runs.drain(drain)
         for task in self._background:
@@ -148,6 +151,12 @@ class Runtime:
         self._background.add(task)
         task.add_done_callback(self._background.discard)
         return task
+
+    def cancel(self, runner: asyncio.Task[Any]) -> None:
+        """Cancel until it ends, since user code may swallow a cancellation. Clean-up has the time in between."""
+        if runner.cancel():
+            again = self.loop.call_later(self.cancel_grace + _CLEAN_UP_SECONDS, self.cancel, runner)
+            runner.add_done_callback(lambda _: again.cancel())
 
     def bridge(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Await `work` on this runtime's loop, from any loop."""

@@ -25,9 +25,18 @@ def digest_of(text: str, before: int = 0) -> int:
     return zlib.crc32(text.encode(errors="surrogatepass"), before)
 
 
+def first_of(error: BaseException) -> BaseException:
+    """The error itself, or the first in a group, whose own text says nothing."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+        if isinstance(error, Suspended):
+            return RemitError("a task in an asyncio.TaskGroup has to wait, which cancels the others. Use ctx.gather.")
+    return error
+
+
 def failure_of(error: BaseException) -> Failure:
-    kind = type(error).__name__
-    message = str(error) if isinstance(error, RemitError) else f"{kind}: {error}" if str(error) else kind
+    kind = type(cause := first_of(error)).__name__
+    message = str(cause) if isinstance(cause, RemitError) else f"{kind}: {cause}" if str(cause) else kind
     return Failure(kind=kind, message=message, traceback="".join(traceback.format_exception(error)))
 
 
@@ -113,6 +122,8 @@ async def step(task: Task, scope: Scope, name: str, fn: Callable[..., Any], args
             return snapshot(recorded.value)
         if recorded := run.recall("fault", scope.path, actor, digest):
             raise _raised(recorded.value)
+        # It may have been asked for outside the branch that now runs it.
+        scope.cut |= SCOPE.get().cut
     answer = await begin_effect(task, scope, name, None, digest, idempotent)
     try:
         if answer is None:

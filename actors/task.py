@@ -6,13 +6,14 @@ import asyncio
 import contextvars
 import logging
 import traceback
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from remit.actors.ledger import Ledger, usage_of
 from remit.actors.output import InvalidOutput, Output
 from remit.actors.scope import SCOPE, Scope
 from remit.actors.signals import Crash, Escalate, LimitReached, OutOfBudget, StepFailed, Suspended, TaskFailed
-from remit.actors.steps import digest_of, failure_of
+from remit.actors.steps import digest_of, failure_of, first_of
 from remit.protocol.errors import RemitError, suggest
 from remit.protocol.messages import Contract, Failure, Handoff, Outcome, Question, Status, Transfer
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("remit")
 _TRACED_GOAL = 2_000
+_NOT_OUTPUTS = (Handoff, CoroutineType)
 
 
 class Task(Scope):
@@ -50,7 +52,7 @@ class Task(Scope):
     cut_branches: set[str] | None = None
     """In a replay, the paths of its branches that were cancelled."""
     runner: asyncio.Task[None] | None = None
-    _started = False
+    _started = _cancelled = False
     _timer: asyncio.TimerHandle | None = None
     _waiters: tuple[asyncio.Future[None], ...] = ()
 
@@ -107,9 +109,10 @@ class Task(Scope):
         if self.runner is None:
             self._close()
         elif not self._started:
-            self._started = True
-        elif not self.runner.cancelling():
-            self.runner.cancel()
+            self._started = self._cancelled = True
+        elif not self._cancelled:
+            self._cancelled = True
+            self.run.runtime.cancel(self.runner)
 
     async def perform(self) -> None:
         stopped_early, self._started = self._started, True
@@ -121,9 +124,9 @@ class Task(Scope):
                 if self.status is None:
                     self.output, self.status = self._accept(output), "completed"
         except BaseException as error:
-            crash = error if isinstance(error, Crash) and self.status is None else None
             if self.status is None:
-                self._end_with(error)
+                crash = first_of(error) if isinstance(first_of(error), Crash) else None
+                self._end_with(first_of(error))
         if self.children:
             await self._outlive_children()
         self._close()
@@ -131,7 +134,10 @@ class Task(Scope):
             self.actor.crash(crash)
 
     def _accept(self, output: Any) -> Any:
-        if isinstance(output, Handoff):
+        if isinstance(output, _NOT_OUTPUTS):
+            if not isinstance(output, Handoff):
+                output.close()
+                raise RemitError("it returned a coroutine. Put `await` before the call.")
             if self.seat is None:
                 raise RemitError(f"it returned a Handoff to {output.target!r}, but it is not a peer. Put it in Peers.")
             return output
@@ -215,6 +221,7 @@ class Task(Scope):
             parent.charges += self.charges
         if not self.keeps_history:
             run.histories.pop(self.history_key, None)
+        self.cut = True  # An asyncio task that the handler left behind may start nothing.
         self.actor.forget(self)
         for waiter in self._waiters:
             if not waiter.done():

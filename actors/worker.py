@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 import pykka
 
 from remit.actors.definition import Definition, Options
+from remit.actors.scope import SCOPE
 from remit.actors.signals import Crash, Suspended
+from remit.actors.steps import step
 from remit.protocol.messages import Contract
 
 if TYPE_CHECKING:
@@ -63,4 +65,4 @@ class Worker(Definition):
             fn = ctx.resource.ask
         elif self._ctx_at is not None:
             args.insert(self._ctx_at, ctx)  # type: ignore[arg-type]
-        return await ctx.step(fn, *args, idempotent=self.idempotent, name=self.name)
+        return await step(ctx.task, SCOPE.get().nested(), self.name, fn, args, self.idempotent)
