@@ -6,12 +6,14 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
 from remit.actors.output import Output, output_for
 from remit.protocol.budget import Budget
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.messages import Contract
+from remit.protocol.options import require_at_least, require_choice, require_known, require_type
 from remit.protocol.roles import Role
 
 if TYPE_CHECKING:
@@ -39,6 +41,9 @@ class Supervision:
     def __post_init__(self) -> None:
         if self.strategy not in _STRATEGIES:
             raise DefinitionError(f"no restart strategy {self.strategy!r}. {suggest(self.strategy, _STRATEGIES)}")
+        numbers = {name: getattr(self, name) for name in ("max_restarts", "within", "backoff", "max_backoff")}
+        require_type("Supervision", int | float, **numbers)
+        require_at_least("Supervision", 0, **numbers)
 
 
 class Options(TypedDict, total=False):
@@ -54,6 +59,16 @@ class Options(TypedDict, total=False):
     supervision: Supervision
     pool: str | None
     tool_input_schema: Any
+
+
+_TYPES = {
+    "description": str,
+    "role": Role | None,
+    "budget": Budget | None,
+    "retries": int,
+    "mailbox_size": int,
+    "supervision": Supervision,
+}
 
 
 class Definition:
@@ -75,6 +90,26 @@ class Definition:
     """Kinds of evidence that it asks for. A successful call, under it, of a tool with such a name is evidence."""
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
+    _sealed = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Remit's own classes work things out when built, so a later change would take effect only in part."""
+        super().__init_subclass__(**options)
+        build = cls.__init__
+
+        @wraps(build)
+        def build_and_seal(self: Definition, *args: Any, **kwargs: Any) -> None:
+            build(self, *args, **kwargs)
+            self._sealed = type(self) is cls
+
+        if cls.__module__.startswith("remit."):
+            cls.__init__ = build_and_seal  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._sealed and hasattr(self, name):
+            raise AttributeError(f"{self!r} is immutable. Make a changed copy with .replace({name}=...).")
+        super().__setattr__(name, value)
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         definition = super().__new__(cls)
         definition._arguments = (args, kwargs)
@@ -84,16 +119,15 @@ class Definition:
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise DefinitionError(f"{name!r} cannot name an actor: use 1 to 100 ASCII letters, digits, '_' or '-'.")
         self.name = name
+        if unknown := [option for option in options if option not in Options.__annotations__]:
+            _, *own = inspect.signature(type(self).__init__).parameters
+            require_known(self, unknown, [*(name for name in own if name not in unknown), *Options.__annotations__])
         for option, value in options.items():
-            if option not in Options.__annotations__:
-                known = [*inspect.signature(type(self).__init__).parameters, *Options.__annotations__]
-                raise self.fault(f"there is no option {option!r}. {suggest(option, known[1:])}")
             setattr(self, option, value)
         self.require_at_least(1, max_concurrency=self.max_concurrency, mailbox_size=self.mailbox_size)
         self.require_at_least(0, retries=self.retries)
-        for option, expected in (("role", Role), ("budget", Budget), ("supervision", Supervision)):
-            if not isinstance(value := getattr(self, option), expected | None):
-                raise self.fault(f"{option} must be a {expected.__name__}, not {value!r}.")
+        for option, kind in _TYPES.items():
+            require_type(self, kind, **{option: getattr(self, option)})
         self.declared_output, self.role_output = self._outputs()
         if self.role and self.role.completion:
             self.evidence_wanted = self.role.completion.required_evidence
@@ -138,9 +172,7 @@ class Definition:
         return DefinitionError(f"{self!r}: {problem}")
 
     def require_at_least(self, least: float, **options: float | None) -> None:
-        for option, value in options.items():
-            if value is not None and not (isinstance(value, int | float) and value >= least):
-                raise self.fault(f"{option} must be at least {least}, not {value!r}.")
+        require_at_least(self, least, **options)
 
     def require_count(self, least: int, **options: int | None) -> None:
         self.require_at_least(least, **options)
@@ -159,8 +191,7 @@ class Definition:
                 raise self.fault(f"{option} must be a function, not {value!r}.")
 
     def require_choice(self, option: str, value: str, choices: Iterable[str]) -> None:
-        if value not in choices:
-            raise self.fault(f"{option} has {value!r}, which is unknown. {suggest(str(value), choices)}")
+        require_choice(self, option, value, choices)
 
     def require_actors(self, option: str, actors: Iterable[Definition]) -> tuple[Definition, ...]:
         """`actors` as a tuple that is not empty and holds only definitions."""

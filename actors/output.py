@@ -10,7 +10,7 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 from remit.protocol.errors import DefinitionError, RemitError
 from remit.protocol.framing import as_text
 
-_FENCED = re.compile(r"\s*```[a-z]*\n(.*)```\s*", re.DOTALL)
+_FENCED = re.compile(r"\s*```[a-zA-Z]*\r?\n(.*)```\s*", re.DOTALL)
 
 
 class InvalidOutput(RemitError):
@@ -48,10 +48,13 @@ class Output:
         try:
             return self._adapter.validate_json(_unfenced(text))
         except ValidationError as error:
-            if error.errors()[0]["type"] != "json_invalid" or (self.schema or {}).get("type") in ("object", "array"):
+            if self.schema and ("$ref" in self.schema or self.schema.get("type") in ("object", "array")):
                 raise
-        # A word such as a Literal's or an Enum's needs no quotes.
-        return self._adapter.validate_python(text.strip())
+            try:
+                # A word such as a Literal's or an Enum's needs no quotes, even if it looks like a number.
+                return self._adapter.validate_python(text.strip())
+            except ValidationError as as_word:
+                raise (as_word if error.errors()[0]["type"] == "json_invalid" else error) from None
 
 
 class SchemaOutput(Output):
@@ -71,11 +74,13 @@ class SchemaOutput(Output):
         self._validator = Draft202012Validator(schema, registry=Registry())
 
     def check(self, value: Any) -> Any:
-        if isinstance(value, str) and self.type.get("type") != "string":
+        is_text = self.type.get("type") == "string"
+        if isinstance(value, str) and (not is_text or value.startswith('"')):
             try:
-                value = from_json(_unfenced(value))
+                value = from_json(_unfenced(value).encode(errors="replace"))
             except ValueError as error:
-                raise InvalidOutput(f"not a valid {self.name}: invalid JSON: {error}") from error
+                if not is_text:
+                    raise InvalidOutput(f"not a valid {self.name}: invalid JSON: {error}") from error
         if problems := [f"{e.json_path}: {e.message}" for e in self._validator.iter_errors(to_jsonable_python(value))]:
             raise InvalidOutput(f"not a valid {self.name}: {'; '.join(problems[:10])}")
         return value
@@ -85,7 +90,12 @@ def output_for(spec: Any) -> Output | None:
     """The `Output` for a type or a JSON schema."""
     if spec is None or isinstance(spec, Output):
         return spec
-    return _of_schema(to_json(spec)) if isinstance(spec, dict) else _of_type(spec)
+    if isinstance(spec, dict):
+        return _of_schema(to_json(spec))
+    try:
+        return _of_type(spec)
+    except TypeError:  # Not hashable, as with a dict among the notes of `Annotated`.
+        return Output(spec)
 
 
 def explain(error: ValidationError) -> str:

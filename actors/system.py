@@ -26,6 +26,7 @@ from remit.protocol.budget import DEFAULT_MODEL_CALLS, Budget
 from remit.protocol.errors import Busy, Closed, DefinitionError, RemitError, suggest
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Answer, Contract, Media, Outcome, Submission
+from remit.protocol.options import require_at_least, require_type
 
 if TYPE_CHECKING:
     from remit.actors.mcp.control import McpControl
@@ -96,6 +97,20 @@ class System:
         self.root, self.definitions, self.model = root, collect([root, *others]), model
         if deps is not None and not callable(deps):
             raise DefinitionError("System(deps=) takes a function of the run's principal. Pass a value to run(deps=).")
+        for kind, given in (
+            (str | Model, {"model": model}),
+            (Settings | None, {"settings": settings}),
+            (str | os.PathLike | Store | None, {"journal": journal}),
+            (str | Cluster | None, {"cluster": cluster}),
+            (Budget | None, {"budget": budget}),
+            (Supervision | None, {"supervision": supervision}),
+        ):
+            require_type("System", kind, **given)
+        counts = {"max_live_runs": max_live_runs, "max_threads": max_threads}
+        limits = {"max_delegation_depth": max_delegation_depth, "cancel_grace": cancel_grace, "drain": drain}
+        require_type("System", int | float, **counts, **limits)
+        require_at_least("System", 1, **counts, max_model_calls=max_model_calls)
+        require_at_least("System", 0, **limits)
         self._budget = (budget or Budget()).over(Budget(model_calls=DEFAULT_MODEL_CALLS))
         if cluster is not None and journal is not None:
             raise DefinitionError("a cluster keeps its own journal. Pass journal= or cluster=, not both.")
@@ -121,6 +136,8 @@ class System:
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._closed = False
+        self._blocks = 0
+        """How many `with` blocks it is in. Leaving the last one closes it."""
 
     async def run(self, goal: Any, **options: Unpack[RunOptions]) -> Outcome:
         """Run `goal` until it ends or waits. Cancelling this call cancels the run, unless it was joined by id."""
@@ -194,9 +211,9 @@ class System:
             return await work
 
         loop = self._open(own_thread=True).loop
-        if on_loop(loop):
+        if problem := _cannot_block_for(loop):
             getattr(work, "close", lambda: None)()
-            raise RemitError("this system runs on the calling thread's loop, which must not block. Use `await`.")
+            raise RemitError(f"{problem} Use `await` on that loop, or open the system in a plain `with` block.")
         future = asyncio.run_coroutine_threadsafe(awaited(), loop)
         try:
             return future.result()
@@ -258,7 +275,7 @@ class System:
                 raise DefinitionError(f"{key} must be 1 to 200 printable characters, not {given[key]!r:.80}.")
         to = given.pop("to", self.root)
         if (to := getattr(to, "name", to)) not in self.definitions:
-            raise DefinitionError(f"no actor is named {to!r}. {suggest(to, self.definitions)}")
+            raise DefinitionError(f"no actor is named {to!r}. {suggest(str(to), self.definitions)}")
         if "model" in given:
             model = runtime.models.resolve(given["model"])
             if not isinstance(given["model"], str):
@@ -268,10 +285,14 @@ class System:
                 if len(runtime.given_models) > 2 * runtime.runs.limit:
                     del runtime.given_models[next(iter(runtime.given_models))]
         if "settings" in given:
+            require_type("run", Settings, settings=given["settings"])
             given["settings"] = given["settings"].given()
         if given.pop("deps", None) is not None or runtime.make_deps is not None:
             given["has_deps"] = True
-        budget = given.pop("budget").over(self._budget) if "budget" in given else self._budget
+        budget = self._budget
+        if "budget" in given:
+            require_type("run", Budget, budget=given["budget"])
+            budget = given.pop("budget").over(budget)
         return Submission.of({"run_id": os.urandom(8).hex(), "to": to, "goal": goal, "budget": budget} | given)
 
     async def _ask(self, name: str, message: Any) -> Outcome:
@@ -341,8 +362,8 @@ class System:
     def close(self, drain: float | None = None) -> None:
         runtime, thread = self._runtime, self._thread
         if runtime is not None:
-            if on_loop(runtime.loop):
-                raise RemitError("this system runs on the calling thread's loop. Use `await system.aclose()`.")
+            if problem := _cannot_block_for(runtime.loop):
+                raise RemitError(f"{problem} Use `await system.aclose()` on that loop.")
             closing = _close(runtime, self._drain if drain is None else drain)
             asyncio.run_coroutine_threadsafe(closing, runtime.loop).result()
             if thread is not None:
@@ -359,10 +380,13 @@ class System:
         except BaseException:
             await self.aclose(0)
             raise
+        self._blocks += 1
         return self
 
     async def __aexit__(self, kind: object, *_: object) -> None:
-        await self.aclose(None if kind is None else 0)
+        self._blocks -= 1
+        if not self._blocks:
+            await self.aclose(None if kind is None else 0)
 
     def __enter__(self) -> Self:
         self._closed = False
@@ -371,10 +395,19 @@ class System:
         except BaseException:
             self.close(0)
             raise
+        self._blocks += 1
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self.close(None if kind is None else 0)
+        self._blocks -= 1
+        if not self._blocks:
+            self.close(None if kind is None else 0)
+
+
+def _cannot_block_for(loop: asyncio.AbstractEventLoop) -> str | None:
+    if on_loop(loop):
+        return "this system runs on the calling thread's loop, which must not block."
+    return None if loop.is_running() else "this system was opened on an event loop that is not running now."
 
 
 async def _close(runtime: Runtime, drain: float) -> None:

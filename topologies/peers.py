@@ -47,6 +47,8 @@ class Peers(Workflow):
             self.require_choice("context", context, ("goal", "conversation", "everything"))
         if not isinstance(max_handoff_depth, int) or max_handoff_depth < 0:
             raise self.fault(f"max_handoff_depth must be a whole number from 0, not {max_handoff_depth!r}.")
+        if not isinstance(allowed_handoffs, Mapping | None):
+            raise self.fault(f"allowed_handoffs maps each peer's name to its targets, unlike {allowed_handoffs!r:.80}.")
         finals = self._names("final_owner", self.peers if final_owner is None else final_owner)
         if not finals:
             raise self.fault("final_owner is empty, so no peer could complete. Name one, or leave it out.")
@@ -54,7 +56,7 @@ class Peers(Workflow):
         self._check_ways_to_finish()
 
     def _names(self, option: str, names: str | Iterable[str]) -> tuple[str, ...]:
-        listed = (names,) if isinstance(names, str) else tuple(names)
+        listed = (names,) if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
         for name in listed:
             self.require_choice(option, name, self.peers)
         return listed

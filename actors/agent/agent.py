@@ -18,6 +18,7 @@ from remit.actors.models.base import Model, Settings
 from remit.actors.tools.base import Tool, Toolset
 from remit.protocol.errors import DefinitionError
 from remit.protocol.messages import Contract
+from remit.protocol.options import require_type
 
 if TYPE_CHECKING:
     from remit.actors.actor import Actor
@@ -65,7 +66,12 @@ class Agent(Definition):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(name, **options)
-        self.require_at_least(1, max_turns=max_turns, max_parallel=max_parallel)
+        require_type(self, int, max_turns=max_turns, output_retries=output_retries)
+        require_type(self, Settings | None, settings=settings)
+        require_type(self, str | Model | None, model=model)
+        if isinstance(tools, str) or not isinstance(tools, Iterable):
+            raise self.fault(f"tools must be a list, not {tools!r:.80}.")
+        self.require_count(1, max_turns=max_turns, max_parallel=max_parallel)
         self.require_at_least(0, output_retries=output_retries)
         self.require_at_least(1_000, max_result_chars=max_result_chars)
         if compact_at is not None and not (isinstance(compact_at, int | float) and 0 < compact_at <= 1):

@@ -18,6 +18,7 @@ from remit.actors.context import Context
 from remit.actors.output import explain
 from remit.actors.tools.base import Tool, ToolError
 from remit.protocol.errors import DefinitionError
+from remit.protocol.options import require_known, require_type
 
 
 class ToolOptions(TypedDict, total=False):
@@ -33,6 +34,13 @@ class ToolOptions(TypedDict, total=False):
     writes: tuple[str, ...] | None
     evidence: str | None
     replayed: bool
+
+
+_OPTION_TYPES: dict[str, Any] = typing.get_type_hints(ToolOptions) | {
+    "timeout": int | float | None,
+    "reads": tuple | list,
+    "writes": tuple | list | None,
+}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -58,6 +66,7 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
         return lambda fn: tool(fn, **options)
     source = fn.func if isinstance(fn, partial) else fn
     name = options.get("name") or getattr(source, "__name__", type(source).__name__)
+    _check(f"tool {name!r}", fn, options)
     description, notes = _read_docstring(source)
     try:
         fields, given = _read_signature(fn, notes)
@@ -92,6 +101,20 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
     return FunctionTool(parameters=schema, run=run, parse=parse, fn=fn, **settings)
 
 
+def _check(subject: str, fn: Any, options: ToolOptions) -> None:
+    if not callable(fn):
+        raise DefinitionError(f"a tool is made of a function, not {fn!r:.80}. Options go by keyword, as in name=.")
+    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise DefinitionError(f"{subject} is a generator. Return its result, and report steps with ctx.progress.")
+    if inspect.isfunction(fn) and next(iter(inspect.signature(fn).parameters), None) == "self":
+        raise DefinitionError(f"{subject} is a method without its object. Use tool(instance.method).")
+    require_known(subject, options, _OPTION_TYPES)
+    for option, value in options.items():
+        require_type(subject, _OPTION_TYPES[option], **{option: value})
+    if (timeout := options.get("timeout")) is not None and not timeout > 0:
+        raise DefinitionError(f"{subject}: timeout must be more than 0 seconds, or None, not {timeout!r}.")
+
+
 def _read_docstring(fn: Any) -> tuple[str, dict[str, str]]:
     text = inspect.getdoc(fn) or ""
     if "\n" not in text:
@@ -114,12 +137,15 @@ def _read_signature(fn: Callable[..., Any], notes: dict[str, str]) -> tuple[dict
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"{parameter} cannot be passed by name.")
         annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
-        if name in ("deps", "ctx") or annotation in (Context, "Context"):
+        if name in ("deps", "ctx") or annotation == "Context":
             given[name] = name == "deps"
             continue
         # One at a time, since the annotation of `deps` need not be importable.
         holder = type("Holder", (), {"__annotations__": {name: annotation}})
         annotation = typing.get_type_hints(holder, names, names, include_extras=True)[name]
+        if annotation in (Context, Context | None):
+            given[name] = False
+            continue
         default = ... if parameter.default is parameter.empty else parameter.default
         if name in notes:
             annotation = typing.Annotated[annotation, Field(description=notes[name])]
