@@ -79,7 +79,8 @@ class Ledger:
             problem = (
                 f"the budget ({', '.join(f'{name}={limit}' for name, limit in limits.items())}) has no room for "
                 f"another model call, after {tightest.calls} calls, {tightest.tokens} tokens and ${tightest.cost:.4f}. "
-                "Raise it with budget=Budget(...)."
+                + (f"Its input could be up to {input_tokens} tokens. " if tightest.metered else "")
+                + "Raise it with budget=Budget(...)."
             )
             raise out_of_budget(tightest.owner, problem)
         return room, tightest.owner if room < wanted else ""

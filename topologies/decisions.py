@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from remit.actors.agent.agent import Agent
 from remit.actors.context import Context
 from remit.actors.definition import Definition
+from remit.actors.mcp.server import McpServer
 from remit.actors.models.base import Model, Settings
 from remit.protocol.errors import RemitError, suggest
 from remit.protocol.messages import Contract, Note
@@ -37,8 +38,10 @@ def by_name(owner: Definition, option: str, actors: Iterable[Definition]) -> dic
 
 
 def tools_under(root: Definition) -> list[str]:
-    agents = (actor for actor in subtree(root) if isinstance(actor, Agent))
-    return sorted({tool.name for agent in agents for tool in agent.declared_tools()})
+    """An MCP server's tools are not known in advance, so its name, which each of them reads, stands for them all."""
+    actors = list(subtree(root))
+    declared = {tool.name for actor in actors if isinstance(actor, Agent) for tool in actor.declared_tools()}
+    return sorted(declared | {actor.name for actor in actors if isinstance(actor, McpServer)})
 
 
 def cards(owner: Definition, actors: Iterable[Definition]) -> Note:

@@ -9,6 +9,7 @@ from remit.actors.context import Context
 from remit.actors.definition import Definition, Options, Workflow
 from remit.actors.signals import TaskFailed
 from remit.protocol.messages import Contract
+from remit.protocol.options import require_type
 from remit.topologies.decisions import brief
 from remit.topologies.terms import Calls, carried, demanded, goal_of, keep, note, require_received
 
@@ -46,6 +47,7 @@ class EvaluatorOptimizer(Workflow):
         self.min_rating, self.max_refinements = str(min_rating).upper(), max_refinements
         self.refinement_instruction = refinement_instruction or _REFINE
         self.require_choice("min_rating", self.min_rating, RATINGS)
+        require_type(self, int, max_refinements=max_refinements)
         self.require_count(0, max_refinements=max_refinements)
         require_received(self, evaluator, "request", "draft")
         require_received(self, generator, *(("draft", "feedback", "instruction") if max_refinements else ()))

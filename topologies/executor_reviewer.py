@@ -8,6 +8,7 @@ from remit.actors.definition import Definition, Options, Workflow
 from remit.actors.signals import LimitReached
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Contract, Note, Outcome, Verdict
+from remit.protocol.options import require_type
 from remit.protocol.roles import Permit
 from remit.topologies.terms import (
     Calls,
@@ -57,6 +58,7 @@ class ExecutorReviewer(Workflow):
         self.evidence_wanted += self.required_evidence
         self.min_confidence, self.max_rework, self.gate = min_confidence, max_rework, gate
         self.require_fraction(min_confidence=min_confidence)
+        require_type(self, int, max_rework=max_rework)
         self.require_count(0, max_rework=max_rework)
         if gate is not None and not callable(gate):
             self.require_choice("gate", gate, ["human"])
@@ -127,7 +129,10 @@ class ExecutorReviewer(Workflow):
         if self.gate is None:
             return verdict.verdict == "pass", []
         if callable(self.gate):
-            accepted = bool(await ctx.step(self.gate, verdict, idempotent=True, name="gate"))
+            accepted = await ctx.step(self.gate, verdict, idempotent=True, name="gate")
+            if not isinstance(accepted, bool):
+                # "fail", or a failing verdict, would count as true.
+                raise self.fault(f"gate must give True or False, not {excerpt(accepted)!r}.")
             return accepted, [] if accepted else [note(self.name, "the gate refused it", "verdict")]
         prompt = f"Accept this work by {work.source}?\nReview: {as_text(verdict)}\nWork: {excerpt(work.text, 4_000)}"
         answer = await ctx.ask(prompt, kind="review")

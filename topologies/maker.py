@@ -17,6 +17,7 @@ from remit.actors.worker import Worker
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Contract
+from remit.protocol.options import require_type
 from remit.topologies.terms import Calls, carried, completed, demanded, goal_of, keep, subtree
 
 MatchStrategy = Literal["exact", "normalized", "structured"]
@@ -60,6 +61,8 @@ class Maker(Workflow):
         self.k, self.max_samples, self.match_strategy, self.match_fn = k, max_samples, match_strategy, match_fn
         self.red_flag_max_length, self.red_flag_max_tokens = red_flag_max_length, red_flag_max_tokens
         self.red_flag_validator = red_flag_validator
+        require_type(self, int, k=k, max_samples=max_samples)
+        require_type(self, str | re.Pattern | None, red_flag_pattern=red_flag_pattern)
         self.require_count(1, k=k, red_flag_max_length=red_flag_max_length, red_flag_max_tokens=red_flag_max_tokens)
         self.require_count(k, max_samples=max_samples)
         self.require_choice("match_strategy", match_strategy, get_args(MatchStrategy))

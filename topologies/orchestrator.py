@@ -14,6 +14,7 @@ from remit.actors.signals import LimitReached
 from remit.protocol.budget import Budget
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Artifact, Contract, Note, Outcome, Verdict
+from remit.protocol.options import require_type
 from remit.protocol.roles import Permit
 from remit.topologies.decisions import TRIES, adviser, brief, by_name, cards, decide, tools_under, unknown
 from remit.topologies.terms import Calls, carried, demanded, excerpt, keep, may_see, note, request_of
@@ -99,6 +100,7 @@ class Orchestrator(Workflow):
         self.plan_type, self.plan_iterations, self.max_tasks = plan_type, plan_iterations, max_tasks
         self.use_history = use_history
         self.require_choice("plan_type", plan_type, ("full", "iterative"))
+        require_type(self, int, plan_iterations=plan_iterations, max_tasks=max_tasks)
         self.require_count(1, plan_iterations=plan_iterations, max_tasks=max_tasks)
         pace = " Give one step at a time." if plan_type == "iterative" else ""
         self.planner = adviser(self, "planner", _PLAN + pace, instruction, model, settings)

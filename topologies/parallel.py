@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, Literal, Unpack, get_args
+from typing import Any, Literal, Unpack, get_args, get_origin
 
 from pydantic_core import from_json
 
@@ -12,6 +12,7 @@ from remit.actors.signals import TaskFailed
 from remit.protocol.errors import RemitError
 from remit.protocol.framing import as_text, frame
 from remit.protocol.messages import Contract, Outcome
+from remit.protocol.options import require_type
 from remit.topologies.terms import (
     Calls,
     carried,
@@ -88,12 +89,15 @@ class Parallel(Workflow):
         outputs: dict[int, Any] = {}
         outcomes: dict[int, Outcome] = {}
         tolerant = self.on_failure != "fail_fast"
+        item = _item_of(ctx.returns) if self.fan_in is None else None
 
         async def branch(index: int) -> Outcome | None:
+            actor, goal = jobs[index]
+            own = terms if item is None or actor.declared_output else terms | {"returns": item}
             if self.fan_in is None and not tolerant:
-                outputs[index] = await ctx.delegate(*jobs[index], **terms)
+                outputs[index] = await ctx.delegate(actor, goal, **own)
                 return None
-            outcome = outcomes[index] = await ctx.attempt(*jobs[index], **terms)
+            outcome = outcomes[index] = await ctx.attempt(actor, goal, **own)
             if outcome.ok:
                 outputs[index] = outcome.output
             elif not tolerant:
@@ -172,6 +176,7 @@ class Map(Parallel):
         **options: Any,
     ) -> None:
         self.name, self.over, self.max_items = name, over, max_items
+        require_type(self, int, max_items=max_items)
         self.require_count(1, max_items=max_items)
         self.require_functions(over=over)
         super().__init__(name, self.require_actors("worker", [worker]), fan_in, **options)
@@ -196,3 +201,11 @@ class Map(Parallel):
     def _joined(self, ctx: Context, jobs: list[Job], outputs: dict[int, Any]) -> Any:
         """An item that gave nothing leaves `None`, so that each result keeps its item's place."""
         return [outputs.get(index) for index in range(len(jobs))]
+
+
+def _item_of(returns: Any) -> Any:
+    """What each branch must give for their list to be a `returns`, which is a type or a JSON schema."""
+    if isinstance(returns, dict):
+        item, shared = returns.get("items"), {key: returns[key] for key in ("$defs", "definitions") if key in returns}
+        return shared | item if item and isinstance(item, dict) else None
+    return next((item for item in get_args(returns) if item is not Any), None) if get_origin(returns) is list else None

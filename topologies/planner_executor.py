@@ -13,6 +13,7 @@ from remit.actors.signals import LimitReached
 from remit.protocol.budget import Budget
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Artifact, Contract, Note
+from remit.protocol.options import require_type
 from remit.topologies.decisions import TRIES, adviser, brief, by_name, cards, decide
 from remit.topologies.plans import Plan, PlanStep, StepReport
 from remit.topologies.terms import Calls, carried, excerpt, framed, keep, note, request_of, wants_text
@@ -59,11 +60,11 @@ class PlannerExecutor(Workflow):
         self.executors = by_name(self, "executors", executors)
         self.accept, self.step_budget = accept, step_budget
         self.max_replans, self.max_steps, self.max_parallel = max_replans, max_steps, max_parallel
+        require_type(self, int, max_replans=max_replans, max_steps=max_steps)
+        require_type(self, Budget | None, step_budget=step_budget)
         self.require_count(0, max_replans=max_replans)
         self.require_count(1, max_steps=max_steps, max_parallel=max_parallel)
         self.require_functions(accept=accept)
-        if not isinstance(step_budget, Budget | None):
-            raise self.fault(f"step_budget must be a Budget, not {step_budget!r}.")
         if planner is not None and (model or instruction or settings):
             raise self.fault("model, instruction and settings have no effect with planner=. Set them on the planner.")
         planner = planner or adviser(self, "planner", _TASK, instruction, model, settings)

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from remit import Agent, Budget, DefinitionError, ModelError, Note, Worker, workflow
 from remit.topologies import (
@@ -42,8 +42,10 @@ class Count(BaseModel):
         (lambda: Router("t", [A, B], default="z"), "default has 'z'"),
         (lambda: Router("t", [A, B], min_confidence=70), "from 0 to 1"),
         (lambda: Router("t", [A, Agent("a")]), "two actors named 'a'"),
+        (lambda: Maker("t", A, max_samples=None), "max_samples must be of type int"),
+        (lambda: Orchestrator("t", [A], plan_iterations=None), "plan_iterations must be of type int"),
         (lambda: Maker("t", A, k=0), "k must be at least 1"),
-        (lambda: Maker("t", A, k=1.5), "whole number"),
+        (lambda: Maker("t", A, k=1.5), "of type int"),
         (lambda: Maker("t", A, k=3, max_samples=2), "max_samples must be at least 3"),
         (lambda: Maker("t", A, red_flag_pattern="("), "not a regular expression"),
         (lambda: EvaluatorOptimizer("t", A, B, min_rating="great"), "min_rating"),
@@ -201,3 +203,14 @@ async def test_a_chain_takes_its_steps_as_sequence():
 async def test_a_routing_function_may_give_the_actor():
     routes = [giving("a", 1), giving("b", 2)]
     assert (await run(Router("t", routes, route=lambda contract: routes[1]))).output == 2
+
+
+class Score(BaseModel):
+    points: int
+
+
+@pytest.mark.parametrize("output", [list[Score], TypeAdapter(list[Score]).json_schema()])
+async def test_a_typed_list_asks_each_member_for_an_item(output):
+    replies = {"a": ["Three.", Score(points=3), Score(points=4)]}
+    outcome, _ = await scripted(Map("t", A, output=output, max_parallel=1), replies, ["x", "y"])
+    assert [dict(score) for score in outcome.output] == [{"points": 3}, {"points": 4}]

@@ -206,3 +206,9 @@ async def test_a_tool_s_name_may_be_the_evidence_that_a_review_requires():
     root = ExecutorReviewer("t", Agent("a", tools=[run_tests]), B, required_evidence=["run_tests"])
     outcome, told = await scripted(root, {"a": ["untested", ToolCall("run_tests"), "tested"], "b": [PASS, PASS]})
     assert outcome.output == "tested" and "3 passed" in told["b"][1]
+
+
+async def test_a_gate_that_says_fail_in_words_accepts_nothing():
+    root = ExecutorReviewer("t", giving("a", "work"), giving("b", FAIL), gate=lambda verdict: verdict.verdict)
+    outcome = await run(root)
+    assert outcome.status == "failed" and "True or False" in outcome.error

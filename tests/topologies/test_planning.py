@@ -7,6 +7,7 @@ import pytest
 from remit import Agent, Budget, ModelError, Verdict, Worker
 from remit.testing import ScriptedModel, ToolCall
 from remit.topologies import Assignment, Decision, Orchestrator, Plan, PlannerExecutor, PlanStep, StepReport
+from tests.mcp_client.servers import raw
 from tests.topologies.helpers import giving, run, scripted
 
 DONE, PASS = Decision(is_complete=True), Verdict(verdict="pass")
@@ -231,3 +232,10 @@ async def test_a_plan_full_of_faults_is_told_the_first_ten():
     replies = {"t-planner": [broken, plan(one="a")], "a": [StepReport(observations="x")]}
     _, told = await scripted(PlannerExecutor("t", [Agent("a")]), replies)
     assert told["t-planner"][1].count("There is no step") == 10
+
+
+async def test_a_task_s_tools_also_limit_the_worker_s_mcp_servers(tmp_path):
+    tasks = step(task("a", tools=[]), task("a", "Again.", tools=["raw"]))
+    with ScriptedModel({"t-planner": [tasks, DONE], "a": ["one", "two"], **ENDING}) as model:
+        assert (await run(Orchestrator("t", [Agent("a", mcp=[raw(tmp_path)])]), model=model)).ok
+    assert [bool(request.tools) for request in model.requests if request.agent == "a"] == [False, True]
