@@ -44,6 +44,7 @@ class Actor(pykka.Actor):
         self.restarts = 0
         self.recent_failures: deque[float] = deque()
         self._needs_stop = False
+        self._stopping: asyncio.Task[None] | None = None
         self._register()
 
     def _register(self) -> None:
@@ -77,7 +78,8 @@ class Actor(pykka.Actor):
     def _begin(self, task: Task) -> None:
         self.active.add(task)
         work = task.perform() if (tracer := self.runtime.tracer) is None else tracer.task(task)
-        task.runner = self.runtime.loop.create_task(work, context=task.variables)
+        # Not `create_task`, here or elsewhere in the core: an eager task factory would start it before it is set up.
+        task.runner = asyncio.Task(work, loop=self.runtime.loop, context=task.variables)
 
     def handle(self, task: Task) -> Awaitable[Any]:
         return self.definition.handle(Context(task), task.contract)
@@ -109,12 +111,18 @@ class Actor(pykka.Actor):
             await next(iter(self.active)).when_closed()
         if self._needs_stop:
             self._needs_stop = False
-            try:
-                await self.definition.stop(self.resource)
-            except Exception:
-                logger.exception("%r failed to stop", self.definition)
+            self._stopping = self.runtime.loop.create_task(self._close_resource())
+        if self._stopping is not None:
+            # Shutdown cancels a restart that is under way, and must still see this through.
+            await asyncio.shield(self._stopping)
         for child in reversed(self.children):
             await child.halt()
+
+    async def _close_resource(self) -> None:
+        try:
+            await self.definition.stop(self.resource)
+        except Exception:
+            logger.exception("%r failed to stop", self.definition)
 
     def retire(self) -> None:
         """Leave pykka's registry, with all descendants."""

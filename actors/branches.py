@@ -64,7 +64,7 @@ class Branches:
         index, self._started = self._started, self._started + 1
         cut = self._scope.cut or (self._was_cut is not None and index in self._was_cut)
         branch = self._running[index] = Branch(self._scope.next_step(), cut, index, index if key is None else key)
-        branch.runner = self._task.run.runtime.loop.create_task(self._run(branch, work))
+        branch.runner = asyncio.Task(self._run(branch, work), loop=self._task.run.runtime.loop)
 
     async def _run(self, branch: Branch, work: Awaitable[Any]) -> None:
         SCOPE.set(branch)

@@ -69,7 +69,7 @@ class Runs:
         run = self.live[run_id] = Execution(self._runtime, run_id)
         if deps is not None:
             run.deps = deps
-        run.driver = self._runtime.loop.create_task(self._drive(run, submission))
+        run.driver = asyncio.Task(self._drive(run, submission), loop=self._runtime.loop)
         return run
 
     async def _drive(self, run: Execution, submission: Submission | None) -> None:

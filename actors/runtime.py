@@ -93,7 +93,7 @@ class Runtime:
         self._background: set[asyncio.Task[Any]] = set()
         self._closer: asyncio.Task[None] | None = None
         self.tree = Tree(self, config.roots, config.supervision)
-        self._opener = self.loop.create_task(self._open())
+        self._opener = asyncio.Task(self._open(), loop=self.loop)
 
     def place(self, definition: Definition) -> Definition:
         """What runs here for this definition. A cluster puts a proxy in the place of one that is pinned elsewhere."""
@@ -112,7 +112,7 @@ class Runtime:
         if not self.closing and self.anchor is not None and self.anchor is not asyncio.current_task():
             self._background.add(self.anchor)
         self.closing = True
-        self._closer = self._closer or self.loop.create_task(self._close(drain))
+        self._closer = self._closer or asyncio.Task(self._close(drain), loop=self.loop)
         return asyncio.shield(self._closer)
 
     async def _close(self, drain: float) -> None:
@@ -147,7 +147,7 @@ class Runtime:
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run something in the background until it ends or the system does."""
-        task = self.loop.create_task(work)
+        task = asyncio.Task(work, loop=self.loop)
         self._background.add(task)
         task.add_done_callback(self._background.discard)
         return task

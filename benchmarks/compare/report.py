@@ -52,7 +52,7 @@ def row(name: str, figures: dict[str, list[float]]) -> list[str]:
         times = 1 / times if workload.more_is_better else times
         ratio = f"{times:.2f}x"
         goal = verdict(f"{workload.goal}x", times >= workload.goal) if workload.goal else ""
-    if ours and name == "crowd":
+    if ours and name.startswith("crowd"):
         goal = verdict(f"under {MOST_CROWD_MB:,}", median(ours) < MOST_CROWD_MB)
     return [workload.title, "" if ours is None else cell(ours), "".join(peers[:1]), ratio, goal, ", ".join(peers[1:])]
 

@@ -223,6 +223,9 @@ WORKLOADS = {
     "crowd": Workload(
         "100,000 runs of 3 agents in flight, MB in all", "chain", process_mb, 3, "", None, runs=100_000, steady=True
     ),
+    "crowd-1": Workload(
+        "100,000 runs of one agent in flight, MB in all", "single", process_mb, 1, "", None, runs=100_000, steady=True
+    ),
     "durable": Workload(
         "Durable chain on SQLite, one run, steps/s",
         "durable_chain",

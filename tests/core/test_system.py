@@ -302,3 +302,15 @@ def test_a_changed_copy_can_be_derived():
 def test_importing_remit_loads_no_sdk():
     code = "from remit import *; import sys, remit.topologies; print({'anthropic', 'mcp', 'nats'} & {*sys.modules})"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
+
+
+async def test_the_loops_task_factory_does_not_start_the_runtimes_tasks():
+    """An eager factory, as Python 3.12 offers, would run them before they are set up."""
+    loop, made = asyncio.get_running_loop(), []
+    async with System(Draft("draft", planner=Worker("p", lambda contract: {"titles": ["a"]}), writer=SHOUT)) as system:
+        loop.set_task_factory(
+            lambda loop, work, **options: made.append(work) or asyncio.Task(work, loop=loop, **options)
+        )
+        outcome = await system.run("go")
+        loop.set_task_factory(None)
+    assert (outcome.output, made) == (["A"], [])
