@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from collections import Counter
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import closing, nullcontext, suppress
 from time import time
 from typing import TYPE_CHECKING, Any, cast
 
+from remit.actors.cluster.loans import Borrower, Lender
 from remit.actors.cluster.settings import PINNED, checked_name
 from remit.actors.cluster.watch import RemoteRun
 from remit.actors.context import Context
@@ -22,7 +22,7 @@ from remit.actors.delegation import Terms, delegate
 from remit.actors.execution import ROOT
 from remit.actors.handoffs import Seat
 from remit.actors.journal.store import Record
-from remit.actors.ledger import Ledger, add, usage_of
+from remit.actors.ledger import add
 from remit.actors.lingering import linger, may_linger
 from remit.actors.signals import Suspended, TaskFailed
 from remit.actors.steps import check_live, failure_of, snapshot
@@ -53,7 +53,7 @@ class Host(Definition):
         super().__init__(pinned.name)
         self.serves = checked_name("pool", pinned.pool or "")
         self.name, self._actor = f"{pinned.name}@{self.serves}", copy.copy(pinned)
-        self._actor.pool = None
+        vars(self._actor)["pool"] = None
 
     def members(self) -> Sequence[Definition]:
         return [self._actor]
@@ -64,8 +64,9 @@ class Host(Definition):
         sent: Contract = order["contract"]
         task.contract = contract.model_copy(update={"receiver": sent.sender, "grant": sent.grant})
         task.depth, task.level = order["depth"], order["level"] - 1
-        renewed = run.past.get(("allowance", ROOT))
-        task.ledger = Ledger(renewed.value if renewed else order["share"], order["share_of"], task.ledger)
+        for budget, owner in order["budgets"]:
+            task.ledger = borrower = Borrower(budget, owner, task.ledger)
+            borrower.run = run
         if order["max_depth"] is not None:
             task.seat = Seat(Rules({}, {}, (), order["max_depth"]), Ownership(""), False, False)
         for step, (artifact, is_evidence) in order["artifacts"].items():
@@ -94,7 +95,8 @@ class Proxy(Definition):
     async def handle(self, ctx: Context, contract: Contract) -> Any:
         task, run = ctx.task, ctx.task.run
         if not (recorded := run.past.get(("result", task.path))):
-            outcome = await _Crossing(task, self).see_through()
+            with closing((crossing := _Crossing(task, self)).lender):
+                outcome = await crossing.see_through()
             ended = Outcome(status=outcome.status, output=outcome.output, failure=outcome.failure, error=outcome.error)
             calls, heard = [call.step for call in task.charges], run.heard.get(task.history_key, 0)
             recorded = run.write("result", task.path, self.name, [ended, calls, heard])
@@ -117,6 +119,11 @@ class _Crossing:
         self.task, self.run, self.proxy = task, task.run, proxy
         self.node, self.id = cast("Node", task.run.runtime), f"{task.run.id}{PINNED}{task.path}"
         self.copied, self.heard = 0, task.run.heard.get(task.history_key, 0)
+        self.lender = Lender(task, self.id)
+        if ("pinned", task.path) in self.run.past:
+            for call in self.run.charges:
+                if call.step.startswith(f"{task.path}."):
+                    _charge(task, call, replayed=True)
 
     async def see_through(self) -> Outcome:
         task, run = self.task, self.run
@@ -127,10 +134,9 @@ class _Crossing:
             check_live(task, task)
             run.once("pinned", task.path, self.proxy.name, self.id)
             await run.flush()
-            async with _share_of_budget(task, self.node.with_share) as share:
-                was_sent = True
-                with self.node.tickets.lend_room(run) if run.submission.order else nullcontext():
-                    return await self._exchange(share)
+            was_sent = True
+            with self.node.tickets.lend_room(run) if run.submission.order else nullcontext():
+                return await self._exchange()
         except asyncio.CancelledError:
             # A run that is only being moved or restarted leaves the contract running, and joins it again.
             if was_sent and not run.abandoned:
@@ -144,10 +150,10 @@ class _Crossing:
         except (JournalError, Closed) as error:
             run.give_up(error)
 
-    async def _exchange(self, share: Budget) -> Outcome:
+    async def _exchange(self) -> Outcome:
         run, engine = self.run, self.node.engine
         while True:
-            outcome = await self._follow(engine.start(self._submission(share)))
+            outcome = await self._follow(engine.start(self._submission()))
             if outcome.status != "waiting":
                 return outcome
             # It may also be queued behind another contract's questions, which that one's proxy reports.
@@ -157,8 +163,6 @@ class _Crossing:
                 await linger(run, steps[0])
             if not (answered := [step for step in steps if ("answer", step) in run.past]):
                 raise Suspended(tuple(run.past["question", step].value for step in steps))
-            # Its share went back to the others while it waited, so it goes on with a new one.
-            await engine.route(self.id, "allowance", _on_top(share, self.task.charges))
             for step in answered:
                 with suppress(AlreadyAnswered):
                     await engine.request(self.id, "answer", [f"{self.id}:{step}", run.past["answer", step].value])
@@ -182,6 +186,7 @@ class _Crossing:
                 elif record.kind not in ("parked", "ended") and (stored := stored + 1) > self.copied:
                     self.copied = stored
                     self._copy(record)
+                    self.lender.see(record)
 
     def _copy(self, record: Record) -> None:
         task, run, (kind, step, actor, _, digest, value) = self.task, self.run, record
@@ -195,10 +200,10 @@ class _Crossing:
             value = [task.path, *value[1:]]
         elif kind == "owner" and task.parent is None and step.startswith(f"{ROOT}.1.o"):
             value = [*value[:2], True, *value[3:]]
-        earlier = run.past.get((kind, step))
-        copied = earlier or run.write(kind, step, actor, value, digest)
-        if kind == "model":
-            _charge(task, copied, replayed=earlier is not None)
+        if (kind, step) not in run.past:
+            copied = run.write(kind, step, actor, value, digest)
+            if kind == "model":
+                _charge(task, copied, replayed=False)
 
     async def _steer(self, inner: RemoteRun) -> None:
         """Pass on the steering that this actor has not had."""
@@ -222,18 +227,20 @@ class _Crossing:
             async with asyncio.timeout(self.node.cancel_grace + self.node.cluster.lease):
                 await self._copy_from(RemoteRun(self.node, self.id, "cancel", None))
 
-    def _submission(self, share: Budget) -> Submission:
+    def _submission(self) -> Submission:
         task, outer, contract = self.task, self.run.submission, self.task.contract
         seat, expected, above = task.seat, task.expected, cast("Task | None", task)
-        limits = []
+        limits, evidence = [], [*outer.order["evidence"]] if outer.order else []
         while above is not None:
             limits += [above.seat.max_depth] if above.seat else []
+            evidence += above.actor.definition.evidence_wanted
             above = above.parent
         passed = (self.run.past.get(("artifact", ref.id.rpartition(":")[2])) for ref in contract.artifacts)
         order = {
             "contract": contract,
-            "share": share,
-            "share_of": task.ledger.owner,
+            "budgets": [[ledger.budget, ledger.owner] for ledger in reversed(task.ledger.chain)],
+            "left": task.ledger.remaining(),
+            "evidence": evidence,
             "returns": None
             if expected is None or expected is self.proxy.declared_output
             else expected.schema or "text",
@@ -258,39 +265,6 @@ class _Crossing:
                 "order": order,
             }
         )
-
-
-@asynccontextmanager
-async def _share_of_budget(task: Task, with_share: Counter[Task | None]) -> AsyncIterator[Budget]:
-    """Reserve what the contract may spend: its own budget, or else an equal part with the branches beside it.
-
-    `with_share` counts the children of each task that have had their part.
-    """
-    ledger, chain, own = task.ledger, task.ledger.chain, task.contract.budget or Budget()
-    while chain[-1].holds and 0 in (left := ledger.remaining()).model_dump().values():
-        refund = chain[-1].refund = chain[-1].refund or asyncio.Event()
-        refund.clear()
-        await refund.wait()
-    branches, above, left = 1, task.parent, ledger.remaining()
-    while above is not None:
-        branches, above = branches * max(1, len(above.children or ()) - with_share[above]), above.parent
-    share = own.over(left.share(1 / branches)).within(left).model_copy(update={"seconds": None})
-    calls, tokens, cost = share.model_calls or 0, share.tokens or 0, share.cost or 0.0
-    add(chain, calls, tokens, cost, holds=1)
-    with_share[task.parent] += 1
-    try:
-        yield share
-    finally:
-        with_share[task.parent] -= 1
-        if not with_share[task.parent]:
-            del with_share[task.parent]
-        add(chain, -calls, 0, 0.0)
-        ledger.settle(-tokens, -cost)
-
-
-def _on_top(share: Budget, charges: list[Record]) -> Budget:
-    spent = usage_of(charges)
-    return Budget(**{name: left + getattr(spent, name) for name, left in share.model_dump(exclude_none=True).items()})
 
 
 def _charge(task: Task, call: Record, replayed: bool) -> None:
