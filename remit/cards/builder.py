@@ -15,6 +15,7 @@ from remit.actors.wiring import MAX_NESTING, collect
 from remit.cards import dialects, wants
 from remit.cards.card import Card, Field, actor_name, raise_together
 from remit.cards.dialects import Option
+from remit.cards.history import TURN
 from remit.cards.kinds import Kind, kind_of, parameters
 from remit.cards.values import argument
 from remit.protocol.errors import DefinitionError, suggest
@@ -23,7 +24,6 @@ from remit.protocol.roles import Role
 Use = Literal["tool", "function", "type"]
 
 _COMMON = ("type", "name", "default", "tool_only", "schema_version", "request_params")
-_TURN = re.compile(r"^---(USER|ASSISTANT|RESOURCE)[ \t]*$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,10 @@ class Builder(ABC):
     @abstractmethod
     def role(self, card: Card, file: str, field: Field) -> Role:
         """The role in a file."""
+
+    @abstractmethod
+    def history(self, card: Card, file: str, field: Field) -> list[dict[str, str]]:
+        """The turns in a file."""
 
     @abstractmethod
     def tools(self, card: Card, wanted: wants.Wants) -> list[Any]:
@@ -136,6 +140,9 @@ class Builder(ABC):
         self._read_common(card, takes)
         options = dialects.translated(card, takes) | _from_body(card, takes)
         wanted = wants.Wants(card) if kind.cls is Agent else None
+        if wanted is not None and "messages" in card.fields and not _holds_turns(files := card.fields["messages"]):
+            listed = card.words(files, "messages")
+            card.fields["messages"] = [turn for file, place in listed for turn in self.history(card, file, place)]
         for key, value in card.fields.items():
             option = kind.aliases.get(key, key)
             if option in options:
@@ -145,7 +152,7 @@ class Builder(ABC):
             else:
                 _pass_over(card, kind, key, value)
         for option, (_, required) in takes.items():
-            if required and option not in options:
+            if (required or option in kind.aliases.values()) and option not in options:
                 raise card.error(f"this type of card needs the field {option}.", "type")
         arguments = {option: argument(self, card, takes[option][0], *given) for option, given in options.items()}
         if wanted is not None:
@@ -173,7 +180,7 @@ class Builder(ABC):
 def _from_body(card: Card, takes: Iterable[str]) -> dict[str, Option]:
     """The body is the instruction. Where no model would read one, it describes the card."""
     document = card.document
-    if turn := _TURN.search(document.body):
+    if turn := TURN.search(document.body):
         line = document.body_line + document.body.count("\n", 0, turn.start())
         raise DocumentError(card.path, line, f"the body is the instruction, and cannot hold a {turn[1]} turn.")
     body = dedent(document.body).strip().removeprefix("---SYSTEM").strip()
@@ -183,6 +190,10 @@ def _from_body(card: Card, takes: Iterable[str]) -> dict[str, Option]:
         return {"instruction": Option(body, ())} if body else {}
     body = card.fields.pop("instruction", body)
     return {"description": Option(body, ())} if body and "description" not in card.fields else {}
+
+
+def _holds_turns(messages: Any) -> bool:
+    return isinstance(messages, list) and any(isinstance(each, dict) for each in messages)
 
 
 def _pass_over(card: Card, kind: Kind, key: str, value: Any) -> None:

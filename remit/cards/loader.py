@@ -23,6 +23,7 @@ from remit.actors.tools.workspace import Files, Shell
 from remit.cards import dialects, wants
 from remit.cards.builder import Builder, Cards, Use
 from remit.cards.card import SUFFIXES, Card, Field, Sheet, card_files, is_card, read_all
+from remit.cards.history import read_history
 from remit.cards.servers import NAMES, Config, Entry, find_configs
 from remit.cards.values import CODE
 from remit.importing import import_source
@@ -130,6 +131,11 @@ class _Loader(Builder):
         if not os.path.isfile(path := card.path.parent / file):
             raise card.error(f"expected a role's fields, or the name of its file. There is no {path}.", *field)
         return load_role(path)
+
+    def history(self, card: Card, file: str, field: Field) -> list[dict[str, str]]:
+        if not os.path.isfile(path := card.path.parent / _path(file)):
+            raise card.error(f"there is no file {path}.", *field)
+        return read_history(path, self.warnings)
 
     def tools(self, card: Card, wanted: wants.Wants) -> list[Any]:
         for word, place in wanted.others.items():

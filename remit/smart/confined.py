@@ -79,6 +79,9 @@ class Confined(Builder):
     def role(self, card: Card, file: str, field: Field) -> Role:
         raise card.error("write the role's fields in the card itself.", *field)
 
+    def history(self, card: Card, file: str, field: Field) -> list[dict[str, str]]:
+        raise card.error("a card that you launch cannot set this.", *field)
+
     def tools(self, card: Card, wanted: wants.Wants) -> list[Any]:
         for reference, place in wanted.code:
             self.code(card, reference, place, "tool")

@@ -65,6 +65,7 @@ async def test_validating_starts_nothing():
         ("skills: [.]", "", "Remove this field"),
         ("include_root: ..", "", "cannot set this"),
         ("fallback: [opus]", "", "cannot set this"),
+        ("messages: ../chat.json", "", "cannot set this"),
         ("retries: 1000000", "", "cannot set this"),
         ("output: {properties: {a: {items: {pattern: '(a+)+$'}}}}", "", "properties.a.items.pattern: a schema"),
         ("role: {completion: {schema: {anyOf: [{$ref: '#'}]}}}", "", "anyOf.0.$ref: a schema"),
