@@ -89,7 +89,7 @@ class Builder(ABC):
         return card
 
     def build(self, documents: Iterable[Document], unread: Iterable[DocumentError] = ()) -> Cards:
-        """Every card is tried, so that one error names all that are wrong."""
+        """One card's fault does not end the reading, so that one error names several."""
         errors = list(unread)
         for document in documents:
             try:

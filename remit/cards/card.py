@@ -11,6 +11,7 @@ from remit.protocol.errors import DefinitionError
 
 Field = tuple[str | int, ...]
 
+MAX_ERRORS = 20
 SUFFIXES = (".md", ".markdown", ".yaml", ".yml")
 _CONFIG = re.compile(r"fast-?agent(\.config|\.secrets)?\.ya?ml")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-?([^{}]*))?\}")
@@ -120,7 +121,12 @@ def read_all(files: Iterable[Path]) -> tuple[list[Document], list[DocumentError]
 
 
 def raise_together(errors: Iterable[DocumentError]) -> None:
-    distinct = {str(error): error for error in errors}
+    """Takes no more than it reports, since each search for a nearest name goes through all the cards."""
+    distinct: dict[str, DocumentError] = {}
+    for error in errors:
+        if len(distinct) == MAX_ERRORS and str(error) not in distinct:
+            raise DefinitionError("\n".join([*distinct, f"These are the first {MAX_ERRORS} errors."]))
+        distinct[str(error)] = error
     if distinct:
         raise next(iter(distinct.values())) if len(distinct) == 1 else DefinitionError("\n".join(distinct))
 

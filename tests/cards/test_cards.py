@@ -221,3 +221,8 @@ async def test_without_history_each_turn_starts_empty():
     async with System(cards["a"], Agent("b"), model=model) as system:
         seen = [(await system.run("Hi", to=name, conversation="c")).output for name in "aabb"]
     assert seen == ["1", "1", "1", "3"]
+
+
+def test_a_folder_of_wrong_cards_gives_the_first_twenty_errors():
+    lines = refusal({f"c{n}.md": card(f"agents: [gone{n}]") for n in range(30)}).split("\n")
+    assert len(lines) == 21 and lines[-1] == "These are the first 20 errors."
