@@ -27,6 +27,8 @@ async def drive(run: Execution, submission: Submission | None) -> Outcome:
     runtime = run.runtime
     if not runtime.is_open:
         await runtime.opened()
+    if runtime.pacer.engaged:
+        await runtime.pacer.turn()
     if submission is not None and submission.conversation is not None:
         run.conversation = await runtime.conversations.enter(submission.conversation)
     claimed = False

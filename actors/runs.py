@@ -67,6 +67,7 @@ class Runs:
             raise Overloaded(f"{self.limit:,} runs are live, which is max_live_runs. Try again later, or raise it.")
         self._runtime.tracer = self._runtime.tracer or tracing.find_tracer()
         run = self.live[run_id] = Execution(self._runtime, run_id)
+        self._runtime.pacer.count(len(self.live))
         if deps is not None:
             run.deps = deps
         run.driver = asyncio.Task(self._drive(run, submission), loop=self._runtime.loop)
@@ -82,6 +83,7 @@ class Runs:
         except Exception as error:
             run.error = error
         del self.live[run.id], run.driver
+        self._runtime.pacer.count(len(self.live))
         run.done, run.past, run.histories = True, run.past if run.first_event else {}, {}
         run.notify()
         if (outcome := run.outcome) is None:

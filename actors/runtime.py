@@ -19,6 +19,7 @@ from remit.actors.journal.store import Record, Store
 from remit.actors.mailbox import on_loop
 from remit.actors.models.base import Model, Settings
 from remit.actors.models.pool import ModelPool
+from remit.actors.pacing import Pacer
 from remit.actors.run import Run
 from remit.actors.runs import Runs
 from remit.actors.supervision import Tree
@@ -80,6 +81,7 @@ class Runtime:
         self.config, self.store, self.ask, self.make_deps = config, config.store, config.ask, config.make_deps
         self.max_delegation_depth, self.cancel_grace = config.max_delegation_depth, config.cancel_grace
         self.loop = asyncio.get_running_loop()
+        self.pacer = Pacer(self.loop)
         self.threads = ThreadPoolExecutor(config.max_threads, thread_name_prefix="remit")
         self.models = ModelPool(max_calls=config.max_model_calls)
         self.given_models: dict[str, Model] = {}

@@ -64,6 +64,8 @@ async def call_model(
                 work, tracer = complete(model, request), run.runtime.tracer
                 reply = await (work if tracer is None else tracer.chat(task, model, request, work))
                 tokens, cost = reply.input_tokens + reply.output_tokens, reply.cost or 0.0
+                if run.runtime.pacer.engaged:
+                    await run.runtime.pacer.turn()
                 break
             except ModelError as error:
                 tokens, cost = 0, 0.0

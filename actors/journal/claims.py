@@ -1,41 +1,77 @@
-"""Claims on logs, as locks on single bytes of a side file. The kernel drops them the moment a process dies."""
+"""Claims on logs, as locks on single bytes of side files. The kernel drops them the moment a process dies."""
 
 import errno
 import fcntl
 import os
+import struct
+import sys
 import threading
+from contextlib import ExitStack
 from hashlib import blake2b
 from pathlib import Path
 
-# These locks belong to the process, and closing any descriptor of the file drops them all. So the stores of a
-# process share one descriptor for each file, and settle among themselves who holds what.
+# The kernel searches a file's locks one by one, so they are spread over several.
+_FILES = 16
+# The bytes on which SQLite shows that a file is in use: suffix, start, length.
+_IN_USE = (("", 0x4000_0002, 510), ("-shm", 128, 1))
+# The stores of a process share one set of descriptors for each journal, and settle among themselves who holds what.
 _guard = threading.Lock()
-_open: dict[tuple[int, int, int], "Claims"] = {}
+_open: dict[tuple[int, int], "Claims"] = {}
+
+# A classic lock is dropped when its process closes any descriptor of the file, as copying the folder does.
+# Linux has a kind that belongs to one descriptor.
+if sys.platform == "linux":
+
+    def _lock(descriptor: int, kind: int, start: int, length: int = 1) -> None:
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0))
+
+else:
+
+    def _lock(descriptor: int, kind: int, start: int, length: int = 1) -> None:
+        fcntl.lockf(
+            descriptor, fcntl.LOCK_UN if kind == fcntl.F_UNLCK else fcntl.LOCK_EX | fcntl.LOCK_NB, length, start
+        )
 
 
 class Claims:
-    def __init__(self, descriptor: int, identity: tuple[int, int, int]) -> None:
-        self._descriptor = descriptor
+    def __init__(self, journal: Path, identity: tuple[int, int]) -> None:
         self._identity = identity
         self._held: set[int] = set()
         self._users = 0
+        (folder := Path(f"{journal}-locks")).mkdir(mode=0o700, exist_ok=True)
+        with ExitStack() as closing:
+
+            def opened(path: Path | str, flags: int) -> int:
+                closing.callback(os.close, descriptor := os.open(path, flags, 0o600))
+                return descriptor
+
+            self._files = [opened(folder / str(number), os.O_RDWR | os.O_CREAT) for number in range(_FILES)]
+            # SQLite's own locks are classic. Without them, another process would take itself for the journal's last
+            # user, and delete the WAL that this one goes on writing to. So they are doubled.
+            self._doubles = []
+            for suffix, start, length in _IN_USE if sys.platform == "linux" else ():
+                self._doubles.append(descriptor := opened(f"{journal}{suffix}", os.O_RDONLY))
+                _lock(descriptor, fcntl.F_RDLCK, start, length)
+            self._closing = closing.pop_all()
 
     @staticmethod
-    def open(path: Path) -> "Claims":
-        with _guard:
-            if not path.exists() or (claims := _open.get(_identify(path))) is None:
-                descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-                identity = _identify(path)
-                claims = _open[identity] = Claims(descriptor, identity)
-            claims._users += 1
-            return claims
+    def open(journal: Path) -> "Claims":
+        """Call while connected to the journal."""
+        status = journal.stat()
+        identity = status.st_dev, status.st_ino
+        claims = _open[identity] = _open.get(identity) or Claims(journal, identity)
+        claims._users += 1
+        return claims
 
-    def close(self) -> None:
-        with _guard:
-            self._users -= 1
-            if not self._users:
-                del _open[self._identity]
-                os.close(self._descriptor)
+    def leave(self) -> ExitStack:
+        """Disconnect from the journal inside this block, so that the last user's SQLite can tidy up."""
+        self._users -= 1
+        if self._users:
+            return ExitStack()
+        del _open[self._identity]
+        for descriptor in self._doubles:
+            _lock(descriptor, fcntl.F_UNLCK, 0, 0)
+        return self._closing
 
     def take(self, key: bytes) -> int | None:
         """A ticket to `drop` later, or None if the key is held."""
@@ -44,7 +80,7 @@ class Claims:
             if offset in self._held:
                 return None
             try:
-                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+                _lock(self._files[offset % _FILES], fcntl.F_WRLCK, offset)
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     return None
@@ -55,10 +91,13 @@ class Claims:
     def drop(self, ticket: int) -> None:
         with _guard:
             self._held.remove(ticket)
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, ticket)
+            _lock(self._files[ticket % _FILES], fcntl.F_UNLCK, ticket)
 
 
-def _identify(path: Path) -> tuple[int, int, int]:
-    """With the process id, since a forked child inherits this module's state but none of the locks."""
-    status = path.stat()
-    return os.getpid(), status.st_dev, status.st_ino
+def _let_go_in_child() -> None:
+    """A forked child would otherwise keep its parent's claims alive after the parent died."""
+    while _open:
+        _open.popitem()[1]._closing.close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

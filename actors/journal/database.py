@@ -1,7 +1,6 @@
 """The journal's SQLite file: its format and its statements. Everything here blocks, and runs on one thread."""
 
 import sqlite3
-import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -47,13 +46,11 @@ _CAUSES = {
     sqlite3.SQLITE_IOERR: "cannot be read or written. Check for a full disk, a quota or a failing device",
     sqlite3.SQLITE_BUSY: "is locked by another program. Close that program, then resume",
     sqlite3.SQLITE_CORRUPT: "is corrupt. Restore a backup, or move it away to start a new one",
-    sqlite3.SQLITE_CONSTRAINT: "was changed by another writer. Was its -claims file removed while in use?",
+    sqlite3.SQLITE_CONSTRAINT: "was changed by another writer. Was its -locks folder removed while in use?",
     sqlite3.SQLITE_NOTADB: _FOREIGN,
     sqlite3.SQLITE_READONLY: _READ_ONLY,
     sqlite3.SQLITE_CANTOPEN: _READ_ONLY,
 }
-# Closing the descriptor that creates a file would drop the locks of a connection that another thread just made.
-_creating = threading.Lock()
 
 
 def key_of(shelf: Shelf, id: str) -> bytes:
@@ -77,7 +74,7 @@ class Database:
     def __init__(self, path: Path, lock_timeout: float) -> None:
         self._path = path
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with _creating, suppress(FileExistsError):
+        with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
         if Path(f"{path}-wal").exists() and path.stat().st_size:
             # A connection that can write would fold another program's pending changes into its file.
@@ -154,6 +151,7 @@ class Database:
         while True:
             try:
                 self._sql.execute("PRAGMA journal_mode = WAL").fetchall()
+                self._check_format(self._sql)  # The first read makes the side files.
                 return
             except sqlite3.OperationalError as error:  # SQLite does not wait for this lock by itself.
                 if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,11 +15,14 @@ from remit.actors.journal.claims import Claims
 from remit.actors.journal.database import Database, explain, key_of
 from remit.actors.journal.encoding import encode, unpack
 from remit.actors.journal.store import Entry, Log, Record, Shelf, Store
+from remit.actors.pacing import CROWD, Pacer
 from remit.protocol.errors import Busy, JournalError
 
 T = TypeVar("T")
 # How long records that nobody waits for are held back, so that a result and the next intent share a commit.
 _LINGER = 0.005
+# Closing a descriptor of a journal would drop the locks of a connection that another thread is making.
+_connecting = threading.Lock()
 
 
 class SqliteStore(Store):
@@ -178,9 +182,12 @@ class _Batch:
 
     def finish(self) -> None:
         self.done = True
-        for waiter in self.waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+        if len(self.waiters) > CROWD:
+            self._writer.pacer.wake(self.waiters)
+        else:
+            for waiter in self.waiters:
+                if not waiter.done():
+                    waiter.set_result(None)
         # An idle log still points here, and must not keep the other logs alive.
         for work in (self.records, self.entries, self.claimed, self.calls, self.released, self.waiters):
             work.clear()
@@ -195,6 +202,7 @@ class _Writer:
     def __init__(self, path: Path, lock_timeout: float) -> None:
         self._path, self._lock_timeout = path, lock_timeout
         self.loop = asyncio.get_running_loop()
+        self.pacer = Pacer(self.loop)
         self._thread = ThreadPoolExecutor(1, "remit-journal")
         self._logs: set[_SqliteLog] = set()
         self._next: _Batch | None = None
@@ -258,17 +266,14 @@ class _Writer:
         unsaved = [log for log in self._logs if log.batch and not log.batch.done and not log.error]
         for log in list(self._logs):
             log.give_up()
-        last = self.gathering()
-        last.calls.append(self._disconnect)
-        last.finished().add_done_callback(self._stop)  # Happens even if the caller is cancelled.
-        await last.finished()
+        await asyncio.shield(self._stop())
         for log in unsaved:
             log.check()
 
-    def _stop(self, _: object) -> None:
+    async def _stop(self) -> None:
+        await self.gathering().finished()
+        await self.loop.run_in_executor(self._thread, self._disconnect)
         self._thread.shutdown()
-        if self._connected:
-            self._claims.close()
 
     def _submit(self) -> None:
         if (batch := self._next) and batch.due:
@@ -286,10 +291,12 @@ class _Writer:
     # The rest runs on the thread.
 
     def connect(self) -> None:
-        if not self._connected:
+        if self._connected:
+            return
+        with _connecting:
             self.database = Database(self._path, self._lock_timeout)
             try:
-                self._claims = Claims.open(Path(f"{self._path}-claims"))
+                self._claims = Claims.open(self._path)
             except OSError:
                 self.database.close()
                 raise
@@ -305,7 +312,8 @@ class _Writer:
 
     def _disconnect(self) -> None:
         if self._connected:
-            self.database.close()
+            with _connecting, self._claims.leave():
+                self.database.close()
 
     def _work(self, batch: _Batch) -> None:
         try:

@@ -215,7 +215,7 @@ async def test_cards_that_multiply_into_too_many_tasks_are_refused():
 
 
 async def test_a_card_cannot_include_the_journal_which_would_drop_its_locks():
-    model = ScriptedModel(boss=[launch("", "{{file:runs.db-claims}}"), "Done"])
+    model = ScriptedModel(boss=[launch("", "{{file:runs.db-locks/0}}"), "Done"])
     async with System(Agent("boss", tools=[Smart(), Files(".")]), model=model, journal="runs.db") as system:
         await system.run("Go")
     assert "a database that is in use" in model.requests[-1].last_text

@@ -83,7 +83,7 @@ async def test_files_are_private_and_close_leaves_no_thread(tmp_path):
     threads = set(threading.enumerate())
     async with opened(path := tmp_path / "new" / "folder" / "a ?#%.db") as store:
         await write(store, "a", 1)
-        assert [file.stat().st_mode & 0o777 for file in path.parent.iterdir()] == [0o600] * 4
+        assert {file.stat().st_mode & 0o777 for file in path.parent.rglob("*")} == {0o600, 0o700}
         async with opened(path) as second:
             assert await values(second, "a") == [1]
     assert set(threading.enumerate()) <= threads
@@ -115,6 +115,43 @@ async def test_stores_in_one_process_exclude_each_other_also_through_a_link(stor
     except Busy: say("busy")
     """
     assert await output_of(path, body) == ["busy"], "closing the second store dropped the first one's lock"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has locks that belong to a descriptor")
+async def test_copying_the_open_files_loses_no_claim_and_no_later_record(store, path, tmp_path_factory):
+    log = await store.claim("run", "a")
+    shutil.copytree(path.parent, tmp_path_factory.mktemp("backup") / "copy")
+    body = """
+    await store.open()
+    try: await store.claim("run", "a")
+    except Busy: say("busy")
+    say(len(await store.read("run", "a")))
+    await store.close()
+    """
+    assert await output_of(path, body) == ["busy", "0"]
+    log.append(record(1))
+    await log.flush()
+    assert await output_of(path, body) == ["busy", "1"]
+    await store.close()
+    assert not Path(f"{path}-wal").exists()
+
+
+async def test_a_forked_child_does_not_keep_a_dead_parents_claim(store, path):
+    body = """
+    await store.open()
+    await store.claim("run", "a")
+    if os.fork() == 0:
+        say("forked"); sys.stdin.read(); os._exit(0)
+    say(os.getpid()); os._exit(0)
+    """
+    async with child(path, body) as process:
+        await process.stdout.readline(), await process.stdout.readline()
+        while process.returncode is None:
+            await listed(store)
+        try:
+            assert (await store.claim("run", "a")).records == []
+        finally:
+            process.stdin.close()
 
 
 async def test_a_killed_process_loses_its_claim_and_no_flushed_record(path):
@@ -267,7 +304,7 @@ async def test_a_foreign_file_is_refused_and_left_alone(path, kind):
     with pytest.raises(JournalError, match="not a Remit journal"):
         await SqliteStore(path).open()
     assert (path.read_bytes(), path.stat().st_mode) == before
-    assert not Path(f"{path}-claims").exists() and set(threading.enumerate()) <= threads
+    assert not Path(f"{path}-locks").exists() and set(threading.enumerate()) <= threads
 
 
 async def test_a_newer_format_is_refused(store, path):
@@ -300,7 +337,7 @@ async def test_a_damaged_record_fails_only_its_own_log(store, path, damage):
 
 async def test_deleted_content_does_not_linger(store, path):
     def stored():
-        return b"".join(file.read_bytes() for file in path.parent.iterdir())
+        return b"".join(file.read_bytes() for file in path.parent.iterdir() if file.is_file())
 
     await write(store, "kept", "other")
     await write(store, "secret-id", "secret-value", title="secret-title")

@@ -85,7 +85,7 @@ async def test_no_tool_leaves_the_root(files, root, path):
 async def test_git_s_own_files_and_an_open_journal_are_protected(root):
     async with workbench(Files(root), journal=root / "runs.db") as files:
         assert "belongs to git" in await files.refused("write_text_file", path=".git/hooks/pre-commit", content="x")
-        for name in ("runs.db", "runs.db-wal", "runs.db-claims"):
+        for name in ("runs.db", "runs.db-wal", "runs.db-locks/0"):
             assert "in use" in await files.refused("read_text_file", path=name)
 
 

@@ -145,7 +145,8 @@ def _as_workspace(place: Place) -> Workspace:
 
 def _is_open_database(path: Path) -> bool:
     """Such as our own journal. Merely closing one of its files would drop this process's locks on it."""
-    database = str(path).removesuffix("-wal").removesuffix("-shm").removesuffix("-claims")
+    side_file = path.parent if path.parent.name.endswith("-locks") else path
+    database = str(side_file).removesuffix("-wal").removesuffix("-shm").removesuffix("-locks")
     return os.path.exists(f"{database}-shm")
 
 
