@@ -5,6 +5,7 @@ classes of yours that the caller's `resolve` hands over. Any other model comes b
 """
 
 import dataclasses
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -12,9 +13,10 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import msgpack
-from pydantic import AnyUrl, BaseModel
+from pydantic import AnyUrl, BaseModel, HttpUrl
 
 from remit.protocol import budget, events, messages, roles
 from remit.protocol.base import Message
@@ -33,6 +35,7 @@ _MESSAGES: dict[str, type[Message]] = {
     for name, cls in vars(module).items()
     if isinstance(cls, type) and issubclass(cls, Message)
 }
+_FACTORIES = {factory.__name__: factory for factory in (list, set, dict, int, float, str)}
 # Tag: the type, how to take it apart, how to build it. A subclass comes before its base.
 _STANDARD: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "tuple": (tuple, list, tuple),
@@ -42,6 +45,14 @@ _STANDARD: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = 
     "float": (float, float, float),
     "str": (str, str.__str__, str),
     "list": (list, list, list),
+    "deque": (deque, lambda d: [list(d), d.maxlen], lambda parts: deque(*parts)),
+    "counter": (Counter, dict, Counter),
+    "ordered": (OrderedDict, lambda d: dict(d.items()), OrderedDict),
+    "defaultdict": (
+        defaultdict,
+        lambda d: [getattr(d.default_factory, "__name__", None), dict(d)],
+        lambda parts: defaultdict(_FACTORIES.get(parts[0]), parts[1]),
+    ),
     "dict": (dict, dict, dict),
     "datetime": (datetime, datetime.isoformat, datetime.fromisoformat),
     "date": (date, date.isoformat, date.fromisoformat),
@@ -50,6 +61,7 @@ _STANDARD: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = 
     "decimal": (Decimal, str, Decimal),
     "uuid": (UUID, str, UUID),
     "path": (Path, str, Path),
+    "http": (HttpUrl, str, HttpUrl),
     "url": (AnyUrl, str, AnyUrl),
 }
 
@@ -117,11 +129,17 @@ def _take_apart(value: Any) -> list[Any]:
         given = value.model_fields_set
         return [_MARKER, cls.__name__, {name: field for name, field in vars(value).items() if name in given}]
     if is_storable_class(cls):
-        return [_MARKER, "class", _fields_of(value), class_name(cls)]
+        return [_MARKER, "class", _fields_of(value), class_name(cls), *_hidden_state(value)]
+    return _take_apart_standard(value)
+
+
+def _take_apart_standard(value: Any) -> list[Any]:
+    if isinstance(value, datetime) and isinstance(zone := value.tzinfo, ZoneInfo) and zone.key:
+        return [_MARKER, "zoned", [value.isoformat(), zone.key, value.fold]]
     for tag, (standard, take_apart, _) in _STANDARD.items():
         if isinstance(value, standard):
             return [_MARKER, tag, take_apart(value)]
-    raise CodecError(f"a {cls.__qualname__} cannot be stored. Use plain data, a pydantic model or a dataclass.")
+    raise CodecError(f"a {type(value).__qualname__} cannot be stored. Use plain data, a pydantic model or a dataclass.")
 
 
 def _fields_of(value: Any) -> Any:
@@ -133,7 +151,31 @@ def _fields_of(value: Any) -> Any:
     return {name: getattr(value, name) for name in names}
 
 
-def _build(tag: str, data: Any, name: str = "", *, resolve: Resolve | None) -> Any:
+def _hidden_state(value: Any) -> list[Any]:
+    """[plain attributes that are not fields, the names of fields that were left unset], or [] if there are none."""
+    if isinstance(value, BaseModel):
+        others = value.__pydantic_private__ or {}
+        unset = [name for name in type(value).model_fields if name not in value.model_fields_set]
+    elif dataclasses.is_dataclass(value) and not isinstance(value, Enum):
+        fields, unset = value.__dataclass_fields__, []
+        others = {name: item for name, item in getattr(value, "__dict__", {}).items() if name not in fields}
+    else:
+        return []
+    return [{name: item for name, item in others.items() if _is_plain(item)}, unset] if others or unset else []
+
+
+def _is_plain(value: Any) -> bool:
+    """Not so a client, a lock, or a link back to a parent."""
+    try:
+        msgpack.packb(value, default=_take_apart_standard, strict_types=True)
+    except (CodecError, ValueError, RecursionError):
+        return False
+    return True
+
+
+def _build(tag: str, data: Any, name: str = "", others: Any = (), unset: Any = (), *, resolve: Resolve | None) -> Any:
+    if tag == "zoned":
+        return datetime.fromisoformat(data[0]).replace(tzinfo=ZoneInfo(data[1]), fold=data[2])
     if tag in _STANDARD:
         return _STANDARD[tag][2](data)
     if tag != "class":
@@ -147,8 +189,30 @@ def _build(tag: str, data: Any, name: str = "", *, resolve: Resolve | None) -> A
         return cls(**data)
     # The fields were valid when stored. Running validators or __init__ again could change them.
     if issubclass(cls, BaseModel):
-        return cls.model_construct(**data)
+        return _build_model(cls, data, dict(others), unset)
     instance = object.__new__(cls)
+    getattr(instance, "__dict__", {}).update(others)
     for field in dataclasses.fields(cls):
         object.__setattr__(instance, field.name, data[field.name])
+    return instance
+
+
+def _build_model(cls: type[BaseModel], data: dict[str, Any], private: dict[str, Any], unset: list[str]) -> BaseModel:
+    """Not `model_construct`, which takes a field's name for another's alias, and always runs `model_post_init`."""
+    fields = {
+        name: data[name] if name in data else field.get_default(call_default_factory=True, validated_data=data)
+        for name, field in cls.model_fields.items()
+        if name in data or not field.is_required()
+    }
+    extra = {k: v for k, v in data.items() if k not in fields} if cls.model_config.get("extra") == "allow" else None
+    given = (data.keys() & fields | (extra or {}).keys()).difference(unset)
+    instance = object.__new__(cls)
+    instance.__setstate__({"__dict__": dict(fields), "__pydantic_fields_set__": given, "__pydantic_extra__": extra})
+    if not cls.__pydantic_root_model__:
+        object.__setattr__(instance, "__pydantic_private__", None)
+    if cls.__private_attributes__.keys() - private.keys():
+        instance.model_post_init(None)  # Makes those that could not be stored.
+        vars(instance).update(fields)
+    if private:
+        object.__setattr__(instance, "__pydantic_private__", (instance.__pydantic_private__ or {}) | private)
     return instance
