@@ -8,7 +8,6 @@ from time import time
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from remit.actors.definition import Definition
-from remit.actors.ledger import Ledger
 from remit.actors.output import output_for
 from remit.actors.scope import SCOPE
 from remit.actors.signals import LimitReached, Suspended
@@ -148,7 +147,7 @@ def _draw_up(run: Execution, parent: Task | None, step: str, actor: Actor, goal:
     if history is not True or definition.retries or (parent.keeps_history if parent else run.conversation):
         task.keeps_history = True
     if budget is not None and (parent is not None or definition.budget is not None):
-        task.ledger = Ledger(budget, step, task.ledger)
+        task.ledger = type(task.ledger)(budget, step, task.ledger)
     return task
 
 

@@ -129,4 +129,5 @@ def _required_evidence(ctx: Context, name: str) -> str | None:
         if name in task.actor.definition.evidence_wanted:
             return name
         task = task.parent
-    return None
+    order = ctx.task.run.submission.order  # A pinned contract is told what those above it want.
+    return name if order and name in order["evidence"] else None

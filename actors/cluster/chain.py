@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from base64 import b64decode, b64encode
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -68,9 +68,13 @@ class Chain:
             if (message := await self._get(seq=head.previous)) is None:
                 raise JournalError(f"the start of {self.name} is gone. Take any limits off stream {self._wire.logs}.")
 
-    async def refresh(self) -> None:
-        """Read what is new."""
-        found = [message async for message in self.messages(self.tip)]
+    async def refresh(self, check: Callable[[Head], Awaitable[None]] | None = None) -> None:
+        """Read what is new. `check` may refuse the newest head, before the rest is read."""
+        found: list[tuple[int, Head, bytes]] = []
+        async for message in self.messages(self.tip):
+            if check is not None and not found:
+                await check(message[1])
+            found.append(message)
         self.last, self.head = found[0][:2] if found else (0, Head())
         if not found or self.tip not in (found[-1][0], found[-1][1].previous):
             self.records, self.tip = [], 0  # It is new, or was deleted meanwhile.

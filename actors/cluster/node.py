@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
 from collections.abc import Awaitable
 from dataclasses import replace
 from typing import cast
 
 from remit.actors.cluster.engine import ClusterEngine
+from remit.actors.cluster.loans import Loans
 from remit.actors.cluster.pinned import Host, Proxy
 from remit.actors.cluster.settings import DEFAULT_POOL, Cluster
 from remit.actors.cluster.store import NatsLog, NatsStore
@@ -18,7 +18,6 @@ from remit.actors.execution import Execution
 from remit.actors.journal.encoding import encode, pack
 from remit.actors.journal.store import Record
 from remit.actors.runtime import Config, Runtime
-from remit.actors.task import Task
 from remit.actors.wiring import collect
 from remit.protocol import codec
 from remit.protocol.errors import DefinitionError, suggest
@@ -34,7 +33,7 @@ class Node(Runtime):
 
     def __init__(self, config: Config, cluster: Cluster) -> None:
         self.cluster = cluster
-        self.with_share: Counter[Task | None] = Counter()
+        self.loans = Loans()
         self.hosts = {name: Host(each) for name, each in collect(config.roots).items() if each.pool is not None}
         known = {DEFAULT_POOL, *(host.serves for host in self.hosts.values())}
         if idle := cluster.pools - known:
@@ -45,7 +44,7 @@ class Node(Runtime):
         self.wire = self.store.wire
         self.tickets = Tickets(self)
         self.engine, self.gate = ClusterEngine(self, config.roots), self.tickets.gate
-        self.observer = self._pass_on
+        self.observer = self._observe
 
     def place(self, definition: Definition) -> Definition:
         """What does not run here is not started here either: no model client, tool server or pykka actor."""
@@ -77,8 +76,9 @@ class Node(Runtime):
         await self.tickets.drain(drain)
         await super()._close(0)
 
-    def _pass_on(self, run: Execution, record: Record) -> None:
-        """Send watchers what is never stored."""
+    def _observe(self, run: Execution, record: Record) -> None:
+        self.loans.observe(run, record)
+        # Watchers are sent what is never stored.
         if record.kind in _TRANSIENT and self.wire.fits(block := pack([encode(record)])):
             self.wire.tell(cast(NatsLog, run.log).chain.news, codec.encode([None, None, block]))
 

@@ -14,7 +14,7 @@ from time import time
 from typing import TYPE_CHECKING, Any, cast
 
 from remit.actors.cluster.loans import Borrower, Lender
-from remit.actors.cluster.settings import PINNED, checked_name
+from remit.actors.cluster.settings import PINNED, checked_name, pool_of
 from remit.actors.cluster.watch import RemoteRun
 from remit.actors.context import Context
 from remit.actors.definition import Definition
@@ -135,7 +135,7 @@ class _Crossing:
             run.once("pinned", task.path, self.proxy.name, self.id)
             await run.flush()
             was_sent = True
-            with self.node.tickets.lend_room(run) if run.submission.order else nullcontext():
+            with self.node.tickets.lend_room(pool_of(run.submission.to)) if run.submission.order else nullcontext():
                 return await self._exchange()
         except asyncio.CancelledError:
             # A run that is only being moved or restarted leaves the contract running, and joins it again.

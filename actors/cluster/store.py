@@ -91,11 +91,14 @@ class NatsStore(Store):
         if chain.subject in self.held:
             raise Held(chain.name, None)
         self.held[chain.subject] = None
+
+        async def refuse_if_held(head: Head) -> None:
+            if head.holder is not None and await self._holds(head.holder, chain):
+                raise Held(chain.name, head.holder)
+
         try:
-            await chain.refresh()
+            await chain.refresh(refuse_if_held)
             if (head := chain.head).holder is not None:
-                if await self._holds(head.holder, chain):
-                    raise Held(chain.name, head.holder)
                 head = head._replace(crashes=head.crashes or 1)
             if not await chain.extend(head._replace(holder=self.node), b""):
                 raise Held(chain.name, None)

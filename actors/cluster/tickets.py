@@ -62,6 +62,7 @@ class Tickets:
         self._in_hand: dict[asyncio.Task[None], Msg] = {}
         self._ticketed: Counter[str] = Counter()
         self._working: set[str] = set()
+        self._placed: set[str] = set()
         self._suspect: Execution | None = None
         self._refusing_since: dict[int, float] = {}
         self._room = dict.fromkeys(node.cluster.pools, node.cluster.max_runs)
@@ -144,9 +145,9 @@ class Tickets:
         self._has_room.set()
 
     @contextmanager
-    def lend_room(self, run: Execution) -> Iterator[None]:
-        """For a pinned contract that waits on another, which may need a place in the same pool."""
-        self._free(pool := pool_of(run.submission.to))
+    def lend_room(self, pool: str) -> Iterator[None]:
+        """For a turn that shares a place, and a pinned contract that waits on another, which may need its place."""
+        self._free(pool)
         try:
             yield
         finally:
@@ -217,24 +218,35 @@ class Tickets:
             from opentelemetry import context, propagate
 
             context.attach(propagate.extract(ticket.trace))
-        conversation: Conversation | None = None
-        if ticket.conversation is not None:
-            conversation = await node.conversations.enter(ticket.conversation)
+        if (id := ticket.conversation) is None:
+            return await self._see_through(pool, ticket, None)
+        conversation = await node.conversations.enter(id)
         try:
-            outcome = await (run := node.runs.revive(ticket.run_id)).result()
-            if outcome.status == "waiting":
-                return
-            # What follows is done before the ticket is spent, so that a crash cannot skip it.
-            if conversation is not None and conversation.first is not None:
-                await self._issue(pool, conversation.first, conversation.id)
-            answered = {record.step for record in run.log.records if record.kind == "result"}
-            for record in run.log.records:
-                if record.kind == "pinned" and record.step not in answered:
-                    with suppress(NotFound):
-                        await node.engine.request(record.value, "cancel", None)
+            if id in self._placed:
+                with self.lend_room(pool):
+                    return await self._see_through(pool, ticket, conversation)
+            # Its turns work one at a time, so they share one place, which the first ticket keeps for them all.
+            self._placed.add(id)
+            try:
+                await self._see_through(pool, ticket, conversation)
+                while (turn := node.runs.live.get(conversation.first or "")) is not None:
+                    await turn.ended()
+            finally:
+                self._placed.remove(id)
         finally:
-            if conversation is not None:
-                await node.conversations.leave(conversation)
+            await node.conversations.leave(conversation)
+
+    async def _see_through(self, pool: str, ticket: Ticket, conversation: Conversation | None) -> None:
+        if (await (run := self._node.runs.revive(ticket.run_id)).result()).status == "waiting":
+            return
+        # What follows is done before the ticket is spent, so that a crash cannot skip it.
+        if conversation is not None and conversation.first is not None:
+            await self._issue(pool, conversation.first, conversation.id)
+        answered = {record.step for record in run.log.records if record.kind == "result"}
+        for record in run.log.records:
+            if record.kind == "pinned" and record.step not in answered:
+                with suppress(NotFound):
+                    await self._node.engine.request(record.value, "cancel", None)
 
     async def _bury(self, id: str, reason: str) -> None:
         """Leave a dead letter in the run's log. The run is otherwise as it was, and can be resumed or cancelled."""

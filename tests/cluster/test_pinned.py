@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 from pydantic import BaseModel
 
-from remit import Agent, Budget, Busy, DefinitionError, Permit, Worker, tool, workflow
+from remit import Agent, Budget, Busy, DefinitionError, Permit, Role, Worker, tool, workflow
 from remit.testing import FunctionModel, ToolCall
 from remit.topologies import Peers
 
@@ -133,8 +133,106 @@ async def test_parallel_contracts_share_one_budget(pools):
     front = await pools(lead, lambda r: calls.append(1) or ToolCall("again"))
     outcome = await front.run("go", budget=Budget(model_calls=9))
     assert (outcome.status, outcome.failure.kind) == ("escalated", "budget")
-    assert "model_calls=3" in outcome.error
-    assert 3 <= outcome.usage.model_calls <= len(calls) <= 9
+    assert "model_calls=9" in outcome.error
+    assert 7 <= outcome.usage.model_calls <= len(calls) <= 9
+
+
+def counter(**options):
+    """An agent that makes as many model calls as its goal says, and its model's reply."""
+
+    async def count(left: int) -> str:
+        """Count down."""
+        return str(left)
+
+    def reply(request):
+        return "done" if request.last_text == "1" else ToolCall("count", {"left": int(request.last_text) - 1})
+
+    return Agent("counter", tools=[count], **options), reply
+
+
+@pytest.mark.parametrize("nested", [False, True])
+async def test_unequal_contracts_that_fit_the_budget_together_all_finish(pools, nested):
+    agent, reply = counter(pool="deploy")
+
+    @workflow(members=[agent], pool="deploy" if nested else None)
+    async def lead(ctx, contract):
+        return await ctx.gather(ctx.delegate(agent, calls) for calls in "171")
+
+    front = await pools(lead, reply)
+    outcome = await front.run("go", budget=Budget(model_calls=9))
+    assert (outcome.output, outcome.usage.model_calls) == (["done"] * 3, 9)
+    assert (await front.run("go", budget=Budget(model_calls=8))).status == "escalated"
+
+
+async def test_a_contracts_own_budget_ends_only_that_contract(pools):
+    agent, reply = counter(pool="deploy")
+
+    @workflow(members=[agent])
+    async def lead(ctx, contract):
+        short = await ctx.attempt(agent, "5", budget=Budget(model_calls=2))
+        return [short.status, short.usage.model_calls, await ctx.delegate(agent, "3")]
+
+    front = await pools(lead, reply)
+    assert (await front.run("go", budget=Budget(model_calls=5))).output == ["escalated", 2, "done"]
+
+
+@pytest.mark.parametrize("of_the_run", [True, False])
+async def test_a_call_in_the_pool_keeps_its_room_while_the_outer_run_moves(pools, node, of_the_run):
+    entered, moved, calls, one = asyncio.Event(), asyncio.Event(), [], Budget(model_calls=1)
+
+    async def reply(request):
+        calls.append(request.agent)
+        entered.set()
+        await moved.wait()
+        return "done"
+
+    async def once_moved(ctx):
+        if ctx.deps == "general":
+            await asyncio.Event().wait()
+        asyncio.get_running_loop().call_soon(moved.set)
+
+    async def late(ctx):
+        await ctx.step(once_moved, ctx, idempotent=True)
+        return await ctx.delegate(local, "go")
+
+    @workflow(
+        members=[pinned := Agent("pinned", pool="deploy"), local := Agent("local")], budget=None if of_the_run else one
+    )
+    async def lead(ctx, contract):
+        return await ctx.gather(late(ctx), ctx.delegate(pinned, "go"))
+
+    run = (await pools(lead, reply)).start("go", budget=one if of_the_run else None)
+    await entered.wait()
+    await pools.general.aclose(0)
+    await node(lead, system={"model": FunctionModel(reply), "deps": str}, work=True)
+    outcome = await run
+    assert (outcome.status, outcome.usage.model_calls, calls) == ("escalated", 1, ["pinned"])
+
+
+async def test_a_call_that_is_lost_with_its_pool_worker_gives_its_room_back(pools, node):
+    entered = asyncio.Event()
+
+    async def forever(request):
+        entered.set()
+        await asyncio.Event().wait()
+
+    run = (await pools(agent := Agent("pinned", pool="deploy"), forever)).start("go", budget=Budget(model_calls=1))
+    await entered.wait()
+    await pools.deploy.aclose(0)
+    await node(agent, system={"model": FunctionModel(lambda _: "done")}, pools="deploy")
+    assert (await run).output == "done"
+
+
+async def test_a_role_above_can_require_a_pinned_tool_as_evidence(pools):
+    agent, reply = counter(pool="deploy")
+
+    @workflow(members=[agent], role=Role(role_id="lead", purpose="Lead.", completion={"required_evidence": ["count"]}))
+    async def lead(ctx, contract):
+        return await ctx.delegate(agent, contract.goal)
+
+    front = await pools(lead, reply)
+    assert len((await front.run("2")).evidence_refs) == 1
+    assert "requires evidence" in (await front.run("1")).error
 
 
 @pytest.mark.parametrize("by_deadline", [True, False])

@@ -121,6 +121,31 @@ async def test_a_worker_takes_no_more_than_max_runs(node):
     assert max(seen) == 3
 
 
+async def test_the_turns_of_a_conversation_share_one_place_and_keep_it(node):
+    entered, gates = asyncio.Queue(), {goal: asyncio.Event() for goal in ("a1", "a2", "a3", "b", "c")}
+
+    async def work(contract):
+        entered.put_nowait(contract.goal)
+        await gates[contract.goal].wait()
+
+    system = await node(Worker("w", work), work=True, max_runs=2)
+    turns = [system.start("a1", conversation="a")]
+    assert await entered.get() == "a1"
+    turns.append(system.start("a2", conversation="a"))
+    await turns[1].accepted()
+    others = [system.start("b")]
+    assert await entered.get() == "b"
+    others.append(system.start("c"))
+    await others[1].accepted()
+    turns.append(system.start("a3", conversation="a"))
+    await turns[2].accepted()
+    for done, then in [("a1", "a2"), ("a2", "a3"), ("a3", "c")]:
+        assert entered.empty()
+        gates[done].set()
+        assert await entered.get() == then
+        await system.journal.runs()  # Time enough for a free place to be taken.
+
+
 async def test_a_queued_run_is_cancelled_with_no_worker_and_steered_before_it_has_one(node, held):
     front = await node(held.agent)
     doomed, steered = front.start("ask", conversation="c"), front.start("one", conversation="c")
