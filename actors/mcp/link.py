@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -48,14 +49,19 @@ class Link:
         self.connections: dict[Headers, Connection] = {}
         self.parked: dict[str, OpenCall] = {}
         """Calls that wait for a person, by `ctx.key`."""
-        self.detached = self.closed = False
+        self.detached = False
+        self._is_open = asyncio.Event()
         self.headers = None if callable(server.headers) else checked(server, server.headers)
         self._tasks: set[asyncio.Task[None]] = set()
         self._sdk: asyncio.Future[Any] | None = None
 
+    @property
+    def closed(self) -> bool:
+        return not self._is_open.is_set()
+
     def open(self) -> None:
         """Begin to connect, and return at once."""
-        self.closed = False
+        self._is_open.set()
         if self.headers is not None and not (self.server.managed or self.detached):
             self.spawn(self.begin, self.headers)
 
@@ -78,7 +84,7 @@ class Link:
             # Actors stop one by one, and a server may take seconds to end, so all are told at once.
             links += [actor.resource for actor in runtime.tree.actors.values() if isinstance(actor.resource, Link)]
         for link in links:
-            link.closed = True
+            link._is_open.clear()
             while link.connections:
                 link.connections.popitem()[1].close()
             while link.parked:
@@ -110,6 +116,9 @@ class Link:
             if not connection.was_up and (starting or not (insist or connection.may_retry())):
                 raise self.error(connection.problem)
         await self._load_sdk()
+        if self.closed and not (self.detached or self.actor.runtime.closing):  # It is being restarted.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._is_open.wait(), self.server.start_timeout)
         if self.closed or self.detached:
             raise self.error("it is not attached.")
         current = self.connections.get(headers)

@@ -59,8 +59,10 @@ class McpServer(Definition):
             raise self.fault("args, env and cwd go with command=, not with url=.")
         if url and not url.lower().startswith(("http://", "https://")):
             raise self.fault("url must start with http:// or https://.")
-        if isinstance(args, str):
-            raise self.fault("args must be a list, with one item for each argument.")
+        if isinstance(args, str) or isinstance(command, list | tuple):
+            raise self.fault("command is the program alone, and args must be a list, with one item for each argument.")
+        if not (isinstance(env or {}, Mapping) and (isinstance(headers or {}, Mapping) or callable(headers))):
+            raise self.fault("env and headers must be mappings of names to values.")
         for option, value, known in (
             ("transport", transport or "http", ("http", "sse")),
             ("protocol", protocol, ("auto", "legacy")),

@@ -1,5 +1,6 @@
 """Claude, through the Messages API."""
 
+import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -41,14 +42,13 @@ class AnthropicModel(HostedModel):
     async def complete(self, request: Request) -> Reply:
         await self.prepare()
         async with self._borrow() as client:
-            offer = encode_offer(request)
+            offer, history = encode_offer(request), History.of(request)
             betas = list((request.settings.extra or {}).get("betas", ()))
-            if offer.has_mcp:
+            if offer.has_mcp or history.has_mcp:  # A server's calls stay in the history after it has gone.
                 if type(client).__name__.startswith(_WITHOUT_MCP):
                     raise ModelError(f"{type(client).__name__} has no MCP connector. Connect to the server from Remit.")
                 betas.append(MCP_BETA)
             headers = {"anthropic-beta": ",".join(betas)} if betas else {}
-            history = History.of(request)
             async with self._siblings.turn(request, offer.fields, history) as started:
                 message = _Message(request.on_text, started)
                 await self._stream(client, build_body(self.name, request, offer, history), headers, message.take)
@@ -119,7 +119,14 @@ class _Message:
                 block["input"] = parse_arguments(text, model, cut_off=cut_off)
         # The API sends blank text blocks but refuses to take them back.
         blocks = [block for block in self._blocks.values() if block["type"] != "text" or block["text"].strip()]
-        return [{"input": {}, **block} if block["type"] == "tool_use" else block for block in blocks]
+        seen = {None, ""}
+        for call in (block for block in blocks if block["type"] == "tool_use"):
+            call.setdefault("input", {})
+            # A server that only imitates the API may repeat an id or leave it out, and the API refuses both.
+            if call.get("id") in seen:
+                call["id"] = f"toolu_{uuid.uuid4().hex}"
+            seen.add(call["id"])
+        return blocks
 
     def _extend(self, index: int, delta: dict[str, Any]) -> None:
         match delta.pop("type"):

@@ -46,12 +46,13 @@ class History:
     is taken off again here.
     """
 
-    __slots__ = ("cut", "opening", "turns")
+    __slots__ = ("cut", "has_mcp", "opening", "turns")
 
     def __init__(self) -> None:
         self.turns: list[bytes] = []
         self.cut: Cut | None = None
         self.opening = True
+        self.has_mcp = False
 
     @classmethod
     def of(cls, request: Request) -> "History":
@@ -79,6 +80,7 @@ class History:
     def encode_turn(self, transcript: list[Turn], index: int, control: object = None) -> bytes:
         """With `control`, the end of the shared prefix becomes a breakpoint."""
         turn = transcript[index]
+        self.has_mcp |= any(block["type"] == "mcp_tool_use" for block in turn["content"])
         if self.cut and self.cut.turn == index:
             blocks = self.cut.apply(turn)
             if control:

@@ -130,4 +130,5 @@ for line in sys.stdin:
     elif "mute" not in modes:
         threading.Thread(target=serve, args=(message,), daemon=True).start()
 if "stay" in modes:
+    log("input closed")
     time.sleep(60)

@@ -232,6 +232,17 @@ async def test_a_managed_server_goes_to_the_provider_with_the_users_token(tmp_pa
     assert not any(b"token-of" in file.read_bytes() for file in tmp_path.iterdir() if file.is_file())
 
 
+async def test_a_managed_servers_calls_can_be_sent_back_after_it_is_detached():
+    used = {"type": "mcp_tool_use", "id": "m1", "name": "find", "server_name": "crm", "input": {}}
+    with ApiStandIn([[used, {"type": "mcp_tool_result", "tool_use_id": "m1", "content": []}, "None."], "Bye."]) as api:
+        agent = Agent("a", mcp=[McpServer("crm", url=f"{api.url}/mcp", managed=True)])
+        async with System(agent, model=AnthropicModel("sonnet", api_key="key", base_url=api.url)) as system:
+            await system.run("Find", conversation="c")
+            await system.mcp.detach("crm")
+            assert (await system.run("Thanks", conversation="c")).output == "Bye."
+    assert "mcp_servers" not in api.requests[1].body and "mcp-client" in api.requests[1].headers["anthropic-beta"]
+
+
 async def test_a_role_binds_a_managed_server_or_withholds_it():
     role, server = Role(role_id="clerk", must_not=["*delete*"]), managed()
     named = Agent("named", mcp=[server.filtered(tools=["delete_all", "find"])], role=role)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from remit import Agent, AnthropicModel, DefinitionError, McpError, McpServer, NotFound, Role, System
@@ -174,7 +175,7 @@ async def test_cancelling_a_run_cancels_its_call(tmp_path):
 async def test_a_frozen_server_is_replaced_and_killed(tmp_path):
     async with system_with(raw(tmp_path, start_timeout=1)) as system:
         run = system.start(calls("raw__freeze"))
-        await eventually(lambda: "call freeze" in log(tmp_path))
+        await eventually(lambda: any(psutil.Process(pid).status() == "stopped" for pid in pids(tmp_path)))
         await run.cancel()
         assert (await system.run(calls("raw__echo"))).output == "echo"
     await eventually(lambda: not any(map(alive, pids(tmp_path))))
@@ -310,3 +311,16 @@ os.kill(os.getpid(), 9)
     await (await asyncio.create_subprocess_exec(sys.executable, "-c", host)).wait()
     assert len(pids(tmp_path)) == 2
     await eventually(lambda: not any(map(alive, pids(tmp_path))))
+
+
+@pytest.mark.parametrize("then", ["call", "close"])
+async def test_in_the_middle_of_a_restart(tmp_path, then):
+    async with system_with(raw(tmp_path, "stay")) as system:
+        await system.mcp.servers()
+        system.restart("raw")
+        await eventually(lambda: "input closed" in log(tmp_path))
+        if then == "call":
+            outcome = await system.run(calls("raw__echo"))
+            assert (outcome.output, outcome.caveats) == ("echo", ())
+            os.kill(pids(tmp_path)[-1], 9)
+    assert not any(map(alive, pids(tmp_path)))
