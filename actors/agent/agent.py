@@ -86,7 +86,7 @@ class Agent(Definition):
         self.max_turns, self.output_retries, self.max_parallel = max_turns, output_retries, max_parallel
         self.max_result_chars, self.compact_at = max_result_chars, compact_at
         self.template = Template(self, instruction, include_root, placeholders or {})
-        given = list(tools)
+        given = list(tools) if isinstance(tools, Iterable) else [tools]
         # What an agent does not use is not imported, here and below.
         if mcp:
             from remit.actors.mcp.server import toolsets_of
@@ -114,8 +114,11 @@ class Agent(Definition):
     def _as_tool(self, item: Callable[..., Any] | Tool) -> Tool:
         if isinstance(item, Tool):
             return item
+        if isinstance(item, type) and issubclass(item, Toolset):
+            raise self.fault(f"tools holds the class {item.__name__}. Write {item.__name__}(...).")
         if not callable(item):
-            raise self.fault(f"tools holds {item!r}, which is not a function, tool or toolset. Actors go in agents=.")
+            advice = "Actors go in agents=, and MCP servers in mcp=."
+            raise self.fault(f"tools holds {item!r}, which is not a function, tool or toolset. {advice}")
         from remit.actors.tools.function import tool
 
         try:

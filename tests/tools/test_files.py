@@ -89,6 +89,11 @@ async def test_git_s_own_files_and_an_open_journal_are_protected(root):
             assert "in use" in await files.refused("read_text_file", path=name)
 
 
+async def test_a_folder_s_name_does_not_become_a_file(files, root):
+    assert "names a folder" in await files.refused("write_text_file", path="docs/", content="")
+    assert not (root / "docs").exists()
+
+
 async def test_writes_keep_line_ends_mark_mode_and_links(files, root):
     put(root, {"run.bat": "\ufeffa\r\nb\r\n", "fixed": "x"})
     (root / "run.bat").chmod(0o751)

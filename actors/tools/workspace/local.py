@@ -71,6 +71,8 @@ class LocalWorkspace(Workspace):
     def _resolve(self, path: str, write: bool, remove: bool) -> Path:
         if "\0" in path or len(path) > 4096:
             raise ToolError("That is not a valid path.")
+        if write and path.endswith("/"):
+            raise ToolError(f"{path} names a folder. Write a file in it, and the folder is made too.")
         given = self.root / path
         # Twice, because `realpath` stops following links at the first loop that it meets.
         real = Path(os.path.realpath(given))

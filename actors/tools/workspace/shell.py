@@ -44,7 +44,7 @@ class Shell(WorkspaceToolset):
         if min(timeout, background_timeout, max_output) <= 0:
             raise DefinitionError("A Shell's timeout, background_timeout and max_output must be above 0.")
         self._timeout, self._background_timeout, self._max_output = timeout, background_timeout, max_output
-        self._env = dict(env or {})
+        self._env = {name: str(value) for name, value in (env or {}).items()}
         self._tools = (
             tool(self.bash, approval=approval, serial=True, writes=("shell",)),
             tool(self.process, idempotent=True, writes=("shell",)),
