@@ -131,7 +131,7 @@ async def step(task: Task, scope: Scope, name: str, fn: Callable[..., Any], args
         elif (value := answer.text) is None or answer.approve is False:
             raise RemitError(f"{name} was interrupted, and a person chose not to run it again. {answer.text or ''}")
         try:
-            run.write("result", scope.path, actor, snapshot(value), digest)
+            _conclude(task, "result", scope, snapshot(value), digest)
         except CodecError as error:
             raise CodecError(f"the result of {name} cannot be journaled: {error}") from error
     except Crash:
@@ -142,9 +142,15 @@ async def step(task: Task, scope: Scope, name: str, fn: Callable[..., Any], args
             failure = error.failure
         elif isinstance(error, Escalate):
             failure = failure.model_copy(update={"kind": f"{type(error).__name__}:{error.reason}"})
-        run.write("fault", scope.path, actor, failure, digest)
+        _conclude(task, "fault", scope, failure, digest)
         raise _raised(failure) from error
     return value
+
+
+def _conclude(task: Task, kind: str, scope: Scope, value: Any, digest: int) -> None:
+    """A step that its handler left behind may end after the run has, and must add nothing to a finished log."""
+    if not task.closed:
+        task.run.write(kind, scope.path, task.actor.name, value, digest)
 
 
 def _raised(failure: Failure) -> Exception:

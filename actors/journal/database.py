@@ -80,7 +80,7 @@ class Database:
             # A connection that can write would fold another program's pending changes into its file.
             with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", lock_timeout, uri=True)) as reader:
                 self._check_format(reader)
-        self._sql = sqlite3.connect(path, lock_timeout, isolation_level=None)
+        self._sql = sqlite3.connect(path, lock_timeout, isolation_level=None, check_same_thread=False)
         try:
             self._prepare(time.monotonic() + lock_timeout)
         except BaseException:

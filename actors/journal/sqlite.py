@@ -272,13 +272,17 @@ class _Writer:
 
     async def _stop(self) -> None:
         await self.gathering().finished()
-        await self.loop.run_in_executor(self._thread, self._disconnect)
+        await self.call(self._disconnect)
         self._thread.shutdown()
 
     def _submit(self) -> None:
         if (batch := self._next) and batch.due:
             self._next = None
-            self._thread.submit(self._work, batch)
+            try:
+                self._thread.submit(self._work, batch)
+            except RuntimeError:
+                # The interpreter is exiting with the system still open, and has ended the thread.
+                self._work(batch)
         else:
             self._working = False
 

@@ -1,6 +1,8 @@
 """Handlers and tools that use asyncio in their own way, live and in a replay."""
 
 import asyncio
+import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
@@ -199,3 +201,34 @@ async def test_mistakes_that_would_hang_or_pass_for_an_answer_fail():
 
     assert "delegation cycle" in (await run(again)).error
     assert "Put `await`" in (await run(forgetful)).error
+
+
+async def test_a_step_left_behind_does_not_reopen_its_run():
+    gate, strays = Gate(), []
+
+    @workflow
+    async def careless(ctx, contract):
+        strays.append(asyncio.create_task(ctx.step(gate.hold, "late")))
+        await gate.arrived.get()
+
+    async with System(careless) as system:
+        outcome = await system.run("x", run_id="r")
+        gate.opened.set()
+        await asyncio.wait(strays)
+        assert await system.resume("r") == outcome and len(strays) == 1
+
+
+async def test_the_interpreter_exits_with_a_journaled_system_open(tmp_path):
+    code = (
+        "import asyncio, threading, remit\n"
+        "entered = threading.Event()\n"
+        "async def hold(contract):\n"
+        "    entered.set()\n"
+        "    await asyncio.Event().wait()\n"
+        "remit.System(remit.Worker('hold', hold, idempotent=True), journal='j.db').start('x', run_id='r')\n"
+        "entered.wait()\n"
+    )
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, timeout=30)
+    assert (done.returncode, done.stderr) == (0, b"")
+    async with System(Worker("hold", lambda contract: "done", idempotent=True), journal=tmp_path / "j.db") as system:
+        assert (await system.resume("r")).output == "done"
