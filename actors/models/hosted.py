@@ -14,6 +14,8 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any, ClassVar
 
+from pydantic_core import from_json
+
 from remit.actors.models.base import Model, ModelError
 from remit.actors.models.connection import Connection
 from remit.actors.models.prices import Listing, find_listing
@@ -215,8 +217,9 @@ class HostedModel(Model):
 
 def parse_arguments(text: str, model: str, *, cut_off: bool) -> dict[str, Any]:
     """A tool call's arguments. Those of a reply that was cut off are never used, so they may be incomplete."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(arguments := json.loads(text or "{}"), dict):
+    # Unlike `json`, this parser refuses nesting so deep that the history could not be stored or sent again.
+    with suppress(ValueError):
+        if isinstance(arguments := from_json((text or "{}").encode(errors="replace")), dict):
             return arguments
     if cut_off:
         return {}

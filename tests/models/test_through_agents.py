@@ -282,3 +282,14 @@ async def test_a_key_that_an_error_quotes_is_hidden(api_for, make):
     ) as s:
         outcome = await s.run("Go")
     assert "[hidden] is revoked" in outcome.error and "top-secret" not in outcome.model_dump_json()
+
+
+@both_vendors
+async def test_repeated_call_ids_and_bottomless_arguments_do_not_spoil_the_history(api_for, make):
+    deep = []
+    for _ in range(300):
+        deep = [deep]
+    twins = [{"type": "tool_use", "id": "same", "name": "pay", "input": {"cents": cents}} for cents in (1, 2)]
+    api, paid = api_for([call("pay", cents=deep), twins, "Paid"]), []
+    async with System(clerk(paid), model=make(api)) as system:
+        assert ((await system.run("Pay")).output, sorted(paid)) == ("Paid", [1, 2])
