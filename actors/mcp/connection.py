@@ -32,6 +32,7 @@ T = TypeVar("T")
 logger = logging.getLogger("remit.mcp")
 
 MAX_PAGES = 1_000
+IDLE_SECONDS = 300.0
 _CLOSE_SECONDS = 3.0
 _REPORTED_CHARACTERS = 2_000
 _CHANGES = (
@@ -135,8 +136,11 @@ class Connection:
         self.settled.set()
         # Watching the process, since a child of its own may hold its pipes open after it has died.
         while not (self._closing.is_set() or self._transport.is_gone()):
-            with anyio.move_on_after(1 if self.server.command else None):
+            with anyio.move_on_after(1 if self.server.command else IDLE_SECONDS / 5):
                 await self._closing.wait()
+            is_unused = self.is_up and self.is_idle and monotonic() - self.used > IDLE_SECONDS
+            if is_unused and self.link.headers is None:  # One user's, who may never come back.
+                self.link.connections.pop(self.headers).close()
         self.is_up = False
 
     async def _listen(self, listening: asyncio.Event) -> None:

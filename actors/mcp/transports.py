@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
+import ssl
 import subprocess
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import httpx2
@@ -89,6 +91,12 @@ class Local:
             self._stderr = (self._stderr + data)[-STDERR_BYTES:]
 
 
+@cache
+def _certificates() -> ssl.SSLContext:
+    """Shared, since there is a client for each user and a copy is large."""
+    return httpx2.create_ssl_context()
+
+
 class Remote:
     """Streamable HTTP or legacy SSE. Reads have no time limit here, since each request has its own."""
 
@@ -121,6 +129,7 @@ class Remote:
         return httpx2.AsyncClient(
             headers=self._headers,
             auth=self._auth,
+            verify=_certificates(),
             timeout=httpx2.Timeout(self._server.start_timeout, read=None),
             limits=httpx2.Limits(max_connections=None),
             event_hooks={"response": [self._note]},

@@ -18,7 +18,7 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from remit import Agent, AnthropicModel, DefinitionError, McpServer, OpenAIModel, Role, System
 from remit.testing import ApiStandIn
-from tests.mcp_client.servers import calls, names, relay
+from tests.mcp_client.servers import calls, eventually, names, relay
 
 
 class Seats(BaseModel):
@@ -100,6 +100,15 @@ async def test_runs_that_share_an_http_connection_may_ask_at_once(urls, kind):
         asked = await asyncio.gather(*(system.run(calls("box__book")) for _ in range(3)))
         for seats, outcome in enumerate(asked):
             assert (await system.answer(outcome.waiting[0].id, text=str(seats))).output == f"booked {seats}"
+
+
+async def test_a_users_idle_connection_is_closed_and_made_again(urls, monkeypatch):
+    monkeypatch.setattr("remit.actors.mcp.connection.IDLE_SECONDS", 0.05)
+    async with System(Agent("a", mcp=[office(urls, headers=bearer)]), model=relay()) as system:
+        tasks = asyncio.all_tasks()
+        for _ in range(2):
+            assert (await system.run(calls("box__whoami"), deps="ann")).output == "ann"
+            await eventually(lambda: asyncio.all_tasks() <= tasks)
 
 
 async def test_the_sdks_auth_is_used(urls):
