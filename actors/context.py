@@ -138,8 +138,8 @@ class Context:
 
     def record(self, value: T) -> T:
         """Journal a value, as in `ctx.record(time.time())`. A replay gets the first one back."""
-        task = self.task
-        recorded = task.run.once("value", self._ordered().next_step(), task.actor.name, steps.snapshot(value))
+        task, step = self.task, self._ordered().next_step()
+        recorded = self._on_loop(task.run.once, "value", step, task.actor.name, steps.snapshot(value))
         return steps.snapshot(recorded)  # type: ignore[no-any-return]
 
     def call(self, fn: Callable[..., Any], *args: Any) -> Coroutine[Any, Any, Any]:
@@ -214,20 +214,18 @@ class Context:
             )
         return scope
 
-    def _on_loop(self, fn: Callable[..., Any], *args: Any) -> None:
-        """Synchronous tools call from their threads, and may outlast their task."""
+    def _on_loop(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Synchronous tools call from their threads, and may outlast their task. Then `args[-1]` comes back."""
 
-        def unless_closed() -> None:
-            if not self.task.closed:
-                fn(*args)
+        def unless_closed() -> Any:
+            return args[-1] if self.task.closed else fn(*args)
 
-        async def hop() -> None:
-            unless_closed()
+        async def hop() -> Any:
+            return unless_closed()
 
-        if on_loop(loop := self.task.run.runtime.loop):
-            unless_closed()
-        elif not self.task.closed:
-            asyncio.run_coroutine_threadsafe(hop(), loop).result()
+        if self.task.closed or on_loop(loop := self.task.run.runtime.loop):
+            return unless_closed()
+        return asyncio.run_coroutine_threadsafe(hop(), loop).result()
 
 
 async def _gather(branches: Branches, work: list[Awaitable[Any]]) -> list[Any]:

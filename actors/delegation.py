@@ -88,6 +88,7 @@ async def delegate(
         task = _draw_up(run, parent, f"{step}.r{retry}", actor, goal, terms)
         task.ledger = first.ledger
     if parent is not None and task.status == "waiting":
+        parent.must_wait |= SCOPE.get() is parent
         raise Suspended(task.questions)
     return task
 

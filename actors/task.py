@@ -40,6 +40,8 @@ class Task(Scope):
     failure: Failure | None = None
     questions: tuple[Question, ...] = ()
     closed = False
+    must_wait = False
+    """A contract that it sent, outside any branch, is waiting."""
     keeps_history = False
     """Whether a later task may go on with this one's history."""
     seat: Seat | None = None
@@ -134,6 +136,11 @@ class Task(Scope):
             self.actor.crash(crash)
 
     def _accept(self, output: Any) -> Any:
+        if self.must_wait:
+            raise RemitError(
+                "it answered while a contract that it sent is waiting. In place of return_exceptions=True or "
+                "`except BaseException`, use ctx.gather and ctx.attempt."
+            )
         if isinstance(output, _NOT_OUTPUTS):
             if not isinstance(output, Handoff):
                 output.close()

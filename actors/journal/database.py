@@ -78,9 +78,9 @@ class Database:
             path.touch(0o600, exist_ok=False)
         if Path(f"{path}-wal").exists() and path.stat().st_size:
             # A connection that can write would fold another program's pending changes into its file.
-            with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", lock_timeout, uri=True)) as reader:
+            with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", timeout=lock_timeout, uri=True)) as reader:
                 self._check_format(reader)
-        self._sql = sqlite3.connect(path, lock_timeout, isolation_level=None, check_same_thread=False)
+        self._sql = sqlite3.connect(path, timeout=lock_timeout, isolation_level=None, check_same_thread=False)
         try:
             self._prepare(time.monotonic() + lock_timeout)
         except BaseException:

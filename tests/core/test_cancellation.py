@@ -232,3 +232,22 @@ async def test_the_interpreter_exits_with_a_journaled_system_open(tmp_path):
     assert (done.returncode, done.stderr) == (0, b"")
     async with System(Worker("hold", lambda contract: "done", idempotent=True), journal=tmp_path / "j.db") as system:
         assert (await system.resume("r")).output == "done"
+
+
+async def test_a_wait_that_the_handler_swallows_is_not_an_answer():
+    @workflow
+    async def asks(ctx, contract):
+        await ctx.ask("?")
+
+    @workflow(members=[asks])
+    async def swallows(ctx, contract):
+        return await asyncio.gather(ctx.delegate(asks, "x"), return_exceptions=True)
+
+    assert "use ctx.gather and ctx.attempt" in (await run(swallows)).error
+
+
+async def test_a_synchronous_function_records_on_the_loop(tmp_path):
+    asyncio.get_running_loop().set_debug(True)  # Then the loop refuses calls from other threads.
+    worker = Worker("worker", lambda contract, ctx: ctx.record(7))
+    async with System(worker, journal=tmp_path / "j.db") as system:
+        assert (await system.run("x")).output == 7
