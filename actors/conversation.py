@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import dropwhile, islice
 from time import time
 from typing import Any
 
@@ -26,7 +27,7 @@ class Conversation:
 
     def __init__(self, id: str) -> None:
         self.id = id
-        self.pending: dict[str, None] = {}
+        self.pending: OrderedDict[str, None] = OrderedDict()
         self.last_outcome: Outcome | None = None
         self.users = 0
         self.claimed = False
@@ -49,8 +50,9 @@ class Conversation:
 
     def ahead_of(self, run_id: str) -> Iterator[str]:
         """The runs that come before this one, nearest first."""
-        ids = [] if self.first == run_id else list(self.pending)
-        return reversed(ids and ids[: ids.index(run_id)])
+        if self.first == run_id:
+            return iter(())
+        return islice(dropwhile(run_id.__ne__, reversed(self.pending)), 1, None)
 
     def outcome_of(self, run_id: str, since: float) -> Outcome | None:
         """How the run's turn ended, if it has. An older turn is that of a deleted run with the same id."""
@@ -87,7 +89,7 @@ class Conversation:
         self._mark()
 
     def forget(self) -> None:
-        self.pending, self._histories, self._applied, self.last_outcome = {}, {}, 0, None
+        self.pending, self._histories, self._applied, self.last_outcome = OrderedDict(), {}, 0, None
 
     def enqueue(self, submission: Submission) -> None:
         self.log.append(Record("queued", submission.run_id, submission.to, time(), 0, submission.goal[:80]))

@@ -55,6 +55,8 @@ class Execution:
     steering: tuple[str, ...] = ()
     transient: deque[tuple[int, Record]] | None = None
     transient_count = 0
+    recalled: set[tuple[str, str]] | None = None
+    """If it is given a set, the steps that the handlers have looked up."""
     _products: dict[str, list[Record]] | None = None
     _watchers: list[asyncio.Future[None]] | None = None
     _followers: list[asyncio.Future[None]] | None = None
@@ -142,6 +144,8 @@ class Execution:
     def recall(self, kind: str, step: str, actor: str, digest: int = 0) -> Record | None:
         """The record of this step, if it has one. The run is refused if the step was about something else."""
         record = self.past.get((kind, step))
+        if self.recalled is not None:
+            self.recalled.add((kind, step))
         if record is not None and (record.actor != actor or record.digest != digest):
             change = "other input" if record.actor == actor else f"{actor!r}"
             self.diverged(f"step {step} was recorded for {record.actor!r} and is now asked for with {change}")

@@ -7,7 +7,7 @@ together, as after one commit, they go on a few at a time.
 import asyncio
 import gc
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 CROWD = 256
 _SLICE = 16
@@ -28,11 +28,19 @@ class Pacer:
         self._waiting: deque[asyncio.Future[None]] = deque()
 
     def turn(self) -> asyncio.Future[None]:
-        self.wake([future := self._loop.create_future()])
+        self._waiting.append(future := self._loop.create_future())
+        self._keep_releasing()
         return future
 
-    def wake(self, futures: Iterable[asyncio.Future[None]]) -> None:
-        self._waiting += futures
+    def wake(self, futures: Sequence[asyncio.Future[None]]) -> None:
+        """Resolve them now, unless they are a crowd or would overtake one."""
+        if self._waiting or len(futures) >= CROWD:
+            self._waiting += futures
+            self._keep_releasing()
+        else:
+            _resolve(futures)
+
+    def _keep_releasing(self) -> None:
         if not self._releasing:
             self._releasing = True
             self._loop.call_soon(self._release)
@@ -45,7 +53,7 @@ class Pacer:
             _space_collections(_USUAL_SPACING, _CROWDED_SPACING)
         elif live_runs == CROWD // 2 and self in _crowded:
             _crowded.remove(self)
-            self.wake(())
+            self._keep_releasing()
             if not _crowded:
                 _space_collections(_CROWDED_SPACING, _USUAL_SPACING)
 
@@ -54,10 +62,14 @@ class Pacer:
         if not self._waiting:
             self._releasing, self.engaged = False, self in _crowded
             return
-        for _ in range(min(_SLICE, len(self._waiting))):
-            if not (future := self._waiting.popleft()).done():
-                future.set_result(None)
+        _resolve([self._waiting.popleft() for _ in range(min(_SLICE, len(self._waiting)))])
         self._loop.call_soon(self._release)
+
+
+def _resolve(futures: Sequence[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
 
 
 def _space_collections(before: int, after: int) -> None:

@@ -8,6 +8,7 @@ import concurrent.futures
 import os
 import threading
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypedDict, TypeVar, Unpack
 
 import pykka
@@ -134,7 +135,7 @@ class System:
         )
         self._runtime: Runtime | None = None
         self._thread: threading.Thread | None = None
-        self._lock = threading.Lock()
+        self._lock, self._closing = threading.Lock(), threading.Lock()
         self._closed = False
         self._blocks = 0
         """How many `with` blocks it is in. Leaving the last one closes it."""
@@ -163,6 +164,7 @@ class System:
         return await self.start_resume(run_id, deps=deps)
 
     def start_resume(self, run_id: str, *, deps: Any = None) -> Run:
+        require_type("resume", str, run_id=run_id)
         runtime = self._open()
         return self._call(lambda: runtime.engine.resume(run_id, deps))
 
@@ -176,6 +178,9 @@ class System:
         self, id: str, *, approve: bool | None = None, text: str | None = None, deps: Any = None
     ) -> Run:
         """Like `answer`, but gives the `Run` as soon as the answer is in the journal."""
+        require_type("answer", str, id=id)
+        require_type("answer", bool | None, approve=approve)
+        require_type("answer", str | None, text=text)
         runtime = self._open()
         return await runtime.bridge(runtime.engine.answer(id, Answer(approve=approve, text=text), deps))
 
@@ -188,6 +193,7 @@ class System:
 
     async def cancel(self, run_id: str) -> Outcome:
         """Cancel a run, live, waiting or left by a dead process."""
+        require_type("cancel", str, run_id=run_id)
         runtime = self._open()
         outcome = await runtime.bridge(runtime.engine.cancel(run_id))
         assert outcome is not None
@@ -360,6 +366,12 @@ class System:
         self._closed, self._runtime = True, None
 
     def close(self, drain: float | None = None) -> None:
+        # The loop's own thread is refused below, and must not wait here for a close that needs it.
+        on_own_loop = (runtime := self._runtime) is not None and on_loop(runtime.loop)
+        with nullcontext() if on_own_loop else self._closing:
+            self._close(drain)
+
+    def _close(self, drain: float | None) -> None:
         runtime, thread = self._runtime, self._thread
         if runtime is not None:
             if problem := _cannot_block_for(runtime.loop):

@@ -2,8 +2,8 @@
 
 python -m benchmarks.health [--runs 10000] [--thinking 30]
 
-Probing starts once all runs are admitted, and goes on while they hand off, call their tool and end. A probe is due
-every 10 ms and is timed from then, so a pause counts for every probe that it holds up.
+Probing starts once all runs are admitted, and goes on while they hand off and ask for their tool, until the last has
+parked. A probe is due every 10 ms and is timed from then, so a pause counts for every probe that it holds up.
 """
 
 import argparse
@@ -40,21 +40,22 @@ async def measure(folder: Path, runs: int, thinking: float) -> dict[str, object]
                 await service.post("/runs", text=f"Order A-{number} was charged twice", conversation=f"c-{number}")
 
         await asyncio.gather(*(submit() for _ in range(50)))
-        admitted, results = time.monotonic(), []
+        admitted = due = time.monotonic()
+        timed: list[tuple[float, int]] = []
         megabytes = psutil.Process(service.process.pid).memory_info().rss // 10**6
         async with asyncio.TaskGroup() as probes:
             # Two model calls take each run as far as its approval, where it parks.
-            for tick in range(int(2 * thinking / INTERVAL)):
-                await asyncio.sleep((due := admitted + tick * INTERVAL) - time.monotonic())
-                results.append(probes.create_task(probe(service, due)))
-    timed = [result.result() for result in results]
-    if not (full := [took for took, live in timed if live == runs]):
+            while due < admitted + thinking or not timed or timed[-1][1]:
+                await asyncio.sleep((due := due + INTERVAL) - time.monotonic())
+                if due > admitted + 2 * thinking + 60:
+                    raise TimeoutError("the runs have not parked")
+                probes.create_task(probe(service, due)).add_done_callback(lambda done: timed.append(done.result()))
+    if max(live for _, live in timed) < runs:
         raise SystemExit("Runs ended before the last was admitted. Raise --thinking.")
     return {
         "seconds to admit": round(admitted - began, 1),
         "resident MB": megabytes,
-        "ms, all in flight": summary(full),
-        "ms, until all are parked": summary([took for took, _ in timed]),
+        "ms": summary([took for took, _ in timed]),
     }
 
 
@@ -66,7 +67,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         figures = asyncio.run(measure(Path(folder), args.runs, args.thinking))
     print(*(f"{name}: {figure}" for name, figure in figures.items()), sep="\n")
-    return int(figures["ms, all in flight"]["p99"] >= 100)
+    return int(figures["ms"]["p99"] >= 100)
 
 
 if __name__ == "__main__":

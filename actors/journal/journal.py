@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Coroutine
+from datetime import timedelta
 from time import time
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args
 
 from remit.actors.conversation import entry_of
 from remit.actors.journal.memory import MemoryStore
 from remit.actors.journal.store import UNFINISHED, Entry, Record, Shelf, Store
 from remit.protocol.errors import Busy, NotFound
-from remit.protocol.messages import Outcome
+from remit.protocol.messages import Outcome, Status
+from remit.protocol.options import require_at_least, require_choice
 
 if TYPE_CHECKING:
     from remit.actors.runtime import Runtime
@@ -47,6 +49,9 @@ class Journal:
     ) -> list[Entry]:
         """Newest first."""
         status = [status] if isinstance(status, str) else status
+        for each in status or ():
+            require_choice("runs", "status", each, (*UNFINISHED, *get_args(Status)))
+        require_at_least("runs", 0, limit=limit)
         return await self._do(self._store.entries("run", status=status, conversation=conversation, limit=limit))
 
     async def conversations(self, *, limit: int | None = None) -> list[Entry]:
@@ -117,9 +122,11 @@ class Journal:
         await self._do(self._store.delete("run", [entry.id for entry in runs]))
         await self._do(self._store.delete("conversation", [conversation]))
 
-    async def prune(self, older_than: float, *, conversations: bool = False) -> int:
+    async def prune(self, older_than: float | timedelta, *, conversations: bool = False) -> int:
         """Delete finished runs, and if asked idle conversations, untouched for `older_than` seconds. Counts them."""
-        cutoff, runs = time() - older_than, await self.runs()
+        seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
+        require_at_least("prune", 0, older_than=seconds)
+        cutoff, runs = time() - seconds, await self.runs()
         old: dict[Shelf, list[str]] = {
             "run": [e.id for e in runs if e.updated <= cutoff and e.status not in UNFINISHED]
         }

@@ -15,8 +15,8 @@ from remit.actors.journal.claims import Claims
 from remit.actors.journal.database import Database, explain, key_of
 from remit.actors.journal.encoding import encode, unpack
 from remit.actors.journal.store import Entry, Log, Record, Shelf, Store
-from remit.actors.pacing import CROWD, Pacer
-from remit.protocol.errors import Busy, JournalError
+from remit.actors.pacing import Pacer
+from remit.protocol.errors import Busy, DefinitionError, JournalError
 
 T = TypeVar("T")
 # How long records that nobody waits for are held back, so that a result and the next intent share a commit.
@@ -32,6 +32,8 @@ class SqliteStore(Store):
     """
 
     def __init__(self, path: str | os.PathLike[str], *, lock_timeout: float = 10.0) -> None:
+        if os.fspath(path) in ("", ":memory:") or "://" in os.fspath(path):
+            raise DefinitionError("a journal is a file's path, not a URL or ':memory:'. Leave it out to use memory.")
         self.path = Path(path).expanduser().resolve()
         self._lock_timeout = lock_timeout
         self._writer: _Writer | None = None
@@ -182,12 +184,7 @@ class _Batch:
 
     def finish(self) -> None:
         self.done = True
-        if len(self.waiters) > CROWD:
-            self._writer.pacer.wake(self.waiters)
-        else:
-            for waiter in self.waiters:
-                if not waiter.done():
-                    waiter.set_result(None)
+        self._writer.pacer.wake(self.waiters)
         # An idle log still points here, and must not keep the other logs alive.
         for work in (self.records, self.entries, self.claimed, self.calls, self.released, self.waiters):
             work.clear()

@@ -3,9 +3,6 @@
 It has no authentication, so it listens on loopback only. Whoever can reach /answers can approve a payment.
 """
 
-import asyncio
-import gc
-import itertools
 import sys
 import time
 from collections.abc import AsyncIterator
@@ -35,23 +32,11 @@ STATUS_CODES = {
 }
 
 
-async def collect_garbage_when_quiet() -> None:
-    """A full collection stops the loop while it walks every live run. So run one only in a lull, or rarely."""
-    gc.freeze()
-    gc.set_threshold(*gc.get_threshold()[:2], 1_000_000_000)
-    for tick in itertools.count(1):
-        await asyncio.sleep(10)
-        if len(system.snapshot().live_runs) < 500 or tick % 60 == 0:
-            gc.collect()
-
-
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     async with system:
-        collector = asyncio.create_task(collect_garbage_when_quiet())
         await system.recover()
         yield
-        collector.cancel()
 
 
 app = FastAPI(lifespan=lifespan)

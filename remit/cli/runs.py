@@ -42,7 +42,7 @@ async def _read(args: argparse.Namespace) -> list[dict[str, Any]]:
         dead = set() if targets.cluster_of(args) else await _without_a_process(store)
         # Both are stored as running, so only after they are told apart can the newest be counted.
         splits = bool(wanted and {"running", "interrupted"} & {*wanted})
-        status, limit = ({*wanted, "running"}, None) if splits else (wanted, args.limit or None)
+        status, limit = ({*wanted, "running"} - {"interrupted"}, None) if splits else (wanted, args.limit or None)
         listed = await journal.runs(status=status, conversation=args.conversation, limit=limit)
         listed = [entry._replace(status="interrupted") if entry in dead else entry for entry in listed]
         for entry in [entry for entry in listed if not wanted or entry.status in wanted][: args.limit or None]:

@@ -8,13 +8,14 @@ from remit.actors.definition import Definition
 from remit.actors.execution import Execution
 from remit.actors.journal.journal import Journal
 from remit.actors.journal.memory import MemoryStore
-from remit.actors.journal.store import Log, Record, Shelf, Store
+from remit.actors.journal.store import Record, Shelf, Store
 from remit.actors.models.base import Model, Reply, Request
 from remit.actors.system import System
 from remit.protocol.errors import NotFound, ReplayError
 from remit.protocol.messages import Outcome
 
 _STEPS = {"opened": "a contract", "model": "a model call", "tool": "a tool call", "result": "a step", "fault": "a step"}
+_NEW = {"opened": "a contract", "calling": "a model call", "question": "a question", "owner": "a change of owner"}
 _EFFECTS = ("tool", "result", "fault")
 
 
@@ -30,16 +31,18 @@ async def replay(
     if not records or records.pop().kind not in ("parked", "ended"):
         raise ReplayError(f"run {run_id} is unfinished, so its record stops short. Resume it first.")
     submission = first.value[0].model_copy(update={"model": None, "has_deps": False, "if_busy": "queue"})
-    store = _Copy()
-    await store.fill("run", run_id, [first._replace(value=[submission, *first.value[1:]]), *records])
-    await store.fill("conversation", submission.conversation or "", turns)
+    store = MemoryStore()
+    await _fill(store, "run", run_id, [first._replace(value=[submission, *first.value[1:]]), *records])
+    await _fill(store, "conversation", submission.conversation or "", turns)
     async with System(root, model=_Absent(), journal=store) as system:
         for name in system.definitions:
             system.use_model(name, _Absent())
-        run = system.start_resume(run_id, deps=deps)
-        asked = _watch(system._open().runs.live[run_id])
+        runtime, asked = system._open(), set[tuple[str, str]]()
+        runtime.observer = _refuse_new_steps
+        run = runtime.runs.revive(run_id, deps)
+        run.recalled = asked
         try:
-            outcome = await run
+            outcome = await run.result()
         except ReplayError as error:
             raise ReplayError(str(error).replace("cannot be resumed", "no longer replays")) from None
     if (left := _left_out(records, asked)) is not None:
@@ -63,17 +66,18 @@ async def _read(source: str | os.PathLike[str] | Store, run_id: str) -> tuple[li
     return records, earlier
 
 
-def _watch(run: Execution) -> set[tuple[str, str]]:
-    """The set of the steps that the run looks up from now on."""
-    asked: set[tuple[str, str]] = set()
-    recall = run.recall
+async def _fill(store: Store, shelf: Shelf, id: str, records: list[Record]) -> None:
+    log = await store.claim(shelf, id)
+    for record in records:
+        log.append(record)
+    await log.release()
 
-    def noting(kind: str, step: str, actor: str, digest: int = 0) -> Record | None:
-        asked.add((kind, step))
-        return recall(kind, step, actor, digest)
 
-    run.recall = noting  # type: ignore[method-assign]
-    return asked
+def _refuse_new_steps(run: Execution, record: Record) -> None:
+    """A recorded step writes nothing. A new one is announced before it starts, and is stopped here."""
+    if what := f"a call of {record.value[0]}" if record.kind == "intent" else _NEW.get(record.kind):
+        asked = f"step {record.step}, {what} for {record.actor!r}, is now asked for"
+        run.give_up(ReplayError(f"run {run.id} no longer replays: {asked}, and was not recorded."))
 
 
 def _left_out(records: list[Record], asked: set[tuple[str, str]]) -> Record | None:
@@ -93,43 +97,9 @@ def _left_out(records: list[Record], asked: set[tuple[str, str]]) -> Record | No
     return None
 
 
-class _Copy(MemoryStore):
-    async def fill(self, shelf: Shelf, id: str, records: list[Record]) -> None:
-        log = await super().claim(shelf, id)
-        log.records += records
-        await log.release()
-
-    async def claim(self, shelf: Shelf, id: str) -> Log:
-        log = await super().claim(shelf, id)
-        return _Frozen(id, log) if shelf == "run" else log
-
-
-class _Frozen(Log):
-    """Takes no new step. A model call flushes the log before it starts, so refusing to flush keeps it from starting."""
-
-    def __init__(self, run_id: str, log: Log) -> None:
-        self._run_id, self._log, self.records = run_id, log, log.records
-
-    def append(self, record: Record) -> None:
-        if record.kind in ("opened", "intent", "question", "owner"):
-            what = {"opened": "a contract", "question": "a question", "owner": "a change of owner"}.get(record.kind)
-            raise self._new(f"step {record.step}, {what or f'a call of {record.value[0]}'} for {record.actor!r},")
-        self._log.append(record)
-
-    def describe(self, entry: Any) -> None:
-        self._log.describe(entry)
-
-    async def flush(self) -> None:
-        raise self._new("a model call")
-
-    async def release(self) -> None:
-        await self._log.release()
-
-    def _new(self, what: str) -> ReplayError:
-        return ReplayError(f"run {self._run_id} no longer replays: {what} is now asked for, and was not recorded.")
-
-
 class _Absent(Model):
+    """Stands in for every agent's model, so that none needs a key."""
+
     async def complete(self, request: Request) -> Reply:
         raise AssertionError("a replay calls no model")
 

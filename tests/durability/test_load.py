@@ -1,7 +1,10 @@
 import asyncio
+import gc
 import sqlite3
 import threading
+from collections import Counter
 from contextlib import closing
+from datetime import timedelta
 
 import pytest
 
@@ -9,6 +12,7 @@ from remit import (
     Agent,
     AnthropicModel,
     Closed,
+    DefinitionError,
     JournalError,
     ModelError,
     NotFound,
@@ -17,7 +21,7 @@ from remit import (
     System,
     Worker,
 )
-from remit.testing import ApiStandIn, FunctionModel
+from remit.testing import ApiStandIn, FunctionModel, ToolCall
 
 
 async def test_admission_is_bounded_and_answers_still_get_in(shop, journal):
@@ -141,7 +145,8 @@ async def test_keys_headers_and_deps_never_enter_the_file(path):
             outcome = await system.run("a plain goal", conversation="c", model=model, deps={"token": "SECRET-3"})
             stored = repr([await system.journal.records(outcome.run_id), await system.journal.histories("c")])
     assert outcome.ok and "a plain goal" in stored and "SECRET" not in stored
-    assert all(b"SECRET" not in file.read_bytes() and not file.stat().st_mode & 0o077 for file in path.parent.iterdir())
+    files = [file for file in path.parent.rglob("*") if file.is_file()]
+    assert all(b"SECRET" not in file.read_bytes() and not file.stat().st_mode & 0o077 for file in files)
 
 
 async def test_an_effect_that_shutdown_stops_between_its_steps_is_not_silently_repeated(path):
@@ -170,3 +175,55 @@ async def test_a_caller_that_joined_by_id_does_not_cancel_the_run(shop, path):
         await asyncio.wait([joiner])
         shop.gate.set()
         assert (await system.resume("r")).ok
+
+
+async def test_a_crowd_that_wakes_together_goes_on_a_few_at_a_time(journal):
+    arrived, gate, turn, tool_calls = [], asyncio.Event(), 0, Counter()
+    thresholds = gc.get_threshold()
+
+    async def look() -> str:
+        tool_calls[turn] += 1
+        return "seen"
+
+    async def reply(request):
+        if request.last_text == "seen":
+            return "done"
+        arrived.append(request.last_text)
+        await gate.wait()
+        return ToolCall("look")
+
+    async with System(Agent("a", tools=[look]), model=FunctionModel(reply), journal=journal) as system:
+        runs = [system.start(str(number)) for number in range(600)]
+        while len(arrived) < 600:
+            await asyncio.sleep(0)
+        assert arrived == [str(number) for number in range(600)]
+        assert gc.get_threshold()[2] > thresholds[2]
+        gate.set()
+        while tool_calls.total() < 600:
+            turn += 1
+            await asyncio.sleep(0)
+        assert {outcome.output for outcome in await asyncio.gather(*runs)} == {"done"}
+    assert max(tool_calls.values()) < 300 and gc.get_threshold() == thresholds
+
+
+@pytest.mark.parametrize("name", ["", ":memory:", "sqlite:///runs.db", "postgres://db/runs"])
+def test_what_is_no_path_is_not_made_into_a_file(name):
+    with pytest.raises(DefinitionError, match="a file's path"):
+        System(Agent("a"), journal=name)
+
+
+async def test_mistaken_arguments_are_named_and_change_nothing(shop, journal):
+    async with shop.system(journal) as system:
+        done, waiting = await system.run("hello"), await system.run("pay a")
+        for call, named in [
+            (system.resume(waiting), "run_id"),
+            (system.cancel(waiting), "run_id"),
+            (system.answer(waiting.waiting[0], approve=True), "id"),
+            (system.answer(waiting.waiting[0].id, approve="maybe"), "approve"),
+            (system.journal.runs(status="complete"), "completed"),
+            (system.journal.prune(-60), "older_than"),
+        ]:
+            with pytest.raises(DefinitionError, match=named):
+                await call
+        assert await system.journal.prune(timedelta(days=1)) == 0
+        assert [entry.id for entry in await system.journal.runs()] == [waiting.run_id, done.run_id]

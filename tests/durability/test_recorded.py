@@ -81,6 +81,21 @@ async def test_replay_names_a_divergence(written, handler, message):
         await replay(flow(handler), written, "r")
 
 
+async def test_replay_calls_no_model_even_of_an_agent_made_at_run_time(path):
+    def ask(definition):
+        async def handler(ctx, contract):
+            return await ctx.delegate(definition, "write")
+
+        return flow(handler)
+
+    calls = []
+    async with System(ask(Worker("late", lambda contract: "text")), journal=path) as system:
+        await system.run("go", run_id="r")
+    with pytest.raises(ReplayError, match="a model call for 'late', is now asked for"):
+        await replay(ask(Agent("late", model=FunctionModel(calls.append))), path, "r")
+    assert not calls
+
+
 async def test_replay_refuses_what_is_missing_or_unfinished(path):
     async def stuck(ctx, contract):
         await asyncio.Event().wait()

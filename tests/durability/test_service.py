@@ -51,4 +51,4 @@ async def test_the_load_scripts_at_a_small_size(tmp_path):
     assert figures["accepted"] and not (figures["lost"] or figures["unpaid"] or figures["doubled"])
     assert (await soak.soak(200, None))["runs"] == {"completed": 192, "failed": 2, "cancelled": 6}
     (tmp_path / "health").mkdir()
-    assert (await health.measure(tmp_path / "health", runs=5, thinking=0.7))["ms, all in flight"]["probes"]
+    assert (await health.measure(tmp_path / "health", runs=5, thinking=0.7))["ms"]["probes"]
