@@ -369,9 +369,9 @@ class System:
         # The loop's own thread is refused below, and must not wait here for a close that needs it.
         on_own_loop = (runtime := self._runtime) is not None and on_loop(runtime.loop)
         with nullcontext() if on_own_loop else self._closing:
-            self._close(drain)
+            self._close_and_join(drain)
 
-    def _close(self, drain: float | None) -> None:
+    def _close_and_join(self, drain: float | None) -> None:
         runtime, thread = self._runtime, self._thread
         if runtime is not None:
             if problem := _cannot_block_for(runtime.loop):

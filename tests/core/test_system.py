@@ -36,6 +36,15 @@ def test_plain_code_and_several_threads():
         system.run_sync("late")
 
 
+def test_several_threads_may_close_a_system_at_once():
+    with ThreadPoolExecutor(8) as pool:
+        for _ in range(30):
+            with System(SHOUT) as system:
+                list(pool.map(system.close, [0] * 16))
+                with pytest.raises(Closed):
+                    system.start("late")
+
+
 async def test_run_sync_inside_a_running_loop():
     system = System(SHOUT)
     assert system.run_sync("notebook").output == "NOTEBOOK"
