@@ -123,7 +123,7 @@ class Runtime:
         await asyncio.gather(self._opener, return_exceptions=True)
         await self.runs.drain(drain)
         for task in self._background:
-            task.cancel()
+            self.cancel(task)
         await asyncio.gather(*self._background, return_exceptions=True)
         await self.tree.root.halt()
         self.tree.root.retire()

@@ -115,7 +115,7 @@ class Stress:
     async def forks(self):
         """How many messages were stored although they did not follow the last of their log."""
         client, last, forks = await nats.connect(self.servers.url.split(",")), {}, 0
-        reader = await client.jetstream().subscribe("remit.log.>", ordered_consumer=True, headers_only=True)
+        reader = await client.jetstream().subscribe("remit.log.*.*", ordered_consumer=True, headers_only=True)
         async for message in reader.messages:
             forks += int(message.headers["Nats-Expected-Last-Subject-Sequence"]) != last.get(message.subject, 0)
             last[message.subject] = message.metadata.sequence.stream

@@ -9,7 +9,7 @@ from functools import partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from nats.js.api import Header, RawStreamMsg
+from nats.js.api import Header
 
 from remit.actors.cluster.wire import Wire, refused_with
 from remit.actors.journal.encoding import unpack
@@ -18,7 +18,8 @@ from remit.protocol import codec
 from remit.protocol.errors import CodecError, JournalError
 
 _HEAD, _MARK = "Remit-Head", "Remit-Mark"
-_NO_MESSAGE, _WRONG_LAST_SEQUENCE = 10037, 10071
+_WRONG_LAST_SEQUENCE = 10071
+UNLABELLED = frozenset({"running", "completed", "idle"})
 
 
 class Head(NamedTuple):
@@ -40,32 +41,37 @@ def head_of(headers: Mapping[str, Any] | None) -> Head:
         raise JournalError(f"a message in this log was not written by this Remit ({error!r}). Purge it.") from error
 
 
+def key_of(text: str) -> str:
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+
+
 class Chain:
     """One log as known here. `last` is the sequence of its last message, `tip` of the last with records."""
 
     def __init__(self, wire: Wire, shelf: Shelf, id: str) -> None:
         self._wire, self.id, self.name = wire, id, f"{shelf} {id!r}"
-        key = blake2b(id.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+        key = key_of(id)
         self.subject, self.news = wire.subject("log", shelf, key), wire.subject("live", shelf, key)
         self.head, self.last, self.tip = Head(), 0, 0
         self.records: list[Record] = []
 
-    async def _get(self, **which: Any) -> RawStreamMsg | None:
-        try:
-            return await self._wire.retry(partial(self._wire.js.get_msg, self._wire.logs, **which))
-        except JournalError as error:
-            if refused_with(error, _NO_MESSAGE):
-                return None
-            raise
+    def labels(self, head: Head) -> set[str]:
+        """The subjects by which listings find a log with this head."""
+        if (entry := head.entry) is None:
+            return set()
+        labels = {entry.status} - UNLABELLED
+        if entry.conversation is not None:
+            labels.add(f"in {entry.conversation}")
+        return {f"{self.subject}.{key_of(label)}" for label in labels}
 
     async def messages(self, until: int = 0) -> AsyncIterator[tuple[int, Head, bytes]]:
         """The last message, then those with records, backwards, as far as the one at `until`."""
-        message = await self._get(subject=self.subject)
+        message = await self._wire.get(subject=self.subject)
         while message is not None:
             yield message.seq or 0, (head := head_of(message.headers)), message.data or b""
             if head.previous == 0 or until in (message.seq, head.previous):
                 return
-            if (message := await self._get(seq=head.previous)) is None:
+            if (message := await self._wire.get(seq=head.previous)) is None:
                 raise JournalError(f"the start of {self.name} is gone. Take any limits off stream {self._wire.logs}.")
 
     async def refresh(self, check: Callable[[Head], Awaitable[None]] | None = None) -> None:
@@ -89,6 +95,8 @@ class Chain:
     async def extend(self, head: Head, block: bytes) -> bool:
         """Append one message, unless someone else has appended since the last that is known here."""
         wire, fields = self._wire, [head.holder, head.entry and list(head.entry), head.crashes, self.tip]
+        for label in self.labels(head) - self.labels(self.head):
+            await wire.retry(partial(wire.js.publish, label))
         body = block and await wire.wrap(block)
         if (sequence := await self._publish(body, b64encode(codec.encode(fields)).decode())) is None:
             await wire.discard(body)
@@ -118,7 +126,7 @@ class Chain:
                 ack = None
             if ack is not None and not ack.duplicate:
                 return ack.seq
-            if (stored := await self._get(seq=self.last + 1, subject=self.subject, next=True)) is not None:
+            if (stored := await wire.get(seq=self.last + 1, subject=self.subject, next=True)) is not None:
                 return stored.seq if (stored.headers or {}).get(_MARK) == mark else None
             if ack is None or (ack.seq and self.last):
                 return None

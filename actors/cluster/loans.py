@@ -49,10 +49,10 @@ class Loans:
         """Calls in a pool go on while the outer run moves, so their room is held before any branch is replayed."""
         carried = self.carried[run] = {}
         for (kind, step), loan in run.past.items():
-            if kind == "loan" and ("repaid", step) not in run.past:
-                if ("finished", path := step.rpartition(".")[0]) not in run.past:
-                    carried.setdefault(path, []).append(loan)
-                    add([run.ledger], 1, loan.value[0], loan.value[1], holds=1)
+            path = step.rpartition(".")[0]
+            if kind == "loan" and ("repaid", step) not in run.past and ("finished", path) not in run.past:
+                carried.setdefault(path, []).append(loan)
+                add([run.ledger], 1, loan.value[0], loan.value[1], holds=1)
 
 
 class Borrower(Ledger):
@@ -124,7 +124,7 @@ class Lender:
         if record.kind == "borrow":
             self._borrowed.add(record.step)
             if ("loan", record.step) not in self._run.past:
-                self._open[record.step] = asyncio.create_task(self._lend(record.step, *record.value))
+                self._open[record.step] = self._node.spawn(self._lend(record.step, *record.value))
         elif record.kind in ("repaid", "resumed"):
             # A contract that is replayed has lost the calls that it was making.
             for step in [record.step] if record.kind == "repaid" else list(self._borrowed):
@@ -139,7 +139,7 @@ class Lender:
 
     def _adopt(self, loan: Record) -> None:
         add(self._task.ledger.chain[:-1], 1, loan.value[0], loan.value[1], holds=1)
-        holding = self._open[loan.step] = asyncio.create_task(self._reply(loan.step, loan.value[2]))
+        holding = self._open[loan.step] = self._node.spawn(self._reply(loan.step, loan.value[2]))
         holding.add_done_callback(lambda _: _release(self._task.ledger, loan))
 
     async def _lend(self, step: str, name: str, least: float, each: float, input_tokens: int, wanted: int) -> None:
@@ -164,7 +164,9 @@ class Lender:
             await self._node.engine.route(self._inner_id, "allowance", [step, allowed])
         except RemitError as error:
             self._run.give_up(error)
-        await asyncio.Event().wait()
+        # The client may swallow a cancellation that comes together with a reply.
+        if not cast("asyncio.Task[None]", asyncio.current_task()).cancelling():
+            await asyncio.Event().wait()
 
 
 def _release(ledger: Ledger, loan: Record) -> None:

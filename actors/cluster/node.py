@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from remit.actors.cluster.engine import ClusterEngine
 from remit.actors.cluster.loans import Loans
@@ -53,6 +53,10 @@ class Node(Runtime):
         if definition.pool is not None:
             return Proxy(definition)
         return _absent(definition) if definition in self._unpinned else definition
+
+    def shape(self, name: str) -> dict[str, dict[str, Any]]:
+        """A worker that does not know an actor to be pinned would run it outside its pool."""
+        return {actor: shape | {"pool": self._definitions[actor].pool} for actor, shape in super().shape(name).items()}
 
     async def _open(self) -> None:
         await super()._open()

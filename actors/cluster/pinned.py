@@ -168,14 +168,14 @@ class _Crossing:
                     await engine.request(self.id, "answer", [f"{self.id}:{step}", run.past["answer", step].value])
 
     async def _follow(self, inner: RemoteRun) -> Outcome:
-        steering = asyncio.create_task(self._steer(inner))
+        steering = self.node.spawn(self._steer(inner))
         self.run.calls += 1
         try:
             await self._copy_from(inner)
             return await inner
         finally:
             self.run.call_ended()
-            steering.cancel()
+            self.node.cancel(steering)
 
     async def _copy_from(self, inner: RemoteRun) -> None:
         stored = 0

@@ -60,11 +60,11 @@ class Cluster:
         self.replicas, self.retention, self.max_runs = replicas, retention, max_runs
         self.lease, self.patience, self.client = lease, patience, client
 
-    def store(self) -> Store:
+    def store(self, *, create: bool = True) -> Store:
         """The cluster's journal, as in `async with Journal(cluster.store()) as journal`."""
         from remit.actors.cluster.store import NatsStore
 
-        return NatsStore(self)
+        return NatsStore(self, create)
 
     def runtime(self, config: Config) -> Runtime:
         from remit.actors.cluster.node import Node

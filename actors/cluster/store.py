@@ -9,13 +9,13 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Collection
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from functools import partial
 
 from nats.aio.msg import Msg
-from nats.js.api import ConsumerConfig, DeliverPolicy
 
-from remit.actors.cluster.chain import Chain, Head, head_of
+from remit.actors.cluster.chain import Chain, Head
+from remit.actors.cluster.listing import list_logs
 from remit.actors.cluster.settings import PINNED, Cluster
 from remit.actors.cluster.wire import Wire
 from remit.actors.journal.encoding import encode, pack
@@ -41,8 +41,8 @@ class Fenced(JournalError):
 
 
 class NatsStore(Store):
-    def __init__(self, cluster: Cluster) -> None:
-        self.wire, self.lease = Wire(cluster), cluster.lease
+    def __init__(self, cluster: Cluster, create: bool = True) -> None:
+        self.wire, self.lease = Wire(cluster, create), cluster.lease
         self.held: dict[str, NatsLog | None] = {}
         self._silent_until: dict[str, float] = {}
         self._is_open = False
@@ -120,35 +120,7 @@ class NatsStore(Store):
         conversation: str | None = None,
         limit: int | None = None,
     ) -> list[Entry]:
-        """Unlike the other stores, this reads the last header of every log on the shelf, whatever the filter."""
-        found = [
-            entry
-            for entry in await self.wire.retry(partial(self._scan, shelf))
-            if (status is None or entry.status in status) and conversation in (None, entry.conversation)
-        ]
-        return sorted(found, key=lambda entry: -entry.created)[:limit]
-
-    async def _scan(self, shelf: Shelf) -> list[Entry]:
-        wire, latest = self.wire, dict[str, Entry | None]()
-        reader = await wire.js.subscribe(
-            wire.subject("log", shelf, "*"),
-            stream=wire.logs,
-            config=ConsumerConfig(inactive_threshold=5),
-            ordered_consumer=True,
-            deliver_policy=DeliverPolicy.LAST_PER_SUBJECT,
-            headers_only=True,
-        )
-        try:
-            info = await reader.consumer_info()
-            more = bool(info.num_pending or (info.delivered and info.delivered.consumer_seq))
-            while more:
-                message = await reader.next_msg(self.lease)
-                with suppress(JournalError):  # One foreign message must not hide all other logs.
-                    latest[message.subject] = head_of(message.headers).entry
-                more = message.metadata.num_pending > 0
-        finally:
-            await reader.unsubscribe()
-        return [entry for entry in latest.values() if entry is not None]
+        return await list_logs(self.wire, shelf, status, conversation, limit)
 
     async def delete(self, shelf: Shelf, ids: Collection[str]) -> None:
         wire = self.wire
@@ -160,9 +132,11 @@ class NatsStore(Store):
             await self._delete_pinned(shelf, logs)
             for log in logs:
                 log.error = JournalError(f"{log.chain.name} was deleted")
-                bodies = [body async for _, _, body in log.chain.messages()]
-                await wire.retry(partial(wire.js.purge_stream, wire.logs, subject=log.chain.subject))
-                for body in bodies:
+                messages = [message async for message in log.chain.messages()]
+                labels = {label for _, head, _ in messages for label in log.chain.labels(head)}
+                for subject in (log.chain.subject, *labels):
+                    await wire.retry(partial(wire.js.purge_stream, wire.logs, subject=subject))
+                for _, _, body in messages:
                     await wire.discard(body)
                 del self.held[log.chain.subject]
 

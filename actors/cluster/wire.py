@@ -20,13 +20,14 @@ from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 from nats.js.object_store import ObjectStore
 
 from remit.actors.cluster.settings import Cluster
-from remit.protocol.errors import DefinitionError, JournalError, Unavailable, suggest
+from remit.protocol.errors import DefinitionError, JournalError, NotFound, Unavailable, suggest
 
 T = TypeVar("T")
 logger = logging.getLogger("remit")
 
 _REQUEST_SECONDS = 3.0
 _ROOM_FOR_HEADERS = 8_192
+_NO_MESSAGE = 10037
 _INLINE, _OBJECT = b"i", b"o"
 # JetStream's codes for no leader, no quorum, and a duplicate in flight. Other errors do not pass with time.
 _PASSING = (None, 10008, 10009, 10118, 10158)
@@ -38,8 +39,8 @@ class Wire:
     nc: Client
     _objects: ObjectStore
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
+    def __init__(self, cluster: Cluster, create: bool) -> None:
+        self.cluster, self._create = cluster, create
         self.logs, self.work = f"{cluster.namespace}_log", f"{cluster.namespace}_work"
         self._outbox: deque[tuple[str, bytes]] = deque()
         self._sender: asyncio.Task[None] | None = None
@@ -93,6 +94,9 @@ class Wire:
         try:
             await self._set_replicas(name)
         except NotFoundError:
+            if not self._create:
+                namespace = self.cluster.namespace
+                raise NotFound(f"this cluster has no namespace {namespace!r}. Name one with --namespace.") from None
             config = api.StreamConfig(name=name, subjects=[self.subject(subjects, ">")], retention=retention)
             await self.js.add_stream(config, num_replicas=self._replicas, duplicate_window=60)
 
@@ -106,8 +110,9 @@ class Wire:
 
     @property
     def _replicas(self) -> int:
-        """By default, up to three of the servers that this one knows."""
-        return self.cluster.replicas or (3 if len(self.nc._server_info.get("connect_urls", ())) >= 3 else 1)
+        """By default three, if that many servers were given or are known to this one."""
+        servers = max(len(self.cluster.servers), len(self.nc._server_info.get("connect_urls", ())))
+        return self.cluster.replicas or (3 if servers >= 3 else 1)
 
     async def _set_replicas(self, stream: str) -> None:
         config = (await self.js.stream_info(stream)).config
@@ -137,6 +142,15 @@ class Wire:
                         "Check that most of its servers are up, and this user's permissions."
                     ) from error
             await asyncio.sleep(pause := min(2 * pause, 1.0))
+
+    async def get(self, **which: Any) -> api.RawStreamMsg | None:
+        """A message of the journal's stream, if it is there."""
+        try:
+            return await self.retry(partial(self.js.get_msg, self.logs, **which))
+        except JournalError as error:
+            if refused_with(error, _NO_MESSAGE):
+                return None
+            raise
 
     async def ask(self, subject: str, data: bytes, timeout: float) -> bytes | None:
         """Another node's reply, or `None` if nobody listens or replies."""

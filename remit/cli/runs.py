@@ -46,7 +46,8 @@ async def _read(args: argparse.Namespace) -> list[dict[str, Any]]:
         listed = await journal.runs(status=status, conversation=args.conversation, limit=limit)
         listed = [entry._replace(status="interrupted") if entry in dead else entry for entry in listed]
         for entry in [entry for entry in listed if not wanted or entry.status in wanted][: args.limit or None]:
-            outcome = await journal.outcome(entry.id) if entry.status == "waiting" else None
+            # A pinned contract's questions are answered through its outer run. Its actor is NAME@POOL.
+            outcome = await journal.outcome(entry.id) if entry.status == "waiting" and "@" not in entry.actor else None
             questions = [question.model_dump(mode="json") for question in outcome.waiting] if outcome else []
             runs.append(entry._asdict() | {"waiting": questions})
     return runs

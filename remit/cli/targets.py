@@ -80,8 +80,12 @@ def cluster_of(args: argparse.Namespace, **settings: Any) -> Cluster | None:
     local = getattr(args, "journal", None) or getattr(args, "no_journal", False)
     if local or not (url := getattr(args, "cluster", None) or os.environ.get("REMIT_CLUSTER")):
         return None
-    client = dict(option.partition("=")[::2] for option in args.nats or ())
-    return Cluster(url, namespace=args.namespace, **client | settings)
+    cluster = Cluster(url, namespace=args.namespace, **settings)
+    if args.nats:
+        from remit.cli.nats_options import client_options
+
+        cluster.client = client_options(args.nats)
+    return cluster
 
 
 def journal_path(args: argparse.Namespace) -> Path | None:
@@ -101,7 +105,7 @@ def journal_path(args: argparse.Namespace) -> Path | None:
 def existing_journal(args: argparse.Namespace) -> Path | Store:
     """For commands that look into a journal, and so must not make one."""
     if cluster := cluster_of(args):
-        return cluster.store()
+        return cluster.store(create=False)
     if (path := journal_path(args)) is None or not path.exists():
         raise NotFound(f"there is no journal at {path}. Name one with --journal FILE.")
     return path

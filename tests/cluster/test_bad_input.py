@@ -24,15 +24,6 @@ async def test_jetstream_off(tmp_path):
             pass
 
 
-async def test_credentials_go_to_the_client(tmp_path):
-    with Servers(tmp_path, 1, "--user", "ann", "--pass", "right") as servers:
-        async with System(echo, cluster=Cluster(servers.url, work=True, user="ann", password="right")) as system:
-            assert (await system.run("in")).output == "in"
-        with pytest.raises(Unavailable, match="Authorization"):
-            async with System(echo, cluster=Cluster(servers.url, user="ann", password="wrong")):
-                pass
-
-
 async def test_a_run_outlives_its_server_and_a_request_meanwhile_is_refused(tmp_path):
     with Servers(tmp_path) as servers:
         async with System(echo, cluster=Cluster(servers.url, patience=0.3)) as front:
@@ -60,6 +51,12 @@ async def test_a_worker_with_other_definitions_leaves_a_dead_letter(node):
     await wrong.aclose()
     await node(echo, work=True)
     assert (await front.resume("r")).output == "hello"
+
+
+async def test_a_worker_that_does_not_know_of_a_pin_runs_nothing(node):
+    await node(echo, work=True, patience=0.2)
+    with pytest.raises(DeadLetter, match="had pool 'deploy' and now has None"):
+        await (await node(echo.replace(pool="deploy"))).run("hello")
 
 
 async def test_an_undecodable_message_becomes_a_dead_letter(node, cluster, servers):

@@ -164,6 +164,18 @@ async def test_unequal_contracts_that_fit_the_budget_together_all_finish(pools, 
     assert (await front.run("go", budget=Budget(model_calls=8))).status == "escalated"
 
 
+async def test_calls_take_turns_at_a_token_budget_and_leave_nothing_held(pools):
+    agent, reply = counter(pool="deploy")
+
+    @workflow(members=[agent])
+    async def lead(ctx, contract):
+        await ctx.gather(ctx.delegate(agent, "5") for _ in range(10))
+        return await ctx.delegate(agent, "1")
+
+    outcome = await (await pools(lead, reply)).run("go", budget=Budget(tokens=3_000))
+    assert (outcome.output, outcome.usage.model_calls) == ("done", 51)
+
+
 async def test_a_contracts_own_budget_ends_only_that_contract(pools):
     agent, reply = counter(pool="deploy")
 

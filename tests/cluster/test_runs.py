@@ -256,7 +256,7 @@ async def test_retention_deletes_what_has_finished_and_nothing_that_waits(node, 
     system = await node(held.agent, work=True, retention=0.2)
     waiting = await system.run("ask", conversation="open")
     await system.run("done", conversation="closed")
-    while len(await system.journal.conversations()) > 1:
+    while len(await system.journal.conversations()) + len(await system.journal.runs()) > 2:
         await asyncio.sleep(0.05)
     assert [entry.id for entry in await system.journal.runs()] == [waiting.run_id]
     assert (await system.answer(waiting.waiting[0].id, approve=True)).ok

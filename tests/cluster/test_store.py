@@ -124,6 +124,20 @@ async def test_a_log_that_has_lost_its_start_is_refused(store):
         await store.read("run", "a")
 
 
+async def test_a_filter_or_limit_does_not_read_every_log(store):
+    await write(store, "old", 1, status="waiting", conversation="c", created=0.0)
+    await asyncio.gather(*(write(store, f"r{n}", 1, status="completed", created=1.0) for n in range(1_500)))
+    await write(store, "new", 1, status="completed", created=2.0)
+    for filters, id in [({"status": ["waiting"]}, "old"), ({"conversation": "c"}, "old"), ({"limit": 1}, "new")]:
+        before = store.wire.nc.stats["in_msgs"]
+        assert [entry.id for entry in await store.entries("run", **filters)] == [id]
+        assert store.wire.nc.stats["in_msgs"] - before < (1_100 if "limit" in filters else 20)
+    assert [entry.id for entry in await store.entries("run", status=["waiting", "running"], limit=1)] == ["old"]
+    stored = (await store.wire.js.stream_info(store.wire.logs)).state.messages
+    await store.delete("run", ["old"])
+    assert (await store.wire.js.stream_info(store.wire.logs)).state.messages == stored - 4  # Two are labels.
+
+
 async def test_namespaces_are_apart(store, stores):
     await write(store, "a", 1)
     assert await values(await stores(namespace=f"{store.wire.cluster.namespace}-2"), "a") == []
