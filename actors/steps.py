@@ -117,6 +117,10 @@ def _pause(task: Task, scope: Scope, attempt: int) -> None:
 async def step(task: Task, scope: Scope, name: str, fn: Callable[..., Any], args: Any, idempotent: bool) -> Any:
     """`fn(*args)`, once. An exception is recorded too, and raised as `StepFailed`."""
     run, actor, digest = task.run, task.actor.name, digest_of(name)
+    for argument in args:
+        # Other values have no form that is sure to be the same in another process.
+        if type(argument) in (str, int, float, bool):
+            digest = digest_of(str(argument), digest)
     if run.past:
         if recorded := run.recall("result", scope.path, actor, digest):
             return snapshot(recorded.value)

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import atexit
-import concurrent.futures
 import os
-import threading
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypedDict, TypeVar, Unpack
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, Unpack
 
 import pykka
 
 from remit.actors.cluster.settings import Cluster
 from remit.actors.definition import Definition, Supervision
+from remit.actors.host import Host
 from remit.actors.journal.journal import Journal, store_for
 from remit.actors.journal.store import Store
 from remit.actors.mailbox import on_loop
@@ -24,15 +22,13 @@ from remit.actors.runtime import Config, Runtime
 from remit.actors.signals import Crash
 from remit.actors.wiring import collect
 from remit.protocol.budget import DEFAULT_MODEL_CALLS, Budget
-from remit.protocol.errors import Busy, Closed, DefinitionError, RemitError, suggest
+from remit.protocol.errors import Busy, DefinitionError, suggest
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Answer, Contract, Media, Outcome, Submission
 from remit.protocol.options import require_at_least, require_type
 
 if TYPE_CHECKING:
     from remit.actors.mcp.control import McpControl
-
-T = TypeVar("T")
 
 
 class RunOptions(TypedDict, total=False):
@@ -69,7 +65,7 @@ class Snapshot(NamedTuple):
     conversations: int
 
 
-class System:
+class System(Host):
     """Checks the definitions, then runs one supervised actor for each.
 
     `async with` runs them on the current loop, and plain `with` on a thread of their own. Leaving the block gives live
@@ -116,8 +112,7 @@ class System:
         if cluster is not None and journal is not None:
             raise DefinitionError("a cluster keeps its own journal. Pass journal= or cluster=, not both.")
         cluster = Cluster(cluster) if isinstance(cluster, str) else cluster
-        self._drain, self._new_runtime = drain, Runtime if cluster is None else cluster.runtime
-        self._config = Config(
+        config = Config(
             roots=[root, *others],
             store=store_for(journal),
             model=model,
@@ -133,12 +128,7 @@ class System:
             ask=self._ask,
             system=self,
         )
-        self._runtime: Runtime | None = None
-        self._thread: threading.Thread | None = None
-        self._lock, self._closing = threading.Lock(), threading.Lock()
-        self._closed = False
-        self._blocks = 0
-        """How many `with` blocks it is in. Leaving the last one closes it."""
+        super().__init__(partial(Runtime if cluster is None else cluster.runtime, config), drain)
 
     async def run(self, goal: Any, **options: Unpack[RunOptions]) -> Outcome:
         """Run `goal` until it ends or waits. Cancelling this call cancels the run, unless it was joined by id."""
@@ -209,23 +199,6 @@ class System:
     def run_sync(self, goal: Any, **options: Unpack[RunOptions]) -> Outcome:
         self._open(own_thread=True)
         return self.wait(self.run(goal, **options))
-
-    def wait(self, work: Awaitable[T]) -> T:
-        """Block for any of the async calls, as in `system.wait(system.answer(id, approve=True))`."""
-
-        async def awaited() -> T:
-            return await work
-
-        loop = self._open(own_thread=True).loop
-        if problem := _cannot_block_for(loop):
-            getattr(work, "close", lambda: None)()
-            raise RemitError(f"{problem} Use `await` on that loop, or open the system in a plain `with` block.")
-        future = asyncio.run_coroutine_threadsafe(awaited(), loop)
-        try:
-            return future.result()
-        except KeyboardInterrupt:
-            future.cancel()
-            raise
 
     @property
     def journal(self) -> Journal:
@@ -305,122 +278,3 @@ class System:
         if isinstance(message, Contract):
             return await self.run(message.goal, to=name, budget=message.budget, attachments=message.attachments)
         return await self.run(message, to=name)
-
-    def _call(self, fn: Callable[[], T]) -> T:
-        """Call `fn` on the system's loop."""
-
-        async def called() -> T:
-            return fn()
-
-        return fn() if on_loop(self._open().loop) else self.wait(called())
-
-    def _open(self, own_thread: bool = False) -> Runtime:
-        runtime = self._runtime
-        if runtime is not None and not runtime.closing:
-            return runtime
-        with self._lock:
-            if self._closed or (self._runtime is not None and self._runtime.closing):
-                raise Closed("the system has shut down. Make a new System, or enter this one again.")
-            if self._runtime is None:
-                if own_thread or asyncio._get_running_loop() is None:
-                    self._open_on_thread()
-                else:
-                    self._runtime = self._new_runtime(self._config)
-                    self._runtime.anchor = self._runtime.loop.create_task(self._close_with_loop(self._runtime))
-            assert self._runtime is not None
-            return self._runtime
-
-    async def _close_with_loop(self, runtime: Runtime) -> None:
-        """If the loop ends with the system still open, close it, and let the next call open it anew."""
-        try:
-            await asyncio.Event().wait()
-        except asyncio.CancelledError:
-            if not runtime.closing:
-                await runtime.close(0)
-                self._runtime = None
-
-    def _open_on_thread(self) -> None:
-        made: concurrent.futures.Future[Runtime] = concurrent.futures.Future()
-
-        async def live() -> None:
-            self._leave = asyncio.Event()
-            try:
-                made.set_result(runtime := self._new_runtime(self._config))
-            except Exception as error:
-                made.set_exception(error)
-                return
-            await self._leave.wait()
-            await runtime.close(0)
-
-        self._thread = threading.Thread(target=lambda: asyncio.run(live()), name="remit-loop", daemon=True)
-        self._thread.start()
-        self._runtime = made.result()
-        atexit.register(self.close, 0)
-
-    async def aclose(self, drain: float | None = None) -> None:
-        """Refuse new runs, give live ones `drain` seconds, and leave the rest resumable if there is a journal."""
-        if self._thread is not None:
-            return await asyncio.to_thread(self.close, drain)
-        if (runtime := self._runtime) is not None:
-            await runtime.bridge(_close(runtime, self._drain if drain is None else drain))
-        self._closed, self._runtime = True, None
-
-    def close(self, drain: float | None = None) -> None:
-        # The loop's own thread is refused below, and must not wait here for a close that needs it.
-        on_own_loop = (runtime := self._runtime) is not None and on_loop(runtime.loop)
-        with nullcontext() if on_own_loop else self._closing:
-            self._close_and_join(drain)
-
-    def _close_and_join(self, drain: float | None) -> None:
-        runtime, thread = self._runtime, self._thread
-        if runtime is not None:
-            if problem := _cannot_block_for(runtime.loop):
-                raise RemitError(f"{problem} Use `await system.aclose()` on that loop.")
-            closing = _close(runtime, self._drain if drain is None else drain)
-            asyncio.run_coroutine_threadsafe(closing, runtime.loop).result()
-            if thread is not None:
-                runtime.loop.call_soon_threadsafe(self._leave.set)
-                thread.join()
-                atexit.unregister(self.close)
-        self._closed, self._runtime, self._thread = True, None, None
-
-    async def __aenter__(self) -> Self:
-        self._closed = False
-        runtime = self._open()
-        try:
-            await runtime.bridge(runtime.opened())
-        except BaseException:
-            await self.aclose(0)
-            raise
-        self._blocks += 1
-        return self
-
-    async def __aexit__(self, kind: object, *_: object) -> None:
-        self._blocks -= 1
-        if not self._blocks:
-            await self.aclose(None if kind is None else 0)
-
-    def __enter__(self) -> Self:
-        self._closed = False
-        try:
-            self.wait(self._open(own_thread=True).opened())
-        except BaseException:
-            self.close(0)
-            raise
-        self._blocks += 1
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        self._blocks -= 1
-        if not self._blocks:
-            self.close(None if kind is None else 0)
-
-
-def _cannot_block_for(loop: asyncio.AbstractEventLoop) -> str | None:
-    if on_loop(loop):
-        return "this system runs on the calling thread's loop, which must not block."
-    return None if loop.is_running() else "this system was opened on an event loop that is not running now."
-
-
-async def _close(runtime: Runtime, drain: float) -> None:
-    await runtime.close(drain)

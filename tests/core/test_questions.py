@@ -1,4 +1,6 @@
-from remit import System, workflow
+import pytest
+
+from remit import ReplayError, System, workflow
 from tests.core.helpers import Gate
 
 
@@ -19,3 +21,17 @@ async def test_an_answer_takes_effect_while_another_branch_works():
         await gate.arrived.get()
         assert (await system.answer(question.id, text="yes")).output == "yes"
     assert gate.inside == 0
+
+
+async def test_a_step_that_is_replayed_with_other_arguments_is_refused():
+    amounts = iter([5, 500])
+
+    @workflow
+    async def pay(ctx, contract):
+        await ctx.step(abs, next(amounts))
+        await ctx.ask("Go on?")
+
+    async with System(pay) as system:
+        (question,) = (await system.run("go")).waiting
+        with pytest.raises(ReplayError, match="other input"):
+            await system.answer(question.id, text="yes")

@@ -1,0 +1,166 @@
+"""Where a system's runtime lives: on the caller's event loop, or on a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import concurrent.futures
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from typing import Self, TypeVar
+
+from remit.actors.mailbox import on_loop
+from remit.actors.runtime import Runtime
+from remit.protocol.errors import Closed, RemitError
+
+T = TypeVar("T")
+
+
+class Host:
+    """Opens a runtime on first use, closes it once, and lets any thread or loop reach it."""
+
+    def __init__(self, new_runtime: Callable[[], Runtime], drain: float) -> None:
+        self._new_runtime, self._drain = new_runtime, drain
+        self._runtime: Runtime | None = None
+        self._thread: threading.Thread | None = None
+        self._lock, self._closing = threading.Lock(), threading.Lock()
+        self._closed = False
+        self._blocks = 0
+        """How many `with` blocks it is in. Leaving the last one closes it."""
+
+    def wait(self, work: Awaitable[T]) -> T:
+        """Block for any of the async calls, as in `system.wait(system.answer(id, approve=True))`."""
+
+        async def awaited() -> T:
+            return await work
+
+        loop = self._open(own_thread=True).loop
+        if problem := _cannot_block_for(loop):
+            getattr(work, "close", lambda: None)()
+            raise RemitError(f"{problem} Use `await` on that loop, or open the system in a plain `with` block.")
+        future = asyncio.run_coroutine_threadsafe(awaited(), loop)
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            future.cancel()
+            raise
+
+    def _call(self, fn: Callable[[], T]) -> T:
+        """Call `fn` on the system's loop."""
+
+        async def called() -> T:
+            return fn()
+
+        return fn() if on_loop(self._open().loop) else self.wait(called())
+
+    def _open(self, own_thread: bool = False) -> Runtime:
+        runtime = self._runtime
+        if runtime is not None and not runtime.closing:
+            return runtime
+        with self._lock:
+            if self._closed or (self._runtime is not None and self._runtime.closing):
+                raise Closed("the system has shut down. Make a new System, or enter this one again.")
+            if self._runtime is None:
+                if own_thread or asyncio._get_running_loop() is None:
+                    self._open_on_thread()
+                else:
+                    self._runtime = self._new_runtime()
+                    self._runtime.anchor = self._runtime.loop.create_task(self._close_with_loop(self._runtime))
+            assert self._runtime is not None
+            return self._runtime
+
+    async def _close_with_loop(self, runtime: Runtime) -> None:
+        """If the loop ends with the system still open, close it, and let the next call open it anew."""
+        try:
+            await asyncio.Event().wait()
+        except asyncio.CancelledError:
+            if not runtime.closing:
+                await runtime.close(0)
+                self._runtime = None
+
+    def _open_on_thread(self) -> None:
+        made: concurrent.futures.Future[Runtime] = concurrent.futures.Future()
+
+        async def live() -> None:
+            self._leave = asyncio.Event()
+            try:
+                made.set_result(runtime := self._new_runtime())
+            except Exception as error:
+                made.set_exception(error)
+                return
+            await self._leave.wait()
+            await runtime.close(0)
+
+        self._thread = threading.Thread(target=lambda: asyncio.run(live()), name="remit-loop", daemon=True)
+        self._thread.start()
+        self._runtime = made.result()
+        atexit.register(self.close, 0)
+
+    async def aclose(self, drain: float | None = None) -> None:
+        """Refuse new runs, give live ones `drain` seconds, and leave the rest resumable if there is a journal."""
+        if self._thread is not None:
+            return await asyncio.to_thread(self.close, drain)
+        if (runtime := self._runtime) is not None:
+            await runtime.bridge(_close(runtime, self._drain if drain is None else drain))
+        self._closed, self._runtime = True, None
+
+    def close(self, drain: float | None = None) -> None:
+        # The loop's own thread is refused below, and must not wait here for a close that needs it.
+        on_own_loop = (runtime := self._runtime) is not None and on_loop(runtime.loop)
+        with nullcontext() if on_own_loop else self._closing:
+            self._close_and_join(drain)
+
+    def _close_and_join(self, drain: float | None) -> None:
+        runtime, thread = self._runtime, self._thread
+        if runtime is not None:
+            if problem := _cannot_block_for(runtime.loop):
+                raise RemitError(f"{problem} Use `await system.aclose()` on that loop.")
+            closing = _close(runtime, self._drain if drain is None else drain)
+            asyncio.run_coroutine_threadsafe(closing, runtime.loop).result()
+            if thread is not None:
+                runtime.loop.call_soon_threadsafe(self._leave.set)
+                thread.join()
+                atexit.unregister(self.close)
+        self._closed, self._runtime, self._thread = True, None, None
+
+    async def __aenter__(self) -> Self:
+        self._closed = False
+        runtime = self._open()
+        try:
+            await runtime.bridge(runtime.opened())
+        except BaseException:
+            await self.aclose(0)
+            raise
+        self._blocks += 1
+        return self
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        self._blocks -= 1
+        if not self._blocks:
+            await self.aclose(None if kind is None else 0)
+
+    def __enter__(self) -> Self:
+        self._closed = False
+        try:
+            self.wait(self._open(own_thread=True).opened())
+        except BaseException:
+            self.close(0)
+            raise
+        self._blocks += 1
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._blocks -= 1
+        if not self._blocks:
+            self.close(None if kind is None else 0)
+
+
+def _cannot_block_for(loop: asyncio.AbstractEventLoop) -> str | None:
+    if on_loop(loop):
+        return "this system runs on the calling thread's loop, which must not block."
+    return None if loop.is_running() else "this system was opened on an event loop that is not running now."
+
+
+async def _close(runtime: Runtime, drain: float) -> None:
+    await runtime.close(drain)
