@@ -6,7 +6,6 @@ empty message that stays until the log is deleted, so it tells only where to loo
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
@@ -16,11 +15,10 @@ from nats.aio.msg import Msg
 from nats.js.api import ConsumerConfig, DeliverPolicy
 
 from remit.actors.cluster.chain import UNLABELLED, head_of, key_of
-from remit.actors.cluster.wire import Wire
+from remit.actors.cluster.wire import Wire, in_groups
 from remit.actors.journal.store import Entry, Shelf
 from remit.protocol.errors import JournalError
 
-_HEADS_AT_ONCE = 256
 _MESSAGES_FOR_EACH_LOG = 50
 
 
@@ -47,11 +45,7 @@ async def list_logs(
 async def _labelled(wire: Wire, shelf: Shelf, labels: Collection[str]) -> list[Entry | None]:
     subjects = [await _scan(wire, wire.subject("log", shelf, "*", key_of(label))) for label in labels]
     logs = list({subject.rpartition(".")[0] for found in subjects for subject in found})
-    entries = []
-    for start in range(0, len(logs), _HEADS_AT_ONCE):
-        last = await asyncio.gather(*(wire.get(subject=log) for log in logs[start : start + _HEADS_AT_ONCE]))
-        entries += [_entry_of(message) for message in last if message is not None]
-    return entries
+    return [_entry_of(last) for last in await in_groups(lambda log: wire.get(subject=log), logs) if last is not None]
 
 
 async def _begun_lately(wire: Wire, shelf: Shelf, limit: int) -> list[Entry | None]:

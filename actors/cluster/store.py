@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Collection
-from contextlib import AsyncExitStack
 from functools import partial
 
 from nats.aio.msg import Msg
@@ -17,7 +16,7 @@ from nats.aio.msg import Msg
 from remit.actors.cluster.chain import Chain, Head
 from remit.actors.cluster.listing import list_logs
 from remit.actors.cluster.settings import PINNED, Cluster
-from remit.actors.cluster.wire import Wire
+from remit.actors.cluster.wire import Wire, in_groups
 from remit.actors.journal.encoding import encode, pack
 from remit.actors.journal.store import Entry, Log, Record, Shelf, Store
 from remit.protocol.errors import Busy, JournalError
@@ -123,22 +122,27 @@ class NatsStore(Store):
         return await list_logs(self.wire, shelf, status, conversation, limit)
 
     async def delete(self, shelf: Shelf, ids: Collection[str]) -> None:
-        wire = self.wire
-        async with AsyncExitStack() as claims:
-            logs = []
-            for id in set(ids):
-                logs.append(log := await self._claim(Chain(wire, shelf, id)))
-                claims.push_async_callback(log.release)
+        logs: list[NatsLog] = []
+
+        async def claim(id: str) -> None:
+            logs.append(await self._claim(Chain(self.wire, shelf, id)))
+
+        try:
+            await in_groups(claim, list(set(ids)))
             await self._delete_pinned(shelf, logs)
-            for log in logs:
-                log.error = JournalError(f"{log.chain.name} was deleted")
-                messages = [message async for message in log.chain.messages()]
-                labels = {label for _, head, _ in messages for label in log.chain.labels(head)}
-                for subject in (log.chain.subject, *labels):
-                    await wire.retry(partial(wire.js.purge_stream, wire.logs, subject=subject))
-                for _, _, body in messages:
-                    await wire.discard(body)
-                del self.held[log.chain.subject]
+            await in_groups(self._purge, logs)
+        finally:
+            await asyncio.gather(*(log.release() for log in logs), return_exceptions=True)
+
+    async def _purge(self, log: NatsLog) -> None:
+        wire, chain = self.wire, log.chain
+        log.error = JournalError(f"{chain.name} was deleted")
+        messages = [message async for message in chain.messages()]
+        for subject in (chain.subject, *{label for _, head, _ in messages for label in chain.labels(head)}):
+            await wire.retry(partial(wire.js.purge_stream, wire.logs, subject=subject))
+        for _, _, body in messages:
+            await wire.discard(body)
+        del self.held[chain.subject]
 
     async def _delete_pinned(self, shelf: Shelf, logs: list[NatsLog]) -> None:
         """The runs and histories of pinned contracts go with the run or conversation that they were part of."""

@@ -8,7 +8,7 @@ import io
 import logging
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -27,6 +27,7 @@ logger = logging.getLogger("remit")
 
 _REQUEST_SECONDS = 3.0
 _ROOM_FOR_HEADERS = 8_192
+_GROUP = 64
 _NO_MESSAGE = 10037
 _INLINE, _OBJECT = b"i", b"o"
 # JetStream's codes for no leader, no quorum, and a duplicate in flight. Other errors do not pass with time.
@@ -202,6 +203,17 @@ class Wire:
 
         if body.startswith(_OBJECT):
             await self.retry(delete)
+
+
+async def in_groups(request: Callable[[Any], Awaitable[T]], items: Sequence[Any]) -> list[T]:
+    """Many requests, some at a time. None is still under way when a failure is raised."""
+    results: list[T] = []
+    for start in range(0, len(items), _GROUP):
+        for result in await asyncio.gather(*map(request, items[start : start + _GROUP]), return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+            results.append(result)
+    return results
 
 
 def refused_with(error: JournalError, code: int) -> bool:
