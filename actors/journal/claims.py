@@ -12,6 +12,7 @@ from pathlib import Path
 
 # The kernel searches a file's locks one by one, so they are spread over several.
 _FILES = 16
+_FLOCK = struct.Struct("hhqqi4x")
 # The bytes on which SQLite shows that a file is in use: suffix, start, length.
 _IN_USE = (("", 0x4000_0002, 510), ("-shm", 128, 1))
 # The stores of a process share one set of descriptors for each journal, and settle among themselves who holds what.
@@ -23,7 +24,11 @@ _open: dict[tuple[int, int], "Claims"] = {}
 if sys.platform == "linux":
 
     def _lock(descriptor: int, kind: int, start: int, length: int = 1) -> None:
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0))
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, start, length, 0))
+
+    def _is_locked(descriptor: int, start: int) -> bool:
+        found = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, 1, 0))
+        return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
 else:
 
@@ -31,6 +36,14 @@ else:
         fcntl.lockf(
             descriptor, fcntl.LOCK_UN if kind == fcntl.F_UNLCK else fcntl.LOCK_EX | fcntl.LOCK_NB, length, start
         )
+
+    def _is_locked(descriptor: int, start: int) -> bool:
+        try:
+            _lock(descriptor, fcntl.F_WRLCK, start)
+        except (BlockingIOError, PermissionError):
+            return True
+        _lock(descriptor, fcntl.F_UNLCK, start)
+        return False
 
 
 class Claims:
@@ -75,7 +88,7 @@ class Claims:
 
     def take(self, key: bytes) -> int | None:
         """A ticket to `drop` later, or None if the key is held."""
-        offset = int.from_bytes(blake2b(key, digest_size=8).digest()) >> 2
+        offset = _offset(key)
         with _guard:
             if offset in self._held:
                 return None
@@ -88,10 +101,18 @@ class Claims:
             self._held.add(offset)
         return offset
 
+    def is_held(self, key: bytes) -> bool:
+        with _guard:
+            return (offset := _offset(key)) in self._held or _is_locked(self._files[offset % _FILES], offset)
+
     def drop(self, ticket: int) -> None:
         with _guard:
             self._held.remove(ticket)
             _lock(self._files[ticket % _FILES], fcntl.F_UNLCK, ticket)
+
+
+def _offset(key: bytes) -> int:
+    return int.from_bytes(blake2b(key, digest_size=8).digest()) >> 2
 
 
 def _let_go_in_child() -> None:

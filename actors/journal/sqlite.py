@@ -71,6 +71,10 @@ class SqliteStore(Store):
             raise
         return log
 
+    def is_held(self, shelf: Shelf, id: str) -> bool:
+        """Whether a live process has claimed the log. Looking keeps nobody from claiming it."""
+        return self._opened().claims.is_held(key_of(shelf, id))
+
     async def read(self, shelf: Shelf, id: str) -> list[Record]:
         writer, key = self._opened(), key_of(shelf, id)
         return await writer.call(lambda: writer.records(shelf, id, writer.database.blocks([key]).get(key, {})))
@@ -194,7 +198,7 @@ class _Writer:
     """A store between `open` and `close`."""
 
     database: Database
-    _claims: Claims
+    claims: Claims
 
     def __init__(self, path: Path, lock_timeout: float) -> None:
         self._path, self._lock_timeout = path, lock_timeout
@@ -212,7 +216,7 @@ class _Writer:
             raise JournalError(f"The journal {self._path} is not open yet. Await open() first.")
         key = key_of(shelf, id)
         try:
-            ticket = self._claims.take(key)
+            ticket = self.claims.take(key)
         except OSError as error:
             raise explain(self._path, error) from error
         if ticket is None:
@@ -222,7 +226,7 @@ class _Writer:
 
     def drop(self, log: _SqliteLog) -> None:
         self._logs.remove(log)
-        self._claims.drop(log.ticket)
+        self.claims.drop(log.ticket)
 
     def gathering(self) -> _Batch:
         if self._next is None:
@@ -297,7 +301,7 @@ class _Writer:
         with _connecting:
             self.database = Database(self._path, self._lock_timeout)
             try:
-                self._claims = Claims.open(self._path)
+                self.claims = Claims.open(self._path)
             except OSError:
                 self.database.close()
                 raise
@@ -313,7 +317,7 @@ class _Writer:
 
     def _disconnect(self) -> None:
         if self._connected:
-            with _connecting, self._claims.leave():
+            with _connecting, self.claims.leave():
                 self.database.close()
 
     def _work(self, batch: _Batch) -> None:

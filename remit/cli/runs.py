@@ -7,11 +7,12 @@ from contextlib import suppress
 from typing import Any, get_args
 
 from remit.actors.journal.journal import Journal, store_for
-from remit.actors.journal.store import Entry, Store
+from remit.actors.journal.sqlite import SqliteStore
+from remit.actors.journal.store import Entry
 from remit.cli import COMPLETED, targets
 from remit.cli.text import one_line
 from remit.console import words
-from remit.protocol.errors import Busy, DefinitionError
+from remit.protocol.errors import DefinitionError
 from remit.protocol.messages import Status
 
 
@@ -39,7 +40,7 @@ async def _read(args: argparse.Namespace) -> list[dict[str, Any]]:
     runs, wanted = [], args.status
     async with Journal(store := store_for(targets.existing_journal(args))) as journal:
         # In a cluster another worker takes a run over, so none is left behind.
-        dead = set() if targets.cluster_of(args) else await _without_a_process(store)
+        dead = await _without_a_process(store) if isinstance(store, SqliteStore) else set()
         # Both are stored as running, so only after they are told apart can the newest be counted.
         splits = bool(wanted and {"running", "interrupted"} & {*wanted})
         status, limit = ({*wanted, "running"} - {"interrupted"}, None) if splits else (wanted, args.limit or None)
@@ -53,14 +54,9 @@ async def _read(args: argparse.Namespace) -> list[dict[str, Any]]:
     return runs
 
 
-async def _without_a_process(store: Store) -> set[Entry]:
+async def _without_a_process(store: SqliteStore) -> set[Entry]:
     """Runs listed as running that nobody holds. One that has only just ended is listed differently from now on."""
-    found = set()
-    for entry in await store.entries("run", status=["running"]):
-        with suppress(Busy):
-            await (await store.claim("run", entry.id)).release()
-            found.add(entry)
-    return found
+    return {entry for entry in await store.entries("run", status=["running"]) if not store.is_held("run", entry.id)}
 
 
 def _table(runs: list[dict[str, Any]], limit: int) -> str:
