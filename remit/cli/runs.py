@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import json
-from contextlib import suppress
 from typing import Any, get_args
 
 from remit.actors.journal.journal import Journal, store_for
