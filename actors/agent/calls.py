@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import time
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 from remit.actors.agent.kit import Kit
 from remit.actors.agent.transcript import Transcript
 from remit.actors.ledger import add, out_of_budget
-from remit.actors.models.base import DEFAULT_MAX_TOKENS, Model, ModelError, Reply, Request, Settings
+from remit.actors.models.base import DEFAULT_MAX_TOKENS, Block, Model, ModelError, Reply, Request, Settings
 from remit.actors.steps import check_live
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ async def call_model(
     else:
         wanted, ledger, loop = settings.max_tokens or DEFAULT_MAX_TOKENS, task.ledger, run.runtime.loop
         bound = transcript.most_tokens(kit.size) if ledger.metered else 0
+        if bound and transcript.has_media and (documents := transcript.new_documents()):
+            bound += await asyncio.to_thread(_by_pages, documents, models)
         deadline = task.contract.deadline and loop.time() + task.contract.deadline - time()
         on_text: Callable[[str], None] = _ignore
         on_attempt = on_text
@@ -80,6 +83,13 @@ async def call_model(
     if reply.stop_reason == "max_tokens" and record.value[11]:
         raise out_of_budget(record.value[11], "the budget left too few tokens to finish the reply. Raise it.")
     return reply
+
+
+def _by_pages(documents: Sequence[Block], models: Sequence[Model]) -> int:
+    """What to add to a bound that has counted these documents by their bytes."""
+    from remit.actors.agent.pdf import most_tokens_of
+
+    return most_tokens_of(documents, models) - sum(len(block["source"]["data"]) for block in documents)
 
 
 def _ignore(text: str) -> None:

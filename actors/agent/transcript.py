@@ -103,6 +103,10 @@ class Transcript:
             bound += sum(_IMAGE_TOKENS - len(b["source"]["data"]) for b in _media_in(new) if b["type"] == "image")
         return bound
 
+    def new_documents(self) -> list[Block]:
+        """Those that the model has not counted yet."""
+        return [block for block in _media_in(self.turns[self._measured :]) if block["type"] == "document"]
+
     def likely_tokens(self, offer_bytes: int) -> int:
         return (self.tokens or offer_bytes // 3) + size_of(self.turns[self._measured :]) // 3
 

@@ -1,7 +1,9 @@
+import io
 import json
 import re
 
 import pytest
+from pypdf import PdfWriter
 
 from remit import Agent, AnthropicModel, Budget, Media, ModelError, Role, System, ToolResult, tool
 from remit.testing import ApiFault, ApiStandIn, FunctionModel, ScriptedModel, ToolCall
@@ -154,3 +156,23 @@ async def test_it_can_be_read_in_a_later_turn_and_process_with_thinking_on(tmp_p
     assert api.refused == [] and "line 15000\n" in api.requests[3].last_text
     assert api.requests[1].body["tools"] == api.requests[3].body["tools"]
     assert "There is no tool" in api.requests[5].last_text
+
+
+def pdf_of(pages, padding=0):
+    writer, file = PdfWriter(), io.BytesIO()
+    for _ in range(pages):
+        writer.add_blank_page(600, 800)
+    writer.add_attachment("scan", bytes(padding))
+    writer.write(file)
+    return Media(media_type="application/pdf", data=file.getvalue())
+
+
+async def test_a_budget_reserves_for_a_pdf_by_its_pages():
+    model = model_of(lambda request: "ok")
+    model.accepts = lambda media_type: media_type == "application/pdf"
+    damaged = Media(media_type="application/pdf", data=bytes(100_000))
+    unsent = Media(media_type="audio/wav", data=bytes(100_000))
+    async with System(Agent("a"), model=model, budget=Budget(tokens=50_000)) as system:
+        files = pdf_of(3, padding=1_000_000), pdf_of(30), damaged, unsent
+        statuses = [(await system.run("read", attachments=[file])).status for file in files]
+    assert statuses == ["completed", "escalated", "escalated", "completed"]
