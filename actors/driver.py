@@ -101,7 +101,8 @@ async def _refuse_if_busy(run: Execution, conversation: Conversation, submission
             if (last := records[-1]).kind == "parked" and not is_queued(last.value):
                 raise Busy(
                     f"conversation {conversation.id!r} is waiting for an answer to "
-                    f"{', '.join(q.id for q in last.value.waiting)}. Answer first, or pass if_busy='interrupt'."
+                    f"{', '.join(q.id for q in last.value.waiting)}. "
+                    "Answer first, or cancel that run, as if_busy='interrupt' does."
                 )
         if submission.if_busy == "reject":
             runtime.runs.wake(first)  # If its process died, nothing else would ever free the conversation.

@@ -65,6 +65,9 @@ class Agent(Definition):
         messages: Sequence[Mapping[str, str]] = (),
         **options: Unpack[Options],
     ) -> None:
+        if "max_display_instances" in options:
+            why = "it only shapes fast-agent's display. Remove it; max_parallel limits the calls that run at once."
+            raise DefinitionError(f"Agent({name!r}): there is no option 'max_display_instances': {why}")
         super().__init__(name, **options)
         require_type(self, int, max_turns=max_turns, output_retries=output_retries)
         require_type(self, Settings | None, settings=settings)
@@ -100,10 +103,18 @@ class Agent(Definition):
         self.tools = tuple(self._as_tool(item) for item in given if not isinstance(item, Toolset))
         for taken, count in Counter(declared.name for declared in self.declared_tools()).items():
             if count > 1:
-                raise self.fault(f"two tools are named {taken!r}. Rename one with tool(name=).")
+                raise self.fault(f"two tools are named {taken!r}. {self._way_out(taken)}")
             escalates = taken == ESCALATE and self.role and self.role.escalates_when
             if taken.startswith(TRANSFER) or taken == PAGER.name or escalates:
                 raise self.fault(f"the tool name {taken!r} is kept for the runtime. Rename it with tool(name=).")
+
+    def _way_out(self, taken: str) -> str:
+        if any(each.name == taken for each in self.tools):
+            return "Rename one with tool(name=)."
+        return (
+            "An agent takes one toolset of each kind. Give one Files or Shell a root that holds both folders, or one "
+            "Skills all the paths; or give the other to a second agent, in agents=."
+        )
 
     def _as_turn(self, message: Any) -> dict[str, Any]:
         role, text = (message.get("role"), message.get("content")) if isinstance(message, Mapping) else (None, None)

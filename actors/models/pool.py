@@ -57,7 +57,7 @@ class ModelPool:
                 await limiter.wait(request.run_id)
             try:
                 request.on_attempt(model.name)
-                return await model.complete(request)
+                return _checked(await model.complete(request), model)
             except ModelError as error:
                 delay = _back_off(error, attempt, limiter, request.deadline)
             finally:
@@ -83,6 +83,29 @@ class ModelPool:
         model = vendor(name.removeprefix(OPENAI_PREFIX))
         model.connection = self._first_of_vendor.setdefault(vendor, model).connection
         return model
+
+
+def _checked(reply: Reply, model: Model) -> Reply:
+    """A malformed block in a history would spoil every later request of its conversation."""
+    if not (isinstance(reply, Reply) and isinstance(reply.content, list | tuple)):
+        raise ModelError(f"{model.name} must give a Reply with a list of blocks, not {reply!r:.200}")
+    ids: set[str] = set()
+    for block in reply.content:
+        if not (isinstance(block, dict) and isinstance(kind := block.get("type"), str)):
+            needs = "to be a dict with a type"
+        elif kind == "text" and not isinstance(block.get("text"), str):
+            needs = "a text"
+        elif kind != "tool_use":
+            continue
+        elif not (isinstance(id := block.get("id"), str) and id and id not in ids):
+            needs = "an id of its own, as text"
+        elif not (isinstance(block.get("name"), str) and isinstance(block.get("input"), dict)):
+            needs = "a name, and a dict as input"
+        else:
+            ids.add(id)
+            continue
+        raise ModelError(f"{model.name} gave a malformed block, which needs {needs}: {block!r:.200}")
+    return reply
 
 
 def _back_off(error: ModelError, attempt: int, limiter: Limiter, deadline: float | None) -> float:

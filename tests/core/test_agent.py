@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from remit import Agent, Context, Settings, System, ToolError, tool
+from remit import Agent, Context, DefinitionError, Files, Model, Reply, Settings, System, ToolError, tool
 from remit.testing import FunctionModel, ScriptedModel, ToolCall
 from tests.core.helpers import Gate, assert_valid, model_of, results, until
 
@@ -177,3 +177,35 @@ async def test_models_and_settings_merge_as_system_agent_run():
 async def test_a_script_must_be_used_exactly(replies, message):
     with pytest.raises(AssertionError, match=message):
         await ask(Agent("a"), *replies)
+
+
+CALL = {"type": "tool_use", "id": "t1", "name": "look", "input": {}}
+
+
+@pytest.mark.parametrize(
+    ("content", "needs"),
+    [
+        ([{"type": "tool_use", "name": "look", "input": {}}], "an id"),
+        ([CALL, CALL], "an id of its own"),
+        ([CALL | {"input": "{}"}], "a dict as input"),
+        ([{"type": "text"}], "a text"),
+        (["hello"], "a dict with a type"),
+        ("hello", "a list of blocks"),
+    ],
+)
+async def test_a_malformed_reply_is_named_and_stays_out_of_the_history(content, needs):
+    class Sloppy(Model):
+        async def complete(self, request):
+            return Reply(content, "tool_use")
+
+    async with System(Agent("a"), model=model_of(lambda request: "ok")) as system:
+        outcome = await system.run("one", conversation="c", model=Sloppy())
+        assert outcome.status == "failed" and needs in outcome.error
+        assert (await system.run("two", conversation="c")).output == "ok"
+
+
+def test_refused_options_give_the_way_out(tmp_path):
+    with pytest.raises(DefinitionError, match="a root that holds both folders"):
+        Agent("a", tools=[Files(tmp_path), Files(tmp_path)])
+    with pytest.raises(DefinitionError, match="fast-agent's display"):
+        Agent("a", max_display_instances=3)
