@@ -77,7 +77,10 @@ class AgentTools(Toolset):
             # Calls of this turn are left out, or what a call sees would depend on which of them finished first.
             earlier = sorted((e for e in run.history(remembered).entries if e[0] < turn), key=lambda e: e[:2])
             context += [note for entry in earlier for note in entry[2]]
-        outcome = await ctx.attempt(child, goal, context=context, timeout=self._timeout, history=False)
+        files = ctx.contract.attachments if self._source == "orchestrator" else ()
+        outcome = await ctx.attempt(
+            child, goal, context=context, attachments=files, timeout=self._timeout, history=False
+        )
         if not outcome.ok:
             ctx.caveat(f"went on without {child.name}: {outcome.error}")
             raise ToolError(f"{child.name} did not complete ({outcome.status}): {outcome.error}")

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from pydantic import BaseModel
 
-from remit import Agent, System, Worker
+from remit import Agent, Media, System, Worker
 from remit.testing import ScriptedModel, ToolCall
 from tests.topologies.helpers import giving, run, scripted, stuck
 
@@ -74,3 +74,12 @@ async def test_merging_into_the_parent_shows_the_child_s_steps():
     root = Agent("boss", agents=[Agent("a", tools=[look])], history_merge_target="orchestrator")
     _, told = await scripted(root, {"boss": [call("a"), "done"], "a": [ToolCall("look"), "ok"]})
     assert told["boss"][1] == '{"steps":["called look({})","got: SEEN"],"answer":"ok"}'
+
+
+@pytest.mark.parametrize(("source", "count"), [("none", "0"), ("orchestrator", "1")])
+async def test_attachments_go_with_the_parent_s_history(source, count):
+    eye = Worker("eye", lambda contract: len(contract.attachments))
+    replies = {"boss": [ToolCall("agent__eye", {"message": "Look."}), "Seen."]}
+    photo = Media(media_type="image/png", data=b"png")
+    _, told = await scripted(Agent("boss", agents=[eye], history_source=source), replies, attachments=[photo])
+    assert told["boss"][-1] == count
