@@ -207,6 +207,8 @@ async def _attempts(run: Execution) -> Outcome:
     while True:
         _check_not_shutting_down(run)
         run.begin_attempt(replay := len(run.log.records) > 1)
+        if submission.compact and run.conversation and (last := run.conversation.last_outcome):
+            run.owner = last.current_owner or run.owner  # Compacting takes the conversation from nobody.
         stopped = _stopped(run)
         if stopped is not None and (run.unsafe or not _can_replay(run)):
             return stopped

@@ -23,7 +23,7 @@ class Compactor(Workflow):
             compaction = Compaction(task, transcript, models, settings, None)
             if await compaction.replay(step) or await compaction.run(step, transcript.offer, forced=True):
                 compacted.append(actor.name)
-        return compacted
+        return list(dict.fromkeys(compacted))
 
 
 COMPACTOR = Compactor("compaction")

@@ -5,7 +5,7 @@ import pytest
 
 from remit import Agent, AnthropicModel, Budget, Media, MemoryStore, ModelError, NotFound, Reply, System, tool
 from remit.testing import ApiStandIn, FunctionModel, ToolCall
-from remit.topologies import Chain
+from remit.topologies import Chain, Peers
 from tests.core.helpers import assert_valid
 
 GOAL = "Read all twelve chapters."
@@ -190,3 +190,13 @@ async def test_a_crash_during_compact_is_resumed():
                 agent, model=reader([], stated=10**6), journal=await crashed(first, "r", count)
             ) as system:
                 assert (await system.resume("r"), await system.journal.histories("c")) == (whole, histories)
+
+
+async def test_compacting_leaves_the_conversation_with_its_owner():
+    def reply(request):
+        return ToolCall("transfer_to_b", {"reason": "Yours."}) if request.agent == "a" else "Done."
+
+    async with System(Peers("desk", [Agent("a"), Agent("b")]), model=FunctionModel(reply)) as system:
+        await system.run("one", conversation="c")
+        assert (await system.compact("c")).current_owner == "b"
+        assert [entry.owner for entry in await system.journal.conversations()] == ["b"]
