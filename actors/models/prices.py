@@ -1,6 +1,10 @@
 """Prices and context windows, from the data that genai-prices bundles."""
 
 from collections.abc import Sequence
+from decimal import Decimal
+from functools import lru_cache
+from operator import mul
+from time import time
 from typing import NamedTuple
 
 
@@ -11,10 +15,37 @@ class Listing(NamedTuple):
 
     def cost(self, **tokens: int) -> float:
         """US dollars for these counts, named as in `genai_prices.Usage`. Input includes cached tokens."""
-        from genai_prices import Usage, calc_price
+        counts, minute = {name: count for name, count in tokens.items() if count}, int(time() // 60)
+        tier = max([0, *(start for start in _tiers(self, minute) if start < counts.get("input_tokens", 0))])
+        fixed, rates = _rates(self, minute, tier, tuple(counts))
+        return float(sum(map(mul, rates, counts.values()), fixed))
 
-        usage = Usage(**{name: count for name, count in tokens.items() if count})
-        return float(calc_price(usage, self.model, provider_id=self.provider).total_price)
+
+@lru_cache(maxsize=64)
+def _tiers(listing: Listing, minute: int) -> tuple[int, ...]:
+    """The sizes of input above which other prices hold. Prices can depend on the time, hence `minute`."""
+    from genai_prices import Usage, calc_price
+
+    prices = vars(calc_price(Usage(), listing.model, provider_id=listing.provider).model_price).values()
+    return tuple({tier.start for price in prices for tier in getattr(price, "tiers", ())})
+
+
+@lru_cache(maxsize=1024)
+def _rates(listing: Listing, minute: int, tier: int, names: tuple[str, ...]) -> tuple[Decimal, list[Decimal]]:
+    """A fixed part and a rate for each count. Within a tier a price is linear, so a few of the library's fix it.
+
+    Asking the library each time would be a fifth of the client's work for a call.
+    """
+    from genai_prices import Usage, calc_price
+
+    def price(counts: dict[str, int]) -> Decimal:
+        return calc_price(Usage(**counts), listing.model, provider_id=listing.provider).total_price
+
+    # Cached tokens are part of the input, and those written for an hour are part of those written.
+    sample = {name: {"input_tokens": tier + 100, "cache_write_tokens": 10}.get(name, 1) for name in names}
+    total = price(sample)
+    rates = [price(sample | {name: sample[name] + 1}) - total for name in names]
+    return total - sum(map(mul, rates, sample.values())), rates
 
 
 def find_listing(name: str, providers: Sequence[str]) -> Listing | None:
