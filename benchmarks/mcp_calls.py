@@ -1,6 +1,6 @@
 """What Remit adds to an MCP call, to a turn with many tools, and to the start of many servers.
 
-    python -m benchmarks.mcp_calls [--calls 300] [--rounds 5]
+    python -m benchmarks.mcp_calls [--calls 50] [--rounds 20]
 
 A call's time in Remit is that of a whole agent turn, with a model that answers at once. So it includes the model step
 and the journal in memory, which the bare client does not have.
@@ -57,7 +57,7 @@ async def per_turn(system, calls: int, **options) -> float:
     return (perf_counter() - began) / calls * 1e6
 
 
-async def call_overhead(protocol: str, calls: int, rounds: int) -> None:
+async def call_overhead(protocol: str, calls: int, rounds: int) -> float:
     from mcp import Client, StdioServerParameters
 
     from remit import Agent, Budget, McpServer, System
@@ -73,8 +73,7 @@ async def call_overhead(protocol: str, calls: int, rounds: int) -> None:
                 await client.call_tool("echo", {"text": "hi"})
             bare.append((perf_counter() - began) / calls * 1e6)
             ours.append(await per_turn(system, calls))
-    added = median(after / before - 1 for before, after in zip(bare[1:], ours[1:], strict=True))
-    print(f"call, protocol={protocol}: bare {median(bare[1:]):.0f} us, Remit {median(ours[1:]):.0f} us, {added:+.0%}")
+    return median(after / before - 1 for before, after in zip(bare[1:], ours[1:], strict=True))
 
 
 async def many_tools(calls: int, rounds: int) -> None:
@@ -99,14 +98,16 @@ async def many_tools(calls: int, rounds: int) -> None:
 
 async def main(calls: int, rounds: int) -> None:
     for protocol in ("auto", "legacy"):
-        await call_overhead(protocol, calls, rounds)
+        # One server process can be a tenth faster than another, so each figure has a fresh pair.
+        added = [await call_overhead(protocol, calls, rounds) for _ in range(9)]
+        print(f"call, protocol={protocol}: {median(added):+.0%} ({min(added):+.0%} to {max(added):+.0%})")
     await many_tools(calls, rounds)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--calls", type=int, default=300)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--calls", type=int, default=50)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--serve", choices=["sdk", "many"], help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:

@@ -85,8 +85,9 @@ async def _send(
     try:
         with connection.switchboard.serving(call):
             send = connection.client.session.call_tool
+            progress = on_progress if call.ctx is not None and call.ctx.task.run.is_watched else None
             result = await connection.request(
-                send, name, arguments, progress_callback=on_progress, allow_input_required=True, **answers
+                send, name, arguments, progress_callback=progress, allow_input_required=True, **answers
             )
     finally:
         call.stirred.set()
