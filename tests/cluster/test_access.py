@@ -14,6 +14,9 @@ from remit import Cluster, System, Unavailable
 from remit.cli import main
 from tests.cluster import app
 
+# The server hangs up right after its refusal, and the reset may overtake it.
+REFUSED = "(Authorization|reset by peer).*credentials"
+
 
 def ask(servers, **client):
     with System(app.job, cluster=Cluster(servers.url, work=True, **client)) as system:
@@ -23,7 +26,7 @@ def ask(servers, **client):
 def test_a_password(tmp_path):
     with Servers(tmp_path, 1, "--user", "ann", "--pass", "right") as servers:
         assert ask(servers, user="ann", password="right") == "Which?"
-        with pytest.raises(Unavailable, match="Authorization"):
+        with pytest.raises(Unavailable, match=REFUSED):
             ask(servers, user="ann", password="wrong")
 
 
@@ -35,7 +38,7 @@ def test_a_key_in_a_file(tmp_path):
     (tmp_path / "conf").write_text(f'authorization {{ users = [{{ nkey: "{public}" }}] }}')
     with Servers(tmp_path, 1, "-c", tmp_path / "conf") as servers:
         assert ask(servers, nkeys_seed=str(tmp_path / "seed")) == "Which?"
-        with pytest.raises(Unavailable, match="Authorization"):
+        with pytest.raises(Unavailable, match=REFUSED):
             ask(servers)
 
 
