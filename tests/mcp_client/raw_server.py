@@ -51,10 +51,10 @@ def call(id, name, arguments, meta):
     if name == "die" or (name == "die_once" and logged().count("call die_once") == 1):
         print("out of memory, key", os.environ.get("KEY"), file=sys.stderr, flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
-    if name == "hang":
-        threading.Event().wait()
     if name == "freeze":
         os.kill(os.getpid(), signal.SIGSTOP)
+    if name in ("hang", "freeze"):  # This thread may run on for a moment after the signal, and must not reply.
+        threading.Event().wait()
     while name == "hold" and "release" not in logged():
         time.sleep(0.005)
     if name == "grow":
