@@ -111,7 +111,7 @@ class Actor(pykka.Actor):
             await next(iter(self.active)).when_closed()
         if self._needs_stop:
             self._needs_stop = False
-            self._stopping = self.runtime.loop.create_task(self._close_resource())
+            self._stopping = asyncio.Task(self._close_resource(), loop=self.runtime.loop)
         if self._stopping is not None:
             # Shutdown cancels a restart that is under way, and must still see this through.
             await asyncio.shield(self._stopping)

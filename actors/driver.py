@@ -70,7 +70,7 @@ def cancel(run: Execution) -> None:
 
 def is_queued(outcome: Outcome) -> bool:
     """Whether a run waits only because an earlier one of its conversation does."""
-    return outcome.status == "waiting" and all(q.id.rpartition(":")[0] != outcome.run_id for q in outcome.waiting)
+    return outcome.status == "waiting" and all(q.run_id != outcome.run_id for q in outcome.waiting)
 
 
 async def _admit(run: Execution, submission: Submission | None) -> None:
@@ -237,7 +237,7 @@ def _must_try_again(run: Execution, root: Task) -> bool:
     """Whether the attempt was interrupted, or what it waits for came while it unwound."""
     if root.status != "waiting":
         return run.abandoned and root.failure is not None and root.failure.kind == "interrupted"
-    answered = any(("answer", question.id.rpartition(":")[2]) in run.past for question in root.questions)
+    answered = any(("answer", question.step) in run.past for question in root.questions)
     return answered or not root.questions or ("stopped", ROOT) in run.past
 
 

@@ -196,11 +196,13 @@ class Execution:
         self.effects -= 1
         if self.halting and not self.effects:
             self._abandon()
-        if self._lull is not None and not (self.calls or self.effects):
-            self._lull.set()
+        self._note_lull()
 
     def call_ended(self) -> None:
         self.calls -= 1
+        self._note_lull()
+
+    def _note_lull(self) -> None:
         if self._lull is not None and not (self.calls or self.effects):
             self._lull.set()
 
@@ -220,7 +222,7 @@ class Execution:
         if self.root is not None and self.root.status is None and not self.abandoned:
             self.root.stop(status, failure)
         elif ("stopped", ROOT) not in self.past:
-            self.past["stopped", ROOT] = self.write("stopped", ROOT, self.submission.to, [status, failure])
+            self.write("stopped", ROOT, self.submission.to, [status, failure])
 
     def finish_abandoned_tasks(self, under: str, status: Status, failure: Failure | None) -> None:
         """Give an end to tasks that waited or were interrupted, and that will now never be replayed."""
@@ -234,8 +236,7 @@ class Execution:
     def history(self, key: str) -> History:
         """The history under this key: the conversation's, unless the key starts with `~` or there is none."""
         if (history := self.histories.get(key)) is None:
-            lasting = self.conversation is not None and key[0] != "~"
-            history = self.conversation.history(key) if self.conversation and lasting else History()
+            history = self.conversation.history(key) if self.conversation and key[0] != "~" else History()
             self.histories[key] = history
         return history
 

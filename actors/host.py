@@ -66,7 +66,7 @@ class Host:
                     self._open_on_thread()
                 else:
                     self._runtime = self._new_runtime()
-                    self._runtime.anchor = self._runtime.loop.create_task(self._close_with_loop(self._runtime))
+                    self._runtime.anchor = asyncio.Task(self._close_with_loop(self._runtime))
             assert self._runtime is not None
             return self._runtime
 

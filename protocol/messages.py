@@ -110,6 +110,14 @@ class Question(Message):
     arguments: dict[str, Any] | None = None
     answer_schema: dict[str, Any] | None = None
 
+    @property
+    def run_id(self) -> str:
+        return self.id.rpartition(":")[0]
+
+    @property
+    def step(self) -> str:
+        return self.id.rpartition(":")[2]
+
 
 class Answer(Message):
     """A person's reply to a `Question`."""

@@ -157,8 +157,7 @@ class _Crossing:
             if outcome.status != "waiting":
                 return outcome
             # It may also be queued behind another contract's questions, which that one's proxy reports.
-            places = (question.id.rpartition(":") for question in outcome.waiting)
-            steps = [step for run_id, _, step in places if run_id == self.id]
+            steps = [question.step for question in outcome.waiting if question.run_id == self.id]
             if steps and may_linger(self.task):
                 await linger(run, steps[0])
             if not (answered := [step for step in steps if ("answer", step) in run.past]):

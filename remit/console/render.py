@@ -230,7 +230,7 @@ class Renderer:
         if question.answer_schema:
             lines.append((f"Answer in JSON that fits {json.dumps(question.answer_schema)}", "dim"))
         self._print_lines(lines, len(lines))
-        self._approved.add(question.id.rpartition(":")[2].rpartition(".")[0])
+        self._approved.add(question.step.rpartition(".")[0])
 
     def outcome(self, outcome: Outcome) -> None:
         """The output, unless it has just been shown, and how the run ended."""

@@ -225,7 +225,7 @@ class _Call:
         return await self._settle(await self._follow(self._system.start_resume(run_id)), paused.forms)
 
     async def _answer(self, question: Question, answer: Answer) -> Outcome:
-        self._run_id = question.id.rpartition(":")[0]
+        self._run_id = question.run_id
         try:
             run = await self._system.start_answer(question.id, approve=answer.approve, text=answer.text)
         except AlreadyAnswered:
