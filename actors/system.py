@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, Unpack
 import pykka
 
 from remit.actors.cluster.settings import Cluster
-from remit.actors.definition import Definition, Supervision
-from remit.actors.host import Host
+from remit.actors.core.definition import Definition, Supervision
+from remit.actors.core.exceptions import Crash
+from remit.actors.core.mailbox import on_loop
+from remit.actors.core.wiring import collect
 from remit.actors.journal.journal import Journal, store_for
 from remit.actors.journal.store import Store
-from remit.actors.mailbox import on_loop
 from remit.actors.models.base import Model, Settings
-from remit.actors.run import Run
-from remit.actors.runtime import Config, Runtime
-from remit.actors.signals import Crash
-from remit.actors.wiring import collect
+from remit.actors.runs.engine import Config, Runtime
+from remit.actors.runs.handle import Run
+from remit.actors.runs.loop_owner import Host
 from remit.protocol.budget import DEFAULT_MODEL_CALLS, Budget
 from remit.protocol.errors import Busy, DefinitionError, suggest
 from remit.protocol.framing import as_text

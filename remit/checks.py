@@ -6,10 +6,10 @@ from functools import cache, partial
 from math import inf
 
 from remit.actors.agent.agent import Agent
-from remit.actors.definition import Definition
-from remit.actors.tools.agents import PREFIX
+from remit.actors.agent.agent_tools import PREFIX
+from remit.actors.core.definition import Definition
+from remit.actors.core.wiring import collect
 from remit.actors.tools.base import Tool
-from remit.actors.wiring import collect
 from remit.protocol.budget import DEFAULT_MODEL_CALLS, Budget
 from remit.protocol.errors import DefinitionError
 from remit.protocol.roles import EVERYTHING, Grant, matches

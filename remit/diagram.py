@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from remit.actors.definition import Definition
-from remit.actors.wiring import collect
+from remit.actors.core.definition import Definition
+from remit.actors.core.wiring import collect
 from remit.topologies.chain import Chain
 from remit.topologies.peers import Peers
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from remit.actors.documents import Document, DocumentError, read_document
-from remit.actors.output import explain
+from remit.actors.core.output import explain
+from remit.actors.tools.documents import Document, DocumentError, read_document
 from remit.protocol.roles import Role
 
 

@@ -5,7 +5,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from remit.actors.documents import DocumentError, load_yaml, read_document
+from remit.actors.tools.documents import DocumentError, load_yaml, read_document
 
 CARD = "---\nname: clerk\nrole:\n  may_read:\n    - orders\n    - café\n---\nBe brief.\n\n---\nMore.\n"
 

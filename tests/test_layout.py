@@ -60,5 +60,5 @@ System(Agent("a"), model=FunctionModel(lambda request: "hi")).run_sync("hello")
 print(*sys.modules)
 """
     loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
-    unused = ("mcp", "agent.compact", "agent.media", "tools.function", "tools.agents", "tools.workspace")
+    unused = ("mcp", "agent.compact", "agent.media", "tools.function", "agent.agent_tools", "tools.workspace")
     assert not [name for name in loaded if name.startswith(tuple(f"remit.actors.{part}" for part in unused))]

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
 
-from remit.actors.context import Context
-from remit.actors.definition import Definition, Options, Workflow
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition, Options, Workflow
 from remit.protocol.messages import ArtifactRef, Contract, Note
 from remit.topologies.terms import (
     Calls,

@@ -5,8 +5,8 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from remit.actors.agent.agent import Agent
-from remit.actors.context import Context
-from remit.actors.definition import Definition
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition
 from remit.actors.mcp.server import McpServer
 from remit.actors.models.base import Model, Settings
 from remit.protocol.errors import RemitError, suggest

@@ -5,9 +5,9 @@ from typing import Any, Literal, Unpack, get_args
 
 from pydantic import BaseModel
 
-from remit.actors.context import Context
-from remit.actors.definition import Definition, Options, Workflow
-from remit.actors.signals import TaskFailed
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.exceptions import TaskFailed
 from remit.protocol.messages import Contract
 from remit.protocol.options import require_type
 from remit.topologies.decisions import brief

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Unpack
 
-from remit.actors.context import Context
-from remit.actors.definition import Definition, Options, Workflow
-from remit.actors.signals import LimitReached
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.exceptions import LimitReached
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Contract, Note, Outcome, Verdict
 from remit.protocol.options import require_type

@@ -10,10 +10,10 @@ from typing import Any, Literal, Unpack, get_args
 from pydantic import BaseModel
 
 from remit.actors.agent.agent import Agent
-from remit.actors.context import Context
-from remit.actors.definition import Definition, Options, Workflow
-from remit.actors.signals import LimitReached, StepFailed, TaskFailed
-from remit.actors.worker import Worker
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.exceptions import LimitReached, StepFailed, TaskFailed
+from remit.actors.core.worker import Worker
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Contract

@@ -7,10 +7,10 @@ from typing import Any, Literal, Unpack
 
 from pydantic import BaseModel, Field
 
-from remit.actors.context import Context
-from remit.actors.definition import Definition, Options, Workflow
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.exceptions import LimitReached
 from remit.actors.models.base import Model, Settings
-from remit.actors.signals import LimitReached
 from remit.protocol.budget import Budget
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Artifact, Contract, Note, Outcome, Verdict

@@ -6,9 +6,9 @@ from typing import Any, Literal, Unpack, get_args, get_origin
 
 from pydantic_core import from_json
 
-from remit.actors.context import Context
-from remit.actors.definition import Definition, Options, Workflow
-from remit.actors.signals import TaskFailed
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.exceptions import TaskFailed
 from remit.protocol.errors import RemitError
 from remit.protocol.framing import as_text, frame
 from remit.protocol.messages import Contract, Outcome

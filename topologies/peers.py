@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Unpack, get_args
 
-from remit.actors.context import Context
-from remit.actors.definition import Definition, Options, Workflow
-from remit.actors.handoffs import HandoffSupervisor
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.handoffs import HandoffSupervisor
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Contract, Handoff, Note
 from remit.protocol.ownership import ReturnPolicy, Rules

@@ -6,10 +6,10 @@ from graphlib import TopologicalSorter
 from typing import Any, NamedTuple, Unpack
 
 from remit.actors.agent.agent import Agent
-from remit.actors.context import Context
-from remit.actors.definition import Definition, Options, Workflow
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.exceptions import LimitReached
 from remit.actors.models.base import Model, Settings
-from remit.actors.signals import LimitReached
 from remit.protocol.budget import Budget
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Artifact, Contract, Note

@@ -5,10 +5,10 @@ from typing import Any, Literal, Unpack
 
 from pydantic import BaseModel, Field, create_model
 
-from remit.actors.context import Context
-from remit.actors.definition import Definition, Options, Workflow
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.exceptions import LimitReached, TaskFailed
 from remit.actors.models.base import Model, Settings
-from remit.actors.signals import LimitReached, TaskFailed
 from remit.protocol.errors import RemitError, suggest
 from remit.protocol.messages import Contract
 from remit.topologies.decisions import adviser, brief, by_name, cards

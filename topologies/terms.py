@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from remit.actors.context import Context
-from remit.actors.definition import Definition
-from remit.actors.signals import TaskFailed
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition
+from remit.actors.core.exceptions import TaskFailed
 from remit.protocol.errors import RemitError
 from remit.protocol.framing import as_text, frame
 from remit.protocol.messages import Artifact, ArtifactRef, Contract, Note, Outcome

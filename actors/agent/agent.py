@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from remit.actors.agent.instruction import Template
-from remit.actors.agent.kit import ESCALATE, TRANSFER, Kit
-from remit.actors.agent.loop import Loop
+from remit.actors.agent.kit import ESCALATE, TRANSFER
 from remit.actors.agent.paging import PAGER
-from remit.actors.agent.transcript import Transcript
-from remit.actors.context import Context
-from remit.actors.definition import Definition, Options
+from remit.actors.agent.runner import AgentRunner
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition, Options
 from remit.actors.models.base import Model, Settings
 from remit.actors.tools.base import Tool, Toolset
 from remit.protocol.errors import DefinitionError
@@ -21,12 +20,9 @@ from remit.protocol.messages import Contract
 from remit.protocol.options import require_type
 
 if TYPE_CHECKING:
-    from remit.actors.actor import Actor
-    from remit.actors.execution import Execution
+    from remit.actors.agent.agent_tools import HistorySource, HistoryTarget
+    from remit.actors.core.actor import Actor
     from remit.actors.mcp.server import Servers
-    from remit.actors.tools.agents import HistorySource, HistoryTarget
-
-_KITS = 64
 
 
 class Agent(Definition):
@@ -82,8 +78,8 @@ class Agent(Definition):
         if not isinstance(instruction, str):
             raise self.fault(f"the instruction must be text, not {instruction!r}.")
         self.instruction, self.model, self.settings = instruction, model, settings or Settings()
-        self.remembers, self._opening = use_history, [self._as_turn(message) for message in messages]
-        if self._opening and self._opening[0]["role"] != "user":
+        self.remembers, self.opening = use_history, [self._as_turn(message) for message in messages]
+        if self.opening and self.opening[0]["role"] != "user":
             raise self.fault("messages must begin with one from the user.")
         self.fallback = [fallback] if isinstance(fallback, str | Model) else fallback
         self.max_turns, self.output_retries, self.max_parallel = max_turns, output_retries, max_parallel
@@ -96,7 +92,7 @@ class Agent(Definition):
 
             given += toolsets_of(self, mcp)
         if agents:
-            from remit.actors.tools.agents import AgentTools
+            from remit.actors.agent.agent_tools import AgentTools
 
             given.append(AgentTools(self, agents, child_timeout_sec, history_source, history_merge_target))
         self.toolsets = tuple(item for item in given if isinstance(item, Toolset))
@@ -154,60 +150,8 @@ class Agent(Definition):
             return self.max_turns
         return min(self.max_turns, 1 + self.output_retries)
 
-    async def start(self, actor: Actor) -> _Prepared:
-        config, resolve = actor.runtime.config, actor.runtime.models.resolve
-        try:
-            models = [resolve(spec) for spec in (self.model or config.model, *(self.fallback or config.fallback))]
-        except DefinitionError as error:
-            raise self.fault(str(error)) from error
-        return _Prepared(models, self.settings.over(config.settings))
+    async def start(self, actor: Actor) -> AgentRunner:
+        return AgentRunner(self, actor)
 
     async def handle(self, ctx: Context, contract: Contract) -> Any:
-        task = ctx.task
-        run, prepared = task.run, task.actor.resource
-        models, settings = prepared.choose(run, task.actor)
-        if not models[0].ready:
-            await models[0].prepare()
-        transcript = Transcript.of(ctx.history)
-        if self._opening and not transcript.turns:
-            transcript.note({"restart": self._opening})  # Not as turns, which other agents would be told of.
-        sources: list[Sequence[Tool]] = [self.tools]
-        instruction, toolsets = self.instruction, self.toolsets + task.actor.attached
-        if toolsets or self.template.has_placeholders:
-            sources += [await toolset.tools(ctx) for toolset in toolsets]
-            active = [bool(source) for source in sources[1:]]
-            instruction = await self.template.text_for(ctx, transcript, models[0], toolsets, active)
-        targets = task.seat.targets if task.seat else _NO_TARGETS
-        key = (instruction, task.grant.permits, task.expected, *targets.items(), *map(id, sources))
-        if (kit := prepared.kits.get(key)) is None:
-            if len(prepared.kits) >= _KITS:
-                del prepared.kits[next(iter(prepared.kits))]
-            kit = prepared.kits[key] = Kit(instruction, sources, task.grant, self.role, targets, task.expected)
-        try:
-            return await Loop(self, ctx, transcript, kit, models, settings).run()
-        finally:
-            if transcript.has_media:
-                from remit.actors.agent.media import remember_left_out
-
-                remember_left_out(task, transcript)
-
-
-class _Prepared:
-    """What an agent works out once for each system."""
-
-    __slots__ = ("kits", "models", "settings")
-
-    def __init__(self, models: list[Model], settings: Settings) -> None:
-        self.models, self.settings = models, settings
-        self.kits: dict[tuple[Any, ...], Kit] = {}
-
-    def choose(self, run: Execution, actor: Actor) -> tuple[list[Model], Settings]:
-        models, settings = self.models, self.settings
-        if (chosen := run.submission.model) is not None:
-            models = [run.runtime.model_named(chosen), *models[1:]]
-        elif actor.model is not None:
-            models = [actor.model, *models[1:]]
-        return models, settings if run.settings is None else run.settings.over(settings)
-
-
-_NO_TARGETS: dict[str, str] = {}
+        return await ctx.resource.handle(ctx)

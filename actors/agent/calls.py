@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from remit.actors.agent.kit import Kit
 from remit.actors.agent.transcript import Transcript
-from remit.actors.ledger import add, out_of_budget
+from remit.actors.core.budgets import add, out_of_budget
+from remit.actors.core.effects import check_live
 from remit.actors.models.base import DEFAULT_MAX_TOKENS, Block, Model, ModelError, Reply, Request, Settings
-from remit.actors.steps import check_live
 
 if TYPE_CHECKING:
-    from remit.actors.task import Task
+    from remit.actors.core.task import Task
 
 
 async def call_model(

@@ -10,14 +10,14 @@ from remit.actors.agent.calls import call_model
 from remit.actors.agent.kit import Kit
 from remit.actors.agent.paging import COUNT, PAGER
 from remit.actors.agent.transcript import Transcript, notes_of, size_of
-from remit.actors.history import History
+from remit.actors.core.history import History
 from remit.actors.models.base import DEFAULT_MAX_TOKENS, Block, Model, ModelError, Settings, Turn, text_of
 from remit.protocol.framing import frame
 from remit.protocol.messages import Note
 from remit.protocol.roles import EVERYTHING
 
 if TYPE_CHECKING:
-    from remit.actors.task import Task
+    from remit.actors.core.task import Task
 
 INSTRUCTION = (
     "You condense the record of an assistant's work, so that it can go on without that record. The notes that you are "

@@ -3,8 +3,8 @@
 from remit.actors.agent.agent import Agent
 from remit.actors.agent.compaction import Compaction
 from remit.actors.agent.transcript import Transcript
-from remit.actors.context import Context
-from remit.actors.definition import Workflow
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Workflow
 from remit.protocol.messages import Contract
 
 

@@ -9,14 +9,14 @@ from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from remit.actors.steps import digest_of
+from remit.actors.core.effects import digest_of
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import inert
 
 if TYPE_CHECKING:
     from remit.actors.agent.transcript import Transcript
-    from remit.actors.context import Context
-    from remit.actors.definition import Definition
+    from remit.actors.core.context import Context
+    from remit.actors.core.definition import Definition
     from remit.actors.models.base import Model
     from remit.actors.tools.base import Toolset
 
@@ -106,7 +106,7 @@ class Template:
         return path
 
     def _include(self, kind: str, name: str) -> str:
-        from remit.actors.documents import read_text
+        from remit.actors.tools.documents import read_text
 
         path = self._locate(name)
         try:

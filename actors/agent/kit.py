@@ -13,7 +13,7 @@ from remit.protocol.framing import as_json, as_text
 from remit.protocol.roles import Grant, Role
 
 if TYPE_CHECKING:
-    from remit.actors.output import Output
+    from remit.actors.core.output import Output
 
 TRANSFER = "transfer_to_"
 ESCALATE = "escalate"

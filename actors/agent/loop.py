@@ -12,11 +12,11 @@ from remit.actors.agent.kit import ESCALATE, TRANSFER, Kit
 from remit.actors.agent.paging import COUNT, PAGER, shortened
 from remit.actors.agent.tool_calls import call_tool
 from remit.actors.agent.transcript import THINKING, Transcript
-from remit.actors.context import Context
+from remit.actors.core.context import Context
+from remit.actors.core.exceptions import Escalate, LimitReached
+from remit.actors.core.output import InvalidOutput
+from remit.actors.core.scope import Scope
 from remit.actors.models.base import Block, Model, ModelError, Reply, Settings, text_of
-from remit.actors.output import InvalidOutput
-from remit.actors.scope import Scope
-from remit.actors.signals import Escalate, LimitReached
 from remit.actors.tools.base import ToolResult
 from remit.protocol.errors import RemitError, suggest
 from remit.protocol.framing import as_text, inert

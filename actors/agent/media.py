@@ -14,7 +14,7 @@ from remit.protocol.framing import inert
 from remit.protocol.messages import Media
 
 if TYPE_CHECKING:
-    from remit.actors.task import Task
+    from remit.actors.core.task import Task
 
 # As base64, which is what the providers' limits count.
 MAX_BYTES = {"image": 10 * 2**20, "document": 30 * 2**20}

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, cast
 
 from remit.actors.agent.transcript import Transcript
-from remit.actors.context import Context
+from remit.actors.core.context import Context
 from remit.actors.tools.base import Tool, ToolError, ToolResult
 
 if TYPE_CHECKING:
     from remit.actors.agent.agent import Agent
-    from remit.actors.task import Task
+    from remit.actors.core.task import Task
 
 COUNT = "long results"
 """The fact that counts them. Each is a fact too, so that it can be read in later turns."""

@@ -7,12 +7,12 @@ import logging
 import zlib
 from typing import Any
 
-from remit.actors import steps
 from remit.actors.agent.kit import Kit
-from remit.actors.context import Context
+from remit.actors.core import effects as steps
+from remit.actors.core.context import Context
+from remit.actors.core.exceptions import Crash, Escalate
+from remit.actors.core.scope import SCOPE, Scope
 from remit.actors.models.base import Block
-from remit.actors.scope import SCOPE, Scope
-from remit.actors.signals import Crash, Escalate
 from remit.actors.tools.base import ResultUnknown, Tool, ToolError, ToolResult
 from remit.protocol.errors import suggest
 from remit.protocol.framing import as_json, as_text

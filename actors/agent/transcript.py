@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from remit.actors.history import History
+from remit.actors.core.history import History
 from remit.actors.models.base import Block, Turn, text_of
 from remit.protocol.framing import as_json, as_text
 from remit.protocol.messages import Note

@@ -15,12 +15,12 @@ from remit.actors.cluster.settings import PINNED
 from remit.actors.cluster.store import Fenced, Held
 from remit.actors.cluster.tickets import HandedOn
 from remit.actors.cluster.watch import RemoteRun
-from remit.actors.definition import Definition
-from remit.actors.driver import amend, is_queued
-from remit.actors.execution import ROOT
+from remit.actors.core.definition import Definition
+from remit.actors.core.run_state import ROOT
 from remit.actors.journal.encoding import encode, pack, unpack
 from remit.actors.journal.store import Record
-from remit.actors.run import Run
+from remit.actors.runs.driver import amend, is_queued
+from remit.actors.runs.handle import Run
 from remit.protocol import codec, errors
 from remit.protocol.errors import AlreadyAnswered, Busy, DefinitionError, RemitError
 from remit.protocol.messages import Answer, Outcome, Submission

@@ -12,12 +12,12 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
-from remit.actors.execution import Execution
+from remit.actors.core.budgets import Ledger, add
+from remit.actors.core.exceptions import OutOfBudget
+from remit.actors.core.run_state import Execution
+from remit.actors.core.task import Task
 from remit.actors.journal.store import Record
-from remit.actors.ledger import Ledger, add
 from remit.actors.models.base import Model
-from remit.actors.signals import OutOfBudget
-from remit.actors.task import Task
 from remit.protocol.budget import Budget
 from remit.protocol.errors import RemitError
 from remit.protocol.messages import Failure

@@ -13,12 +13,12 @@ from remit.actors.cluster.pinned import Host, Proxy
 from remit.actors.cluster.settings import DEFAULT_POOL, Cluster
 from remit.actors.cluster.store import NatsLog, NatsStore
 from remit.actors.cluster.tickets import Tickets
-from remit.actors.definition import Definition
-from remit.actors.execution import Execution
+from remit.actors.core.definition import Definition
+from remit.actors.core.run_state import Execution
+from remit.actors.core.wiring import collect
 from remit.actors.journal.encoding import encode, pack
 from remit.actors.journal.store import Record
-from remit.actors.runtime import Config, Runtime
-from remit.actors.wiring import collect
+from remit.actors.runs.engine import Config, Runtime
 from remit.protocol import codec
 from remit.protocol.errors import DefinitionError, suggest
 

@@ -16,17 +16,17 @@ from typing import TYPE_CHECKING, Any, cast
 from remit.actors.cluster.loans import Borrower, Lender
 from remit.actors.cluster.settings import PINNED, checked_name, pool_of
 from remit.actors.cluster.watch import RemoteRun
-from remit.actors.context import Context
-from remit.actors.definition import Definition
-from remit.actors.delegation import Terms, delegate
-from remit.actors.execution import ROOT
-from remit.actors.handoffs import Seat
+from remit.actors.core.budgets import add
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition
+from remit.actors.core.delegation import Terms, delegate
+from remit.actors.core.effects import check_live, failure_of, snapshot
+from remit.actors.core.exceptions import Suspended, TaskFailed
+from remit.actors.core.handoffs import Seat
+from remit.actors.core.run_state import ROOT
+from remit.actors.core.task import Task
+from remit.actors.core.waiting import linger, may_linger
 from remit.actors.journal.store import Record
-from remit.actors.ledger import add
-from remit.actors.lingering import linger, may_linger
-from remit.actors.signals import Suspended, TaskFailed
-from remit.actors.steps import check_live, failure_of, snapshot
-from remit.actors.task import Task
 from remit.protocol.budget import Budget
 from remit.protocol.errors import (
     AlreadyAnswered,

@@ -11,7 +11,7 @@ from remit.protocol.errors import DefinitionError
 
 if TYPE_CHECKING:
     from remit.actors.journal.store import Store
-    from remit.actors.runtime import Config, Runtime
+    from remit.actors.runs.engine import Config, Runtime
 
 DEFAULT_POOL = "default"
 PINNED = "@@"

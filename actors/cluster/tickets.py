@@ -23,11 +23,11 @@ from pydantic import ValidationError
 
 from remit.actors.cluster.settings import pool_of
 from remit.actors.cluster.store import Fenced, NatsLog
-from remit.actors.conversation import Conversation
-from remit.actors.driver import rebuild_deps
-from remit.actors.execution import ROOT, Execution
+from remit.actors.core.run_state import ROOT, Execution
 from remit.actors.journal.journal import Journal
 from remit.actors.journal.store import Entry, Record
+from remit.actors.runs.conversation import Conversation
+from remit.actors.runs.driver import rebuild_deps
 from remit.protocol.base import Message
 from remit.protocol.budget import Budget
 from remit.protocol.errors import Busy, Closed, JournalError, NotFound, Unavailable

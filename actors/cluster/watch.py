@@ -14,7 +14,7 @@ from remit.actors.cluster.chain import Chain
 from remit.actors.cluster.settings import pool_of
 from remit.actors.journal.encoding import unpack
 from remit.actors.journal.store import Record
-from remit.actors.run import Run
+from remit.actors.runs.handle import Run
 from remit.protocol import codec
 from remit.protocol.errors import Closed, CodecError, DeadLetter, NotFound, NoWorker, Unavailable
 from remit.protocol.messages import Outcome

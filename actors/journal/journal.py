@@ -8,15 +8,15 @@ from datetime import timedelta
 from time import time
 from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args
 
-from remit.actors.conversation import entry_of
 from remit.actors.journal.memory import MemoryStore
 from remit.actors.journal.store import UNFINISHED, Entry, Record, Shelf, Store
+from remit.actors.runs.conversation import entry_of
 from remit.protocol.errors import Busy, NotFound
 from remit.protocol.messages import Outcome, Status
 from remit.protocol.options import require_at_least, require_choice
 
 if TYPE_CHECKING:
-    from remit.actors.runtime import Runtime
+    from remit.actors.runs.engine import Runtime
     from remit.protocol.events import Event
 
 T = TypeVar("T")

@@ -24,8 +24,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from remit.actors.core.budgets import usage_of
 from remit.actors.journal.store import Record
-from remit.actors.ledger import usage_of
 from remit.actors.models.base import text_of
 from remit.protocol import events as e
 

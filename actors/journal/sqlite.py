@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from remit.actors.journal.claims import Claims
 from remit.actors.journal.database import Database, explain, key_of
 from remit.actors.journal.encoding import encode, unpack
+from remit.actors.journal.pacing import Pacer
 from remit.actors.journal.store import Entry, Log, Record, Shelf, Store
-from remit.actors.pacing import Pacer
 from remit.protocol.errors import Busy, DefinitionError, JournalError
 
 T = TypeVar("T")

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import mcp_types as types
 
+from remit.actors.core.exceptions import Suspended
+from remit.actors.core.scope import SCOPE
 from remit.actors.mcp import questions
 from remit.actors.mcp.connection import Connection, NotSent
 from remit.actors.mcp.questions import OpenCall
-from remit.actors.scope import SCOPE
-from remit.actors.signals import Suspended
 from remit.actors.tools.base import ResultUnknown
 
 if TYPE_CHECKING:
-    from remit.actors.context import Context
+    from remit.actors.core.context import Context
     from remit.actors.mcp.link import Headers, Link
 
 MAX_ROUNDS = 10

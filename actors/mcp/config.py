@@ -20,7 +20,7 @@ _URL_KEYS = ("serverUrl", "httpUrl")
 
 def load_mcp_servers(path: str | os.PathLike[str], **options: Any) -> dict[str, McpServer]:
     """The servers in a JSON file, by their names there. `options` are given to each `McpServer`."""
-    from remit.actors.documents import DocumentError, read_text
+    from remit.actors.tools.documents import DocumentError, read_text
 
     text = read_text(path := os.path.expanduser(path))
     try:

@@ -19,8 +19,8 @@ from remit.protocol.messages import Media
 if TYPE_CHECKING:
     import mcp_types as types
 
-    from remit.actors.actor import Actor
-    from remit.actors.runtime import Runtime
+    from remit.actors.core.actor import Actor
+    from remit.actors.runs.engine import Runtime
 
 
 class McpStatus(NamedTuple):

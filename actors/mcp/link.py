@@ -15,8 +15,8 @@ from remit.actors.tools.base import ToolError
 from remit.protocol.errors import DefinitionError
 
 if TYPE_CHECKING:
-    from remit.actors.actor import Actor
-    from remit.actors.context import Context
+    from remit.actors.core.actor import Actor
+    from remit.actors.core.context import Context
     from remit.actors.mcp.connection import Connection
     from remit.actors.mcp.questions import OpenCall
     from remit.actors.mcp.server import McpServer

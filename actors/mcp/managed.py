@@ -13,7 +13,7 @@ from remit.actors.tools.base import Tool, ToolError
 from remit.protocol.roles import Permit
 
 if TYPE_CHECKING:
-    from remit.actors.context import Context
+    from remit.actors.core.context import Context
     from remit.actors.mcp.server import McpServer
 
 

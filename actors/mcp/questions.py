@@ -15,12 +15,12 @@ from jsonschema.exceptions import best_match
 from pydantic_core import from_json
 from referencing import Registry
 
-from remit.actors import steps
-from remit.actors.scope import SCOPE
+from remit.actors.core import effects as steps
+from remit.actors.core.scope import SCOPE
 from remit.protocol.messages import Answer
 
 if TYPE_CHECKING:
-    from remit.actors.context import Context
+    from remit.actors.core.context import Context
     from remit.actors.mcp.connection import Connection
 
 _YES_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}

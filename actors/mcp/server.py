@@ -6,15 +6,15 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from remit.actors.definition import Definition, Options
+from remit.actors.core.definition import Definition, Options
 from remit.actors.mcp.link import Link, checked
 from remit.actors.mcp.managed import ManagedTools
 from remit.actors.mcp.toolset import EVERY, McpTools
 from remit.protocol.errors import RemitError, suggest
 
 if TYPE_CHECKING:
-    from remit.actors.actor import Actor
-    from remit.actors.context import Context
+    from remit.actors.core.actor import Actor
+    from remit.actors.core.context import Context
     from remit.protocol.messages import Contract
 
 Globs = str | Iterable[str]

@@ -9,10 +9,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
+from remit.actors.core.scope import SCOPE
 from remit.actors.mcp.catalog import Catalog, tool_name
 from remit.actors.mcp.link import Headers, Link, McpError
 from remit.actors.mcp.results import Content, is_page
-from remit.actors.scope import SCOPE
 from remit.actors.tools.base import Tool, ToolError, ToolResult, Toolset
 from remit.protocol.framing import as_text, frame
 from remit.protocol.roles import matches
@@ -20,8 +20,8 @@ from remit.protocol.roles import matches
 if TYPE_CHECKING:
     import mcp_types as types
 
-    from remit.actors.context import Context
-    from remit.actors.definition import Definition
+    from remit.actors.core.context import Context
+    from remit.actors.core.definition import Definition
     from remit.actors.mcp.server import McpServer
 
 EVERY = ("*",)

@@ -12,8 +12,8 @@ from remit.protocol.errors import DefinitionError, RemitError
 from remit.protocol.messages import Media
 
 if TYPE_CHECKING:
-    from remit.actors.context import Context
-    from remit.actors.definition import Definition
+    from remit.actors.core.context import Context
+    from remit.actors.core.definition import Definition
 
 TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 

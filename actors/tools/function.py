@@ -14,8 +14,8 @@ from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, crea
 from pydantic.fields import FieldInfo
 from pydantic_core import to_json
 
-from remit.actors.context import Context
-from remit.actors.output import explain
+from remit.actors.core.context import Context
+from remit.actors.core.output import explain
 from remit.actors.tools.base import Tool, ToolError
 from remit.protocol.errors import DefinitionError
 from remit.protocol.options import require_known, require_type

@@ -1,6 +1,6 @@
 """The tool with which an agent asks a person."""
 
-from remit.actors.context import Context
+from remit.actors.core.context import Context
 from remit.actors.tools.base import ToolError
 from remit.actors.tools.function import tool
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
-from remit.actors.context import Context
-from remit.actors.documents import Document, DocumentError, read_document
+from remit.actors.core.context import Context
 from remit.actors.tools.base import Tool, ToolError, ToolResult, Toolset
+from remit.actors.tools.documents import Document, DocumentError, read_document
 from remit.actors.tools.function import tool
 from remit.actors.tools.workspace import LocalWorkspace, Shell, text
 from remit.actors.tools.workspace.files import Count, attachment

@@ -9,9 +9,9 @@ from textwrap import dedent
 from typing import Any, Literal
 
 from remit.actors.agent.agent import Agent
-from remit.actors.definition import Definition
-from remit.actors.documents import Document, DocumentError
-from remit.actors.wiring import MAX_NESTING, collect
+from remit.actors.core.definition import Definition
+from remit.actors.core.wiring import MAX_NESTING, collect
+from remit.actors.tools.documents import Document, DocumentError
 from remit.cards import dialects, wants
 from remit.cards.card import Card, Field, actor_name, raise_together
 from remit.cards.dialects import Option

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from remit.actors.documents import Document, DocumentError, Fields, Items, read_document
+from remit.actors.tools.documents import Document, DocumentError, Fields, Items, read_document
 from remit.protocol.errors import DefinitionError
 
 Field = tuple[str | int, ...]

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from remit.actors.documents import DocumentError, read_text
-from remit.actors.output import explain
+from remit.actors.core.output import explain
+from remit.actors.tools.documents import DocumentError, read_text
 
 TURN = re.compile(r"^---(USER|ASSISTANT|RESOURCE)[ \t]*$", re.MULTILINE)
 

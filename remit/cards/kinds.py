@@ -8,9 +8,9 @@ from typing import Any, get_type_hints
 
 import remit
 from remit import topologies
-from remit.actors.definition import Options
+from remit.actors.agent.agent_tools import HistorySource, HistoryTarget
+from remit.actors.core.definition import Options
 from remit.actors.mcp.server import Servers
-from remit.actors.tools.agents import HistorySource, HistoryTarget
 from remit.cards.card import Card
 from remit.protocol.errors import suggest
 from remit.topologies.orchestrator import OPEN_ENDED

@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic import create_model
 
-from remit.actors.documents import Document, DocumentError, read_document, read_text
 from remit.actors.mcp.server import McpServer
 from remit.actors.models import names
 from remit.actors.models.base import Model
 from remit.actors.tools.base import Tool, Toolset
+from remit.actors.tools.documents import Document, DocumentError, read_document, read_text
 from remit.actors.tools.function import tool
 from remit.actors.tools.human import ask_human
 from remit.actors.tools.skills import USUAL_PLACES, Skills

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from remit.actors.definition import Definition
+from remit.actors.core.definition import Definition
 from remit.cards.card import Card, Field, Sheet
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.roles import Role

@@ -11,7 +11,7 @@ from contextlib import redirect_stdout
 
 from pydantic_core import to_jsonable_python
 
-from remit.actors.run import Run
+from remit.actors.runs.handle import Run
 from remit.actors.system import System
 from remit.cli import COMPLETED, NOT_COMPLETED, targets
 from remit.cli.text import harmless, readable

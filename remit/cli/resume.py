@@ -2,7 +2,7 @@
 
 import argparse
 
-from remit.actors.run import Run
+from remit.actors.runs.handle import Run
 from remit.actors.system import System
 from remit.cli import one_run, targets
 

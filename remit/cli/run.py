@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from remit.actors.run import Run
+from remit.actors.runs.handle import Run
 from remit.actors.system import System
 from remit.cli import one_run, targets
 from remit.console.attachments import read_attachment, with_attachments

@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from remit import serving
-from remit.actors.documents import read_text
 from remit.actors.system import System
+from remit.actors.tools.documents import read_text
 from remit.cli import COMPLETED, targets
 from remit.protocol.errors import DefinitionError
 from remit.serving import stdio

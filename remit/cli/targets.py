@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from remit.actors.cluster.settings import Cluster
-from remit.actors.definition import Definition
+from remit.actors.core.definition import Definition
+from remit.actors.core.wiring import collect
 from remit.actors.journal.store import Store
 from remit.actors.models import names
 from remit.actors.system import RunOptions, System
-from remit.actors.wiring import collect
 from remit.cli.text import harmless
 from remit.importing import import_source
 from remit.protocol.errors import DefinitionError, JournalError, NotFound, suggest

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from remit.actors.documents import read_text
 from remit.actors.tools.base import ToolError
+from remit.actors.tools.documents import read_text
 from remit.actors.tools.workspace.files import attachment
 from remit.cli.text import fenced
 from remit.protocol.errors import DefinitionError

@@ -8,8 +8,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from remit.actors.run import Run
-from remit.actors.steps import failure_of
+from remit.actors.core.effects import failure_of
+from remit.actors.runs.handle import Run
 from remit.cli.text import harmless
 from remit.console import commands
 from remit.console.commands.actors import models_of

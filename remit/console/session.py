@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
-from remit.actors.definition import Definition
+from remit.actors.core.definition import Definition
 from remit.actors.journal.store import UNFINISHED, Entry
 from remit.actors.mcp.server import McpServer
-from remit.actors.run import Run
+from remit.actors.runs.handle import Run
 from remit.actors.system import System
 from remit.cli import targets
 from remit.cli.targets import Target

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from remit.actors.run import Run
+from remit.actors.runs.handle import Run
 from remit.actors.system import System
 from remit.console.render import Renderer, say
 from remit.protocol.messages import Answer, Outcome, Question

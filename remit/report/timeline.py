@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from remit.actors.core.budgets import usage_of
 from remit.actors.journal.store import Record
-from remit.actors.ledger import usage_of
 from remit.actors.models.base import text_of
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Outcome, Submission, Verdict

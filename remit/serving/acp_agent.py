@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from remit.actors.definition import Definition
+from remit.actors.core.definition import Definition
 from remit.actors.mcp.server import McpServer
 from remit.actors.models.base import Model
 from remit.actors.system import RunOptions, System

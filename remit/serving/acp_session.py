@@ -9,7 +9,7 @@ from typing import Any
 
 from acp import Client, RequestError, schema
 
-from remit.actors.run import Run
+from remit.actors.runs.handle import Run
 from remit.actors.system import RunOptions, System
 from remit.actors.tools.workspace import LocalWorkspace, Workspace
 from remit.actors.tools.workspace.local import STAND_IN

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from acp import Client, RequestError, schema
 
-from remit.actors.context import Context
+from remit.actors.core.context import Context
 from remit.actors.tools.base import ToolError
 from remit.actors.tools.workspace import LocalWorkspace, Process
 from remit.actors.tools.workspace.process import INHERITED, KEPT_BYTES, UNATTENDED

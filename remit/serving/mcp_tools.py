@@ -24,9 +24,9 @@ from mcp.server.lowlevel import Server
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from remit.actors.definition import Definition
+from remit.actors.core.definition import Definition
 from remit.actors.models.base import Model
-from remit.actors.run import Run
+from remit.actors.runs.handle import Run
 from remit.actors.system import System
 from remit.cli.text import one_line
 from remit.protocol.errors import AlreadyAnswered, Busy, DefinitionError, NotFound, RemitError, suggest

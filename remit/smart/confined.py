@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from remit.actors.agent.agent import Agent
-from remit.actors.definition import Definition, Options
-from remit.actors.documents import Document, DocumentError
+from remit.actors.core.definition import Definition, Options
 from remit.actors.mcp.server import McpServer
 from remit.actors.models.base import Model
 from remit.actors.tools.base import Tool
+from remit.actors.tools.documents import Document, DocumentError
 from remit.cards import wants
 from remit.cards.builder import Builder, Cards, Use
 from remit.cards.card import Card, Field

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from remit.actors.context import Context
+from remit.actors.core.context import Context
 from remit.actors.system import System
 from remit.actors.tools.base import ToolError
 from remit.console import commands

@@ -6,15 +6,15 @@ from pathlib import Path, PurePath
 from typing import Any, Literal
 
 from remit.actors.agent.agent import Agent
-from remit.actors.context import Context
-from remit.actors.documents import MAX_BYTES, Document, parse_document
+from remit.actors.core.context import Context
+from remit.actors.core.wiring import collect
 from remit.actors.mcp.catalog import tool_name
 from remit.actors.mcp.toolset import McpTools
 from remit.actors.models import names
 from remit.actors.tools.base import Tool, ToolError, Toolset
+from remit.actors.tools.documents import MAX_BYTES, Document, parse_document
 from remit.actors.tools.function import tool
 from remit.actors.tools.workspace import Files, LocalWorkspace
-from remit.actors.wiring import collect
 from remit.cards.builder import Cards
 from remit.cards.card import is_card, may_be_card
 from remit.protocol.errors import suggest

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from remit.actors.definition import Definition
-from remit.actors.execution import Execution
+from remit.actors.core.definition import Definition
+from remit.actors.core.run_state import Execution
 from remit.actors.journal.journal import Journal
 from remit.actors.journal.memory import MemoryStore
 from remit.actors.journal.store import Record, Shelf, Store

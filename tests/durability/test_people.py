@@ -5,7 +5,8 @@ import time
 import pytest
 
 from remit import AlreadyAnswered, Budget, DefinitionError, NotFound, ReplayError, System, workflow
-from remit.actors import delegation, execution
+from remit.actors.core import delegation
+from remit.actors.core import run_state as execution
 from tests.durability.helpers import image_of, ticks
 
 

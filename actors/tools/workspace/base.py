@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 
-from remit.actors.context import Context
+from remit.actors.core.context import Context
 
 
 class Process(ABC):

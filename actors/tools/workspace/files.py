@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from pydantic import Field
 
-from remit.actors.context import Context
+from remit.actors.core.context import Context
 from remit.actors.tools.base import ToolError, ToolResult
 from remit.actors.tools.function import tool
 from remit.actors.tools.workspace import patch, text

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from secrets import token_hex
 
-from remit.actors.context import Context
+from remit.actors.core.context import Context
 from remit.actors.tools.base import Tool, ToolError, Toolset
 from remit.actors.tools.workspace.base import Process, Workspace
 from remit.actors.tools.workspace.process import INHERITED, LocalProcess

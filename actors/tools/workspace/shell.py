@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from remit.actors.context import Context
+from remit.actors.core.context import Context
 from remit.actors.tools.base import ToolError, ToolResult
 from remit.actors.tools.function import tool
 from remit.actors.tools.workspace.base import Process

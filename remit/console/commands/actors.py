@@ -3,10 +3,10 @@
 import os
 
 from remit.actors.agent.agent import Agent
+from remit.actors.core.wiring import collect
 from remit.actors.mcp.catalog import tool_name
 from remit.actors.models import names
 from remit.actors.tools.skills import Skills
-from remit.actors.wiring import collect
 from remit.cli.text import count, one_line
 from remit.console import words
 from remit.console.commands.conversations import unquoted

@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from pydantic_core import from_json, to_json
 
-from remit.actors.conversation import Conversations
-from remit.actors.definition import Definition, Supervision
-from remit.actors.execution import Execution
+from remit.actors.agent.tracing import Tracer
+from remit.actors.core.definition import Definition, Supervision
+from remit.actors.core.mailbox import on_loop
+from remit.actors.core.run_state import Execution
+from remit.actors.core.supervision import Tree
+from remit.actors.core.wiring import collect, shape_of
+from remit.actors.journal.pacing import Pacer
 from remit.actors.journal.store import Record, Store
-from remit.actors.mailbox import on_loop
 from remit.actors.models.base import Model, Settings
 from remit.actors.models.pool import ModelPool
-from remit.actors.pacing import Pacer
-from remit.actors.run import Run
-from remit.actors.runs import Runs
-from remit.actors.supervision import Tree
-from remit.actors.tracing import Tracer
-from remit.actors.wiring import collect, shape_of
+from remit.actors.runs.conversation import Conversations
+from remit.actors.runs.handle import Run
+from remit.actors.runs.registry import Runs
 from remit.protocol.errors import Closed
 from remit.protocol.messages import Answer, Failure, Outcome, Submission
 

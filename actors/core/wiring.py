@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from remit.actors.definition import Definition
+from remit.actors.core.definition import Definition
 from remit.protocol.errors import DefinitionError
 
 MAX_NESTING = 100

@@ -7,17 +7,17 @@ from collections import deque
 from time import time
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from remit.actors.history import History
+from remit.actors.core.budgets import Ledger, add
+from remit.actors.core.history import History
 from remit.actors.journal.store import Log, Record
-from remit.actors.ledger import Ledger, add
 from remit.actors.models.base import Settings
 from remit.protocol.errors import JournalError, ReplayError
 from remit.protocol.messages import Artifact, Failure, Outcome, Status, Submission, Transfer
 
 if TYPE_CHECKING:
-    from remit.actors.conversation import Conversation
-    from remit.actors.runtime import Runtime
-    from remit.actors.task import Task
+    from remit.actors.core.task import Task
+    from remit.actors.runs.conversation import Conversation
+    from remit.actors.runs.engine import Runtime
 
 ROOT = "0"
 TRANSIENT_EVENTS = 2_048

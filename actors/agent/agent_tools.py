@@ -7,14 +7,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from remit.actors.agent.transcript import is_turn, notes_of
-from remit.actors.output import InvalidOutput, Output, output_for
+from remit.actors.core.output import InvalidOutput, Output, output_for
 from remit.actors.tools.base import Tool, ToolError, Toolset
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Note
 
 if TYPE_CHECKING:
-    from remit.actors.context import Context
-    from remit.actors.definition import Definition
+    from remit.actors.core.context import Context
+    from remit.actors.core.definition import Definition
 
 PREFIX = "agent__"
 HistorySource = Literal["none", "messages", "child", "orchestrator"]

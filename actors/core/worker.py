@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import pykka
 
-from remit.actors.definition import Definition, Options
-from remit.actors.scope import SCOPE
-from remit.actors.signals import Crash, Suspended
-from remit.actors.steps import step
+from remit.actors.core.definition import Definition, Options
+from remit.actors.core.effects import step
+from remit.actors.core.exceptions import Crash, Suspended
+from remit.actors.core.scope import SCOPE
 from remit.protocol.messages import Contract
 
 if TYPE_CHECKING:
-    from remit.actors.actor import Actor
-    from remit.actors.context import Context
+    from remit.actors.core.actor import Actor
+    from remit.actors.core.context import Context
 
 
 class Worker(Definition):

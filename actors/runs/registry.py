@@ -9,14 +9,15 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from remit.actors import driver, tracing
-from remit.actors.execution import ROOT, Execution
-from remit.actors.run import LocalRun, Run
+from remit.actors.agent import tracing
+from remit.actors.core.run_state import ROOT, Execution
+from remit.actors.runs import driver
+from remit.actors.runs.handle import LocalRun, Run
 from remit.protocol.errors import AlreadyAnswered, Busy, Closed, DefinitionError, NotFound, Overloaded
 from remit.protocol.messages import Answer, Failure, Outcome, Question, Submission
 
 if TYPE_CHECKING:
-    from remit.actors.runtime import Runtime
+    from remit.actors.runs.engine import Runtime
 
 logger = logging.getLogger("remit")
 # How long shutdown waits for a run that is stuck outside its handlers, as in a `deps` factory.

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
 
+from remit.actors.core.exceptions import Suspended
 from remit.actors.models.base import Block, Model, Reply, Request, text_of
-from remit.actors.signals import Suspended
 from remit.protocol.framing import as_text
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
-    from remit.actors.task import Task
+    from remit.actors.core.task import Task
     from remit.actors.tools.base import ToolResult
 
 CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"

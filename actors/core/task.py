@@ -9,19 +9,19 @@ import traceback
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from remit.actors.ledger import Ledger, usage_of
-from remit.actors.output import InvalidOutput, Output
-from remit.actors.scope import SCOPE, Scope
-from remit.actors.signals import Crash, Escalate, LimitReached, OutOfBudget, StepFailed, Suspended, TaskFailed
-from remit.actors.steps import digest_of, failure_of, first_of
+from remit.actors.core.budgets import Ledger, usage_of
+from remit.actors.core.effects import digest_of, failure_of, first_of
+from remit.actors.core.exceptions import Crash, Escalate, LimitReached, OutOfBudget, StepFailed, Suspended, TaskFailed
+from remit.actors.core.output import InvalidOutput, Output
+from remit.actors.core.scope import SCOPE, Scope
 from remit.protocol.errors import RemitError, suggest
 from remit.protocol.messages import Contract, Failure, Handoff, Outcome, Question, Status, Transfer
 
 if TYPE_CHECKING:
-    from remit.actors.actor import Actor
-    from remit.actors.definition import Definition
-    from remit.actors.execution import Execution
-    from remit.actors.handoffs import Seat
+    from remit.actors.core.actor import Actor
+    from remit.actors.core.definition import Definition
+    from remit.actors.core.handoffs import Seat
+    from remit.actors.core.run_state import Execution
     from remit.actors.journal.store import Record
 
 logger = logging.getLogger("remit")

@@ -7,9 +7,9 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from typing import Any
 
+from remit.actors.core.exceptions import OutOfBudget
 from remit.actors.journal.store import Record
 from remit.actors.models.base import Model
-from remit.actors.signals import OutOfBudget
 from remit.protocol.budget import Budget, Usage
 from remit.protocol.errors import DefinitionError
 from remit.protocol.messages import Failure

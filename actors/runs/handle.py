@@ -13,8 +13,8 @@ from remit.protocol.errors import DefinitionError
 from remit.protocol.messages import Outcome
 
 if TYPE_CHECKING:
-    from remit.actors.execution import Execution
-    from remit.actors.runtime import Runtime
+    from remit.actors.core.run_state import Execution
+    from remit.actors.runs.engine import Runtime
     from remit.protocol.events import Event
 
 

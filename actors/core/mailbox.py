@@ -14,7 +14,7 @@ import pykka
 from remit.protocol.errors import RemitError
 
 if TYPE_CHECKING:
-    from remit.actors.task import Task
+    from remit.actors.core.task import Task
 
 
 class Mailbox:

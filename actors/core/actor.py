@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 import pykka
 from pykka.messages import _ActorStop
 
-from remit.actors.context import Context
-from remit.actors.definition import Definition
-from remit.actors.mailbox import LoopFuture, Mailbox
-from remit.actors.signals import Crash
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition
+from remit.actors.core.exceptions import Crash
+from remit.actors.core.mailbox import LoopFuture, Mailbox
 
 if TYPE_CHECKING:
+    from remit.actors.core.task import Task
     from remit.actors.models.base import Model
-    from remit.actors.runtime import Runtime
-    from remit.actors.task import Task
+    from remit.actors.runs.engine import Runtime
     from remit.actors.tools.base import Toolset
 
 logger = logging.getLogger("remit")

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from time import time
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from remit.actors.definition import Definition
-from remit.actors.output import output_for
-from remit.actors.scope import SCOPE
-from remit.actors.signals import LimitReached, Suspended
-from remit.actors.task import Task
+from remit.actors.core.definition import Definition
+from remit.actors.core.exceptions import LimitReached, Suspended
+from remit.actors.core.output import output_for
+from remit.actors.core.scope import SCOPE
+from remit.actors.core.task import Task
 from remit.protocol.budget import Budget
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.framing import as_text
@@ -19,9 +19,9 @@ from remit.protocol.messages import Artifact, ArtifactRef, Contract, Failure, Me
 from remit.protocol.roles import Permit, Role
 
 if TYPE_CHECKING:
-    from remit.actors.actor import Actor
-    from remit.actors.execution import Execution
-    from remit.actors.handoffs import Seat
+    from remit.actors.core.actor import Actor
+    from remit.actors.core.handoffs import Seat
+    from remit.actors.core.run_state import Execution
 
 
 class Terms(TypedDict, total=False):

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from remit.actors.execution import Execution
-    from remit.actors.task import Task
+    from remit.actors.core.run_state import Execution
+    from remit.actors.core.task import Task
 
 IN_EFFECT: ContextVar[bool] = ContextVar("remit_in_effect", default=False)
 # Enough turns of the loop for another branch to get from one call to its next.

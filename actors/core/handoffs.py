@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any, Unpack
 
-from remit.actors.context import Context
-from remit.actors.definition import Definition
-from remit.actors.delegation import Terms, delegate
-from remit.actors.scope import SCOPE
-from remit.actors.signals import LimitReached, TaskFailed
-from remit.actors.task import Task
+from remit.actors.core.context import Context
+from remit.actors.core.definition import Definition
+from remit.actors.core.delegation import Terms, delegate
+from remit.actors.core.exceptions import LimitReached, TaskFailed
+from remit.actors.core.scope import SCOPE
+from remit.actors.core.task import Task
 from remit.protocol.errors import RemitError
 from remit.protocol.messages import Handoff, Note
 from remit.protocol.ownership import Answered, HandedOff, Ownership, Refusal, Rules, reduce, refuse_handoff, targets_of

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
-from remit.actors.output import Output, output_for
+from remit.actors.core.output import Output, output_for
 from remit.protocol.budget import Budget
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.messages import Contract
@@ -17,8 +17,8 @@ from remit.protocol.options import require_at_least, require_choice, require_kno
 from remit.protocol.roles import Role
 
 if TYPE_CHECKING:
-    from remit.actors.actor import Actor
-    from remit.actors.context import Context
+    from remit.actors.core.actor import Actor
+    from remit.actors.core.context import Context
 
 # Names become parts of tool names, so they keep to what every model API accepts there.
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,100}")

@@ -8,13 +8,13 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
-from remit.actors.actor import Actor
-from remit.actors.definition import Definition, Supervision, Workflow
-from remit.actors.wiring import collect
+from remit.actors.core.actor import Actor
+from remit.actors.core.definition import Definition, Supervision, Workflow
+from remit.actors.core.wiring import collect
 from remit.protocol.errors import DefinitionError, suggest
 
 if TYPE_CHECKING:
-    from remit.actors.runtime import Runtime
+    from remit.actors.runs.engine import Runtime
 
 logger = logging.getLogger("remit")
 

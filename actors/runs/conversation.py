@@ -13,7 +13,7 @@ from itertools import dropwhile, islice
 from time import time
 from typing import Any
 
-from remit.actors.history import History
+from remit.actors.core.history import History
 from remit.actors.journal.store import Entry, Log, Record, Store
 from remit.protocol.messages import Outcome, Submission
 

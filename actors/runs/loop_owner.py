@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from typing import Self, TypeVar
 
-from remit.actors.mailbox import on_loop
-from remit.actors.runtime import Runtime
+from remit.actors.core.mailbox import on_loop
+from remit.actors.runs.engine import Runtime
 from remit.protocol.errors import Closed, RemitError
 
 T = TypeVar("T")

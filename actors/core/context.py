@@ -7,19 +7,19 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
-from remit.actors import steps
-from remit.actors.branches import Branches
-from remit.actors.delegation import Terms, delegate
-from remit.actors.mailbox import on_loop
-from remit.actors.scope import SCOPE, Scope
-from remit.actors.signals import OutOfBudget, TaskFailed
+from remit.actors.core import effects as steps
+from remit.actors.core.branches import Branches
+from remit.actors.core.delegation import Terms, delegate
+from remit.actors.core.exceptions import OutOfBudget, TaskFailed
+from remit.actors.core.mailbox import on_loop
+from remit.actors.core.scope import SCOPE, Scope
 from remit.protocol.errors import DefinitionError, NotFound, RemitError
 from remit.protocol.messages import Answer, Artifact, ArtifactRef, Outcome
 
 if TYPE_CHECKING:
-    from remit.actors.definition import Definition
-    from remit.actors.history import History
-    from remit.actors.task import Task
+    from remit.actors.core.definition import Definition
+    from remit.actors.core.history import History
+    from remit.actors.core.task import Task
     from remit.protocol.budget import Budget
     from remit.protocol.messages import Contract
     from remit.protocol.roles import Grant

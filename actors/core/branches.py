@@ -8,11 +8,11 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from remit.actors.scope import SCOPE, Scope
-from remit.actors.signals import Suspended
+from remit.actors.core.exceptions import Suspended
+from remit.actors.core.scope import SCOPE, Scope
 
 if TYPE_CHECKING:
-    from remit.actors.task import Task
+    from remit.actors.core.task import Task
 
 # A cut branch replays its recorded steps and stops. This bounds the wait for one that blocks on something else.
 _REPLAY_SECONDS = 2.0

@@ -11,14 +11,14 @@ import zlib
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from remit.actors.lingering import IN_EFFECT, linger, may_linger
-from remit.actors.scope import SCOPE, Scope
-from remit.actors.signals import Crash, Escalate, LimitReached, OutOfBudget, StepFailed, Suspended
+from remit.actors.core.exceptions import Crash, Escalate, LimitReached, OutOfBudget, StepFailed, Suspended
+from remit.actors.core.scope import SCOPE, Scope
+from remit.actors.core.waiting import IN_EFFECT, linger, may_linger
 from remit.protocol.errors import CodecError, RemitError
 from remit.protocol.messages import Answer, Failure, Question
 
 if TYPE_CHECKING:
-    from remit.actors.task import Task
+    from remit.actors.core.task import Task
 
 
 def digest_of(text: str, before: int = 0) -> int:

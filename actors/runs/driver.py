@@ -7,17 +7,17 @@ import inspect
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
-from remit.actors.delegation import Terms, delegate
-from remit.actors.execution import ROOT, Execution
+from remit.actors.core.delegation import Terms, delegate
+from remit.actors.core.run_state import ROOT, Execution
+from remit.actors.core.task import CANCELLED, Task, outcome_of
+from remit.actors.core.wiring import differences
 from remit.actors.journal.store import Entry
 from remit.actors.models.base import Settings
-from remit.actors.task import CANCELLED, Task, outcome_of
-from remit.actors.wiring import differences
 from remit.protocol.errors import Busy, Closed, CodecError, NotFound, ReplayError
 from remit.protocol.messages import Failure, Outcome, Status, Submission
 
 if TYPE_CHECKING:
-    from remit.actors.conversation import Conversation
+    from remit.actors.runs.conversation import Conversation
 
 _NO_DOOR = nullcontext()
 

@@ -1,0 +1,1 @@
+"""Definitions, their actors, and the tasks that work on contracts."""

@@ -1,0 +1,1 @@
+"""Runs in this process: admission, life cycle, conversations, waking and handles."""
