@@ -7,7 +7,10 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from remit.cli.status import BAD_USAGE, COMPLETED, INTERRUPTED, NOT_COMPLETED
 from remit.protocol.errors import DefinitionError, NotFound, RemitError, suggest
+
+__all__ = ["COMMANDS", "COMPLETED", "main"]
 
 # Each is the module `remit.cli.NAME`, with `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS = {
@@ -27,8 +30,6 @@ COMMANDS = {
     "worker": "work for a cluster",
 }
 
-COMPLETED, NOT_COMPLETED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except RemitError as error:
-        from remit.cli.text import harmless
+        from remit.text import harmless
 
         print(f"remit: {harmless(str(error))}", file=sys.stderr)
         return BAD_USAGE if isinstance(error, DefinitionError | NotFound) else NOT_COMPLETED

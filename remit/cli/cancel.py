@@ -2,7 +2,8 @@
 
 import argparse
 
-from remit.cli import COMPLETED, NOT_COMPLETED, targets
+from remit.cli import targets
+from remit.cli.status import COMPLETED, NOT_COMPLETED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

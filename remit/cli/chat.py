@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from remit.actors.journal.memory import MemoryStore
-from remit.cli import COMPLETED, targets
+from remit.cli import targets
+from remit.cli.status import COMPLETED
 from remit.console.loop import Chat
 from remit.console.render import terminal
 from remit.console.session import Session
@@ -23,7 +24,8 @@ def run(args: argparse.Namespace) -> int:
     # Reloading cards replaces the system, and conversations have to outlive that.
     kept: dict[str, Any] = {} if path else {"journal": MemoryStore()}
     build = partial(targets.build_system, args, **kept)
-    session = Session([args.target], build, to=args.to, model=args.model, config=args.config)
+    load = partial(targets.load, model=args.model, config=args.config)
+    session = Session([args.target], load, build, to=args.to, model=args.model)
 
     async def chat() -> None:
         async with session:

@@ -5,8 +5,9 @@ from dataclasses import replace
 from math import inf
 
 from remit.checks import check
-from remit.cli import BAD_USAGE, COMPLETED, targets
-from remit.cli.text import harmless, one_line
+from remit.cli import targets
+from remit.cli.status import BAD_USAGE, COMPLETED
+from remit.text import harmless, one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

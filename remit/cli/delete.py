@@ -4,7 +4,8 @@ import argparse
 import asyncio
 
 from remit.actors.journal.journal import Journal
-from remit.cli import COMPLETED, targets
+from remit.cli import targets
+from remit.cli.status import COMPLETED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,15 +2,17 @@
 
 import argparse
 import asyncio
+from functools import partial
 from importlib import import_module
 
-from remit.cli import COMPLETED, NOT_COMPLETED, targets
+from remit.cli import targets
+from remit.cli.status import COMPLETED, NOT_COMPLETED
 from remit.demos import DEMOS
 from remit.protocol.errors import DefinitionError, suggest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    listed = "; ".join(f"{name}: {demo.summary}" for name, demo in DEMOS.items())
+    listed = "; ".join(f"{name}: {summary}" for name, summary in DEMOS.items())
     parser.add_argument("name", metavar="NAME", nargs="?", default=next(iter(DEMOS)), help=listed)
     parser.add_argument("--interactive", "-i", action="store_true", help="type the messages yourself")
     models = parser.add_mutually_exclusive_group()
@@ -22,4 +24,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.name not in DEMOS:
         raise DefinitionError(f"there is no demo {args.name!r}. {suggest(args.name, DEMOS)}")
-    return COMPLETED if asyncio.run(import_module(DEMOS[args.name].module).play(args)) else NOT_COMPLETED
+    demo = import_module(f"remit.demos.{args.name}.play")
+    return COMPLETED if asyncio.run(demo.play(args, partial(targets.build_system, args))) else NOT_COMPLETED

@@ -3,7 +3,8 @@
 import argparse
 
 from remit import graph
-from remit.cli import COMPLETED, targets
+from remit.cli import targets
+from remit.cli.status import COMPLETED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,11 +13,12 @@ from pydantic_core import to_jsonable_python
 
 from remit.actors.runs.handle import Run
 from remit.actors.system import System
-from remit.cli import COMPLETED, NOT_COMPLETED, targets
-from remit.cli.text import harmless, readable
+from remit.cli import targets
+from remit.cli.status import COMPLETED, NOT_COMPLETED
 from remit.console.render import Renderer, say, terminal
 from remit.console.turn import follow
 from remit.protocol.messages import Outcome
+from remit.text import harmless, readable
 
 Start = Callable[[System, targets.Target], Awaitable[Run]]
 

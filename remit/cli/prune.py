@@ -5,8 +5,9 @@ import asyncio
 import re
 
 from remit.actors.journal.journal import Journal
-from remit.cli import COMPLETED, targets
-from remit.cli.text import count
+from remit.cli import targets
+from remit.cli.status import COMPLETED
+from remit.text import count
 
 _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 

@@ -8,11 +8,12 @@ from typing import Any, get_args
 from remit.actors.journal.journal import Journal, store_for
 from remit.actors.journal.sqlite import SqliteStore
 from remit.actors.journal.store import Entry
-from remit.cli import COMPLETED, targets
-from remit.cli.text import one_line
+from remit.cli import targets
+from remit.cli.status import COMPLETED
 from remit.console import words
 from remit.protocol.errors import DefinitionError
 from remit.protocol.messages import Status
+from remit.text import one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

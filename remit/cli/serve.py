@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING, Any
 from remit import serving
 from remit.actors.system import System
 from remit.actors.tools.documents import read_text
-from remit.cli import COMPLETED, targets
+from remit.cli import targets
+from remit.cli.status import COMPLETED
 from remit.protocol.errors import DefinitionError
 from remit.serving import stdio
+from remit.target import Target
 
 if TYPE_CHECKING:
     from remit.serving import Project
@@ -111,4 +113,4 @@ def _coding_system(args: argparse.Namespace, project: Project) -> System:
     from remit.console.coder import coder
 
     agent = coder(project.folder).replace(mcp=project.mcp_servers)
-    return targets.build_system(args, targets.Target((agent,), agent))
+    return targets.build_system(args, Target((agent,), agent))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,31 +15,13 @@ from remit.actors.core.wiring import collect
 from remit.actors.journal.store import Store
 from remit.actors.models import names
 from remit.actors.system import RunOptions, System
-from remit.cli.text import harmless
 from remit.importing import import_source
 from remit.protocol.errors import DefinitionError, JournalError, NotFound, suggest
+from remit.target import Target
+from remit.text import harmless
 
 if TYPE_CHECKING:
     from remit.cards import Cards
-
-
-@dataclass(frozen=True)
-class Target:
-    """`roots` are the definitions that no other one holds. `default` is where a run starts, if the target says."""
-
-    roots: tuple[Definition, ...]
-    default: Definition | None
-
-    def entry(self, to: str | None) -> Definition:
-        """The actor that `--to` names, or else the default."""
-        if to is None:
-            if self.default is None:
-                names = ", ".join(root.name for root in self.roots)
-                raise DefinitionError(f"the target has several roots and no default. Choose one with --to: {names}.")
-            return self.default
-        if to not in (actors := collect(self.roots)):
-            raise DefinitionError(f"no actor is named {to!r}. {suggest(to, actors)}")
-        return actors[to]
 
 
 def add_target(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:

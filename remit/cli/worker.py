@@ -9,9 +9,10 @@ from contextlib import suppress
 
 from remit.actors.cluster.settings import DEFAULT_POOL
 from remit.actors.system import System
-from remit.cli import COMPLETED, targets
-from remit.cli.text import harmless
+from remit.cli import targets
+from remit.cli.status import COMPLETED
 from remit.protocol.errors import DefinitionError
+from remit.text import harmless
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

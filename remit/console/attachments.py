@@ -6,9 +6,9 @@ from pathlib import Path
 from remit.actors.tools.base import ToolError
 from remit.actors.tools.documents import read_text
 from remit.actors.tools.workspace.files import attachment
-from remit.cli.text import fenced
 from remit.protocol.errors import DefinitionError
 from remit.protocol.messages import Media
+from remit.text import fenced
 
 MAX_BYTES = 5_000_000
 

@@ -6,9 +6,9 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion, Path
 from prompt_toolkit.document import Document
 
 from remit.actors.models.names import ALIASES
-from remit.cli.text import one_line
 from remit.console.commands import COMMANDS
 from remit.console.session import Session
+from remit.text import one_line
 
 
 class Completions(Completer):

@@ -9,8 +9,8 @@ from prompt_toolkit.completion import Completer
 from prompt_toolkit.history import FileHistory, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
-from remit.cli.text import harmless
 from remit.console.turn import Interrupted
+from remit.text import harmless
 
 _KEYS = KeyBindings()
 

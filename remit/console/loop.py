@@ -10,7 +10,6 @@ from rich.text import Text
 
 from remit.actors.core.effects import failure_of
 from remit.actors.runs.handle import Run
-from remit.cli.text import harmless
 from remit.console import commands
 from remit.console.commands.actors import models_of
 from remit.console.completion import Completions
@@ -18,6 +17,7 @@ from remit.console.keyboard import Keyboard
 from remit.console.render import Renderer, say
 from remit.console.session import Session
 from remit.console.turn import Interrupted, follow
+from remit.text import harmless
 
 _ADDRESS = re.compile(r"@([\w-]+)(?:\s+|$)")
 _COMMAND = re.compile(r"/[\w-]*(\s|$)")

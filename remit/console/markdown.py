@@ -9,7 +9,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.markdown import Markdown, TableElement
 from rich.segment import Segment, SegmentLines
 
-from remit.cli.text import harmless
+from remit.text import harmless
 
 # A longer block is printed in parts, which bounds the cost of parsing one and of showing its unfinished end.
 MAX_BLOCK = 4_000

@@ -19,12 +19,12 @@ from rich.spinner import Spinner
 from rich.text import Text
 from rich.theme import Theme
 
-from remit.cli.text import answers, count, harmless, one_line
 from remit.console import words
 from remit.console.markdown import Block, Blocks
 from remit.console.tree import TaskTree
 from remit.protocol.events import Event, ModelFinished, OwnerChanged, TextDelta, ToolFinished
 from remit.protocol.messages import Outcome, Question
+from remit.text import answers, count, harmless, one_line
 
 THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none"})
 _COLOURS = ("cyan", "magenta", "green", "blue", "yellow")

@@ -6,7 +6,6 @@ import asyncio
 import os
 import zlib
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Self
 
 from remit.actors.core.definition import Definition
@@ -14,18 +13,17 @@ from remit.actors.journal.store import UNFINISHED, Entry
 from remit.actors.mcp.server import McpServer
 from remit.actors.runs.handle import Run
 from remit.actors.system import System
-from remit.cli import targets
-from remit.cli.targets import Target
 from remit.console.attachments import with_attachments
 from remit.protocol.errors import DefinitionError, NotFound, RemitError, suggest
 from remit.protocol.messages import Media, Outcome
+from remit.target import Target
 
 OPEN: set[Session] = set()
 """So that the `slash_command` tool can find the chat that it runs in."""
 
 
 class Session:
-    """`sources` are TARGETs; with none, the coding agent. `build` makes a system of what they define.
+    """`sources` are TARGETs; `None` is the coding agent. `load` reads one, and `build` makes a system of them all.
 
     `draft` is text for the next prompt to start with. `unseen` says that the conversation has just been resumed.
     """
@@ -37,13 +35,13 @@ class Session:
     def __init__(
         self,
         sources: Sequence[str | None],
+        load: Callable[[str], Target],
         build: Callable[[Target], System],
         *,
         to: str | None = None,
         model: str | None = None,
-        config: str | None = None,
     ) -> None:
-        self._load_target = partial(targets.load, model=model, config=config)
+        self._load_target = load
         self.sources, self._build, self.model = list(sources), build, model
         self.target = self._load(self.sources)
         self.to = self.target.entry(to).name

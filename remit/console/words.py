@@ -6,9 +6,9 @@ from difflib import unified_diff
 from time import localtime, strftime
 from typing import Any
 
-from remit.cli.text import count, harmless, one_line
 from remit.protocol.budget import Usage
 from remit.protocol.messages import Outcome
+from remit.text import count, harmless, one_line
 
 MARKS = {
     "running": ("●", "cyan"),

@@ -1,15 +1,7 @@
 """What `remit demo` can play. The first is the default."""
 
-from typing import NamedTuple
-
-
-class Demo(NamedTuple):
-    """`module` has `async def play(args) -> bool`, which says whether all went as it should."""
-
-    module: str
-    summary: str
-
-
+# Each has a module `remit.demos.NAME.play`, whose `async def play(args, build) -> bool` says whether all went well.
+# `build(target, **options)` makes a `System` on the journal or cluster that the command line names.
 DEMOS = {
-    "desk": Demo("remit.demos.desk.play", "a support desk of peers that hand off to each other"),
+    "desk": "a support desk of peers that hand off to each other",
 }

@@ -14,9 +14,9 @@ from remit.actors.core.definition import Definition
 from remit.actors.mcp.server import McpServer
 from remit.actors.models.base import Model
 from remit.actors.system import RunOptions, System
-from remit.cli.text import one_line
 from remit.protocol.errors import DefinitionError, RemitError
 from remit.serving import stdio
+from remit.text import one_line
 
 try:
     from acp import PROTOCOL_VERSION, Client, RequestError, run_agent, schema

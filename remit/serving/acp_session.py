@@ -13,13 +13,13 @@ from remit.actors.runs.handle import Run
 from remit.actors.system import RunOptions, System
 from remit.actors.tools.workspace import LocalWorkspace, Workspace
 from remit.actors.tools.workspace.local import STAND_IN
-from remit.cli.text import fenced
 from remit.console.words import why_stopped
 from remit.protocol.errors import RemitError
 from remit.protocol.messages import Answer, Media, Outcome, Question
 from remit.serving.acp_updates import Update, Updates
 from remit.serving.editor import EditorWorkspace
 from remit.serving.record import asking, details, record_of, sendable
+from remit.text import fenced
 
 _INTERNAL_ERROR, _INVALID_PARAMS = -32603, -32602
 _LIMITS = ("budget", "max_turns")

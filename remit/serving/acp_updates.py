@@ -5,11 +5,11 @@ from typing import Any
 
 from acp import schema
 
-from remit.cli.text import fenced, one_line, readable
 from remit.console.words import call_line
 from remit.protocol.events import Event, ModelFinished, OwnerChanged, TextDelta, ToolFinished
 from remit.protocol.messages import Outcome, Question
 from remit.serving.record import asking, details, sendable
+from remit.text import fenced, one_line, readable
 
 Update = schema.AgentMessageChunk | schema.AgentThoughtChunk | schema.ToolCallStart | schema.ToolCallProgress
 

@@ -28,13 +28,13 @@ from remit.actors.core.definition import Definition
 from remit.actors.models.base import Model
 from remit.actors.runs.handle import Run
 from remit.actors.system import System
-from remit.cli.text import one_line
 from remit.protocol.errors import AlreadyAnswered, Busy, DefinitionError, NotFound, RemitError, suggest
 from remit.protocol.events import Event
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Answer, Outcome, Question
 from remit.serving.mcp_questions import answer_from, form_for, needs_a_person, shows_forms
 from remit.serving.record import RunRecord, asking, details, record_of
+from remit.text import one_line
 
 ANSWER, RESUME, CANCEL = "remit_answer", "remit_resume", "remit_cancel"
 # Stateless clients give up after ten forms in one call, and would never learn the conversation's handle.

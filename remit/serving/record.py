@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from remit.cli.text import harmless
 from remit.protocol.budget import Usage
 from remit.protocol.messages import Outcome, Question, Status, Transfer
+from remit.text import harmless
 
 
 class RunRecord(BaseModel):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from remit import Agent, Budget, Files, McpServer, Permit, Role, Smart, System, tool
+from remit.cli.targets import load
 from remit.console.session import Session
 from remit.testing import FunctionModel, ScriptedModel, ToolCall
 from tests.cards.helpers import SERVER, card, offered, write
@@ -194,7 +195,7 @@ async def test_commands_with_no_console():
 async def test_a_change_to_the_console_waits_for_approval_and_for_the_turn_to_end(approve):
     model = ScriptedModel(boss=[slash("/owner"), slash("/session new"), "Done"])
     write({"boss.md": card("type: smart")})
-    async with Session(["team"], lambda target: System(target.default, model=model)) as session:
+    async with Session(["team"], load, lambda target: System(target.default, model=model)) as session:
         (question,) = (await session.send("Go")).waiting
         assert "boss" in model.requests[1].last_text and not session.queued
         assert (await session.system.answer(question.id, approve=approve)).ok

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from remit import RemitError, System
+from remit.cli.targets import load
 from remit.console.commands import COMMANDS, execute, parse
 from remit.console.session import Session
 from remit.testing import FunctionModel
@@ -22,7 +23,7 @@ def folder(tmp_path, monkeypatch):
 
 def chat(source, model=None):
     model = FunctionModel(model or (lambda request: request.system))
-    return Session([source], lambda target: System(*target.roots, model=model, journal="journal.db"))
+    return Session([source], load, lambda target: System(*target.roots, model=model, journal="journal.db"))
 
 
 async def say(session, message, to=""):

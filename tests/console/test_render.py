@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from remit import Outcome, Question, Usage
-from remit.cli.text import readable
 from remit.console.markdown import MAX_BLOCK, Blocks
 from remit.console.render import Renderer
 from remit.protocol import events
 from remit.protocol.framing import frame, unframed
+from remit.text import readable
 
 SHAPES = {
     "prose": "Some **bold** words here.\n\n" * 4_000,

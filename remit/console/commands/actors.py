@@ -7,11 +7,11 @@ from remit.actors.core.wiring import collect
 from remit.actors.mcp.catalog import tool_name
 from remit.actors.models import names
 from remit.actors.tools.skills import Skills
-from remit.cli.text import count, one_line
 from remit.console import words
 from remit.console.commands.conversations import unquoted
 from remit.console.session import Session
 from remit.protocol.errors import DefinitionError
+from remit.text import count, one_line
 
 
 def agents_under(session: Session, name: str = "") -> list[Agent]:

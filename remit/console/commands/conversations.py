@@ -4,7 +4,6 @@ import asyncio
 import json
 from pathlib import Path
 
-from remit.cli.text import count, one_line, readable
 from remit.console import words
 from remit.console.attachments import read_attachment
 from remit.console.session import Session
@@ -13,6 +12,7 @@ from remit.protocol.budget import Usage
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Outcome
+from remit.text import count, one_line, readable
 
 _NOTHING_YET = "Nothing has been said yet."
 

@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 
 from remit.actors.mcp.control import McpStatus
 from remit.actors.mcp.server import McpServer
-from remit.cli.text import count, one_line
 from remit.console import words
 from remit.console.commands.actors import agents_under
 from remit.console.session import Session
 from remit.protocol.errors import DefinitionError, NotFound, suggest
+from remit.text import count, one_line
 
 
 async def listing(session: Session, _: str) -> str:

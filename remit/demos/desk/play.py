@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Callable
 from typing import Any
 
 from rich import box
@@ -10,14 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from remit import Budget, Outcome, Settings, System
-from remit.cli import targets
-from remit.cli.text import count
 from remit.console import words
 from remit.console.render import Renderer, say, terminal
 from remit.console.turn import Ask, Interrupted, follow
 from remit.demos.desk import desk
 from remit.demos.desk.rules import RuleBasedModel
 from remit.demos.desk.tools import dollars, orders
+from remit.target import Target
+from remit.text import count
 
 SCENES = {
     "A double charge": "I was charged twice for order A-1001.",
@@ -29,14 +30,14 @@ _TABLE_WIDTH = 66
 _CUT_SHORT = ("failed", "cancelled")
 
 
-async def play(args: argparse.Namespace, console: Console | None = None) -> bool:
+async def play(args: argparse.Namespace, build: Callable[..., System], console: Console | None = None) -> bool:
     console = console or terminal()
     name = args.model or ("sonnet" if os.environ.get("ANTHROPIC_API_KEY") and not args.offline else None)
     model = name or RuleBasedModel(pace=0.03 if console.is_interactive else 0)
     before = orders()
     # With a real key these bound what a demo can spend.
     limits: dict[str, Any] = {"budget": Budget(model_calls=20), "settings": Settings(max_tokens=2_000)}
-    async with targets.build_system(args, targets.Target((desk,), desk), model=model, **limits) as system:
+    async with build(Target((desk,), desk), model=model, **limits) as system:
         say(console, Text.assemble(("Remit support desk", "bold"), (f"  {', '.join(desk.peers)}", "dim")))
         say(console, f"Model: {name}." if name else _NO_MODEL, "dim" if name else "yellow")
         outcomes = await (_typed if args.interactive else _scripted)(system, console)

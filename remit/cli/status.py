@@ -1,0 +1,3 @@
+"""The exit statuses of the `remit` command."""
+
+COMPLETED, NOT_COMPLETED, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
