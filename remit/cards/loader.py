@@ -20,12 +20,12 @@ from remit.actors.tools.function import tool
 from remit.actors.tools.human import ask_human
 from remit.actors.tools.skills import USUAL_PLACES, Skills
 from remit.actors.tools.workspace import Files, Shell
-from remit.cards import dialects, wants
-from remit.cards.builder import Builder, Cards, Use
-from remit.cards.card import SUFFIXES, Card, Field, Sheet, card_files, is_card, read_all
-from remit.cards.history import read_history
-from remit.cards.servers import NAMES, Config, Entry, find_configs
-from remit.cards.values import CODE
+from remit.card_format import dialects, wants
+from remit.card_format.builder import Builder, Cards, Use
+from remit.card_format.card import SUFFIXES, Card, Field, Sheet, card_files, is_card, read_all
+from remit.card_format.history import read_history
+from remit.card_format.servers import NAMES, Config, Entry, find_configs
+from remit.card_format.values import CODE
 from remit.importing import import_source
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.framing import as_text

@@ -13,10 +13,10 @@ from remit.actors.mcp.server import McpServer
 from remit.actors.models.base import Model
 from remit.actors.tools.base import Tool
 from remit.actors.tools.documents import Document, DocumentError
-from remit.cards import wants
-from remit.cards.builder import Builder, Cards, Use
-from remit.cards.card import Card, Field
-from remit.cards.servers import Entry
+from remit.card_format import wants
+from remit.card_format.builder import Builder, Cards, Use
+from remit.card_format.card import Card, Field
+from remit.card_format.servers import Entry
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.framing import as_text
 from remit.protocol.roles import Grant, Role, matches

@@ -15,8 +15,8 @@ from remit.actors.tools.base import Tool, ToolError, Toolset
 from remit.actors.tools.documents import MAX_BYTES, Document, parse_document
 from remit.actors.tools.function import tool
 from remit.actors.tools.workspace import Files, LocalWorkspace
-from remit.cards.builder import Cards
-from remit.cards.card import is_card, may_be_card
+from remit.card_format.builder import Cards
+from remit.card_format.card import is_card, may_be_card
 from remit.protocol.errors import suggest
 from remit.protocol.framing import as_text
 from remit.smart.confined import Caller, Confined

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from remit import Agent, Budget, DefinitionError, Role, Settings, System, load_cards, load_role, topologies
-from remit.cards.kinds import KINDS, parameters
+from remit.card_format.kinds import KINDS, parameters
 from remit.demos.desk import desk
 from remit.demos.desk.rules import RuleBasedModel
 from remit.testing import FunctionModel, ScriptedModel, ToolCall

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from remit.actors.core.definition import Definition
-from remit.cards.card import Card, Field, Sheet
+from remit.card_format.card import Card, Field, Sheet
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.roles import Role
 from remit.roles import filled_in
 
 if TYPE_CHECKING:
-    from remit.cards.builder import Builder
+    from remit.card_format.builder import Builder
 
 CODE = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 _LISTS = (abc.Iterable, abc.Sequence, abc.Collection, list, tuple)

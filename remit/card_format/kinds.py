@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, get_type_hints
 
-import remit
 from remit import topologies
+from remit.actors.agent.agent import Agent
 from remit.actors.agent.agent_tools import HistorySource, HistoryTarget
 from remit.actors.core.definition import Options
+from remit.actors.core.worker import Worker
 from remit.actors.mcp.server import Servers
-from remit.cards.card import Card
+from remit.card_format.card import Card
 from remit.protocol.errors import suggest
 from remit.topologies.orchestrator import OPEN_ENDED
 
 # Types in Agent's signature that its module does not import, so as to load quickly.
 _NAMED_LAZILY = {"Servers": Servers, "HistorySource": HistorySource, "HistoryTarget": HistoryTarget}
+_SINGLE_ACTORS: dict[str, type] = {"Agent": Agent, "Worker": Worker}
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Kind:
 
     @property
     def cls(self) -> type:
-        found: type = getattr(topologies, self.constructor, None) or getattr(remit, self.constructor)
+        found: type = _SINGLE_ACTORS.get(self.constructor) or getattr(topologies, self.constructor)
         return found
 
 

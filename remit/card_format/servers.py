@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from remit.actors.mcp.config import load_mcp_servers, parse_mcp_servers
 from remit.actors.mcp.server import McpServer
 from remit.actors.tools.documents import Document, DocumentError, Fields, load_yaml, read_document, read_text
-from remit.cards.card import Field, Sheet
-from remit.cards.values import data
+from remit.card_format.card import Field, Sheet
+from remit.card_format.values import data
 from remit.protocol.errors import DefinitionError, suggest
 
 NAMES = ("fast-agent.yaml", "fast-agent.config.yaml", "fastagent.config.yaml", ".mcp.json")

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
 
-from remit.cards.card import Card, Field
-from remit.cards.dialects import is_subagent
-from remit.cards.values import CODE
+from remit.card_format.card import Card, Field
+from remit.card_format.dialects import is_subagent
+from remit.card_format.values import CODE
 from remit.protocol.errors import suggest
 
 FIELDS = (

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from remit.actors.models import names
-from remit.cards.card import Card, Field
+from remit.card_format.card import Card, Field
 from remit.topologies.orchestrator import OPEN_ENDED
 
 # Without one of these an agent could do more than its card allows, so a card that has it is refused.
