@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from remit.actors.models.anthropic_request import History, build_body, encode_offer
+from remit.actors.models.anthropic_request import EncodedTranscript, build_body, encode_offer
 from remit.actors.models.base import Block, ModelError, Reply, Request
 from remit.actors.models.hosted import IMAGE_TYPES, HostedModel, parse_arguments
 from remit.actors.models.names import ALIASES
-from remit.actors.models.siblings import Siblings
+from remit.actors.models.shared_prefix import PrefixCoordinator
 
 MCP_BETA = "mcp-client-2025-11-20"
 _WITHOUT_MCP = ("AsyncAnthropicBedrock", "AsyncAnthropicVertex")
@@ -34,7 +34,7 @@ class AnthropicModel(HostedModel):
     ) -> None:
         name = ALIASES.get(name, name)
         super().__init__(name, client, api_key=api_key, base_url=base_url, context_window=context_window)
-        self._siblings = Siblings()
+        self._prefixes = PrefixCoordinator()
 
     def accepts(self, media_type: str) -> bool:
         return media_type in IMAGE_TYPES or media_type == "application/pdf"
@@ -42,26 +42,26 @@ class AnthropicModel(HostedModel):
     async def complete(self, request: Request) -> Reply:
         await self.prepare()
         async with self._borrow() as client:
-            offer, history = encode_offer(request), History.of(request)
+            offer, encoded = encode_offer(request), EncodedTranscript.of(request)
             betas = list((request.settings.extra or {}).get("betas", ()))
-            if offer.has_mcp or history.has_mcp:  # A server's calls stay in the history after it has gone.
+            if offer.has_mcp or encoded.has_mcp:  # A server's calls stay in the history after it has gone.
                 if type(client).__name__.startswith(_WITHOUT_MCP):
                     raise ModelError(f"{type(client).__name__} has no MCP connector. Connect to the server from Remit.")
                 betas.append(MCP_BETA)
             headers = {"anthropic-beta": ",".join(betas)} if betas else {}
-            async with self._siblings.turn(request, offer.fields, history) as started:
-                message = _Message(request.on_text, started)
-                await self._stream(client, build_body(self.name, request, offer, history), headers, message.take)
+            async with self._prefixes.admit(request, offer.fields, encoded) as started:
+                message = _StreamedMessage(request.on_text, started)
+                await self._stream(client, build_body(self.name, request, offer, encoded), headers, message.take)
         if not message.finished or not message.stop.get("stop_reason"):
             raise self._ended_early()
-        return self._reply(message, history)
+        return self._reply(message, encoded)
 
     def _sdk_error(self) -> type[Exception]:
         from anthropic import AnthropicError
 
         return AnthropicError
 
-    def _reply(self, message: "_Message", history: History) -> Reply:
+    def _reply(self, message: "_StreamedMessage", encoded: EncodedTranscript) -> Reply:
         usage, stop_reason = message.usage, message.stop["stop_reason"]
         read, written = usage.get("cache_read_input_tokens", 0), usage.get("cache_creation_input_tokens", 0)
         tokens = {
@@ -77,11 +77,11 @@ class AnthropicModel(HostedModel):
         )
         details = message.stop.get("stop_details") or {}
         detail = ": ".join(filter(None, [details.get("category"), details.get("explanation")]))
-        content = history.note_split(message.content(self.name, cut_off=stop_reason != "tool_use"))
+        content = encoded.note_split(message.content(self.name, cut_off=stop_reason != "tool_use"))
         return Reply(content, stop_reason, self.name, **tokens, cost=cost, detail=detail)
 
 
-class _Message:
+class _StreamedMessage:
     """Builds a message from stream events. Blocks and fields that it does not know pass through unchanged."""
 
     def __init__(self, on_text: Callable[[str], None], on_start: Callable[[], None]) -> None:

@@ -15,7 +15,7 @@ _THINKING = ("thinking", "redacted_thinking")
 _SPLIT_NOTE = "remit_split"
 
 
-class Cut(NamedTuple):
+class PrefixEnd(NamedTuple):
     """Where a shared prefix ends: `offset` characters into a text block, or after the whole block if that is 0."""
 
     turn: int
@@ -38,53 +38,55 @@ class EncodedOffer(NamedTuple):
     has_mcp: bool
 
 
-class History:
+class EncodedTranscript:
     """A transcript's encoded turns.
 
     Thinking is signed over the exact blocks before it, so a text that was split must be split again in every later
-    request, also by another process. The cut is therefore noted on thinking blocks, which are journaled, and the note
+    request, also by another process. The end is therefore noted on thinking blocks, which are journaled, and the note
     is taken off again here.
     """
 
-    __slots__ = ("cut", "has_mcp", "opening", "turns")
+    __slots__ = ("has_mcp", "opening", "prefix_end", "turns")
 
     def __init__(self) -> None:
         self.turns: list[bytes] = []
-        self.cut: Cut | None = None
+        self.prefix_end: PrefixEnd | None = None
         self.opening = True
         self.has_mcp = False
 
     @classmethod
-    def of(cls, request: Request) -> "History":
-        history: History | None = request.memo.get(cls)
-        if history is None or history.opening:
+    def of(cls, request: Request) -> "EncodedTranscript":
+        encoded: EncodedTranscript | None = request.memo.get(cls)
+        if encoded is None or encoded.opening:
             replies = [turn for turn in request.messages if turn["role"] == "assistant"]
-            if history is None or not replies:
-                history = request.memo[cls] = cls()
+            if encoded is None or not replies:
+                encoded = request.memo[cls] = cls()
                 notes = (block[_SPLIT_NOTE] for turn in replies for block in turn["content"] if _SPLIT_NOTE in block)
-                history.cut = next((Cut(*note) for note in notes), None)
-            history.opening = not replies
-        for index in range(len(history.turns), request.length):
-            history.turns.append(history.encode_turn(request.transcript, index))
-        return history
+                encoded.prefix_end = next((PrefixEnd(*note) for note in notes), None)
+            encoded.opening = not replies
+        for index in range(len(encoded.turns), request.length):
+            encoded.turns.append(encoded.encode_turn(request.transcript, index))
+        return encoded
 
-    def split(self, transcript: list[Turn], cut: Cut) -> None:
-        self.cut = cut
-        self.turns[cut.turn] = self.encode_turn(transcript, cut.turn)
+    def split(self, transcript: list[Turn], end: PrefixEnd) -> None:
+        self.prefix_end = end
+        self.turns[end.turn] = self.encode_turn(transcript, end.turn)
 
     def note_split(self, content: list[Block]) -> list[Block]:
-        if not self.cut or not self.cut.offset:
+        if not self.prefix_end or not self.prefix_end.offset:
             return content
-        return [block | {_SPLIT_NOTE: list(self.cut)} if block["type"] in _THINKING else block for block in content]
+        return [
+            block | {_SPLIT_NOTE: list(self.prefix_end)} if block["type"] in _THINKING else block for block in content
+        ]
 
     def encode_turn(self, transcript: list[Turn], index: int, control: object = None) -> bytes:
         """With `control`, the end of the shared prefix becomes a breakpoint."""
         turn = transcript[index]
         self.has_mcp |= any(block["type"] == "mcp_tool_use" for block in turn["content"])
-        if self.cut and self.cut.turn == index:
-            blocks = self.cut.apply(turn)
+        if self.prefix_end and self.prefix_end.turn == index:
+            blocks = self.prefix_end.apply(turn)
             if control:
-                blocks[self.cut.block] = blocks[self.cut.block] | {"cache_control": control}
+                blocks[self.prefix_end.block] = blocks[self.prefix_end.block] | {"cache_control": control}
         else:
             blocks = [{key: block[key] for key in block if key != _SPLIT_NOTE} for block in turn["content"]]
         return encode({"role": turn["role"], "content": blocks})
@@ -108,23 +110,23 @@ def encode_offer(request: Request) -> EncodedOffer:
     return encoded
 
 
-def build_body(model: str, request: Request, offer: EncodedOffer, history: History) -> bytes:
+def build_body(model: str, request: Request, offer: EncodedOffer, encoded: EncodedTranscript) -> bytes:
     settings = request.settings
     extra = {name: value for name, value in (settings.extra or {}).items() if name != "betas"}
     config = {name: value for name, value in (("effort", settings.effort), ("format", offer.format)) if value}
     config |= extra.pop("output_config", {})
     fields = {"model": model, "thinking": settings.thinking, "output_config": config or None} | extra
     fields |= {"max_tokens": request.max_tokens, "stream": True}
-    turns = history.turns[: request.length]
+    turns = encoded.turns[: request.length]
     if settings.cache != "off":
-        _add_breakpoints(turns, request, history, _CACHE_CONTROL[settings.cache or "5m"])
+        _add_breakpoints(turns, request, encoded, _CACHE_CONTROL[settings.cache or "5m"])
     given = encode_fields({name: value for name, value in fields.items() if value is not None})
     return b'{%b%b"messages":[%b]}' % (given, offer.fields, b",".join(turns))
 
 
-def _add_breakpoints(turns: list[bytes], request: Request, history: History, control: object) -> None:
-    if history.opening and history.cut:
-        turns[history.cut.turn] = history.encode_turn(request.transcript, history.cut.turn, control)
+def _add_breakpoints(turns: list[bytes], request: Request, encoded: EncodedTranscript, control: object) -> None:
+    if encoded.opening and encoded.prefix_end:
+        turns[encoded.prefix_end.turn] = encoded.encode_turn(request.transcript, encoded.prefix_end.turn, control)
     ending = b',"cache_control":%b}]}' % encode(control)
     ends_found, following = 0, "assistant"
     for index in range(len(turns) - 1, -1, -1):

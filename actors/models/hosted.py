@@ -17,8 +17,8 @@ from typing import Any, ClassVar
 from pydantic_core import from_json
 
 from remit.actors.models.base import Model, ModelError
-from remit.actors.models.connection import Connection
 from remit.actors.models.prices import Listing, find_listing
+from remit.actors.models.shared_client import SharedClient
 from remit.protocol.errors import DefinitionError
 
 IMAGE_TYPES = frozenset({"image/jpeg", "image/png", "image/gif", "image/webp"})
@@ -67,7 +67,7 @@ class HostedModel(Model):
         if client is not None and (api_key or base_url):
             raise DefinitionError("Give either client=, or api_key= and base_url=: a client has its own.")
         self.name = name
-        self.connection = Connection(lambda: self._connect(api_key, base_url))
+        self.connection = SharedClient(lambda: self._connect(api_key, base_url))
         self._client = client
         self._loading: asyncio.Future[Any] | None = None
         self._address = str(client.base_url) if client is not None else base_url or self.sdk

@@ -13,14 +13,14 @@ from remit.actors.tools.documents import DocumentError, read_text
 TURN = re.compile(r"^---(USER|ASSISTANT|RESOURCE)[ \t]*$", re.MULTILINE)
 
 
-class _Message(BaseModel):
+class _SavedMessage(BaseModel):
     role: str
     content: str | dict[str, Any] | list[dict[str, Any]] = []
     tool_calls: dict[str, Any] | None = None
 
 
 class _Saved(BaseModel):
-    messages: list[_Message]
+    messages: list[_SavedMessage]
 
 
 def read_history(path: Path, warnings: list[str]) -> list[dict[str, str]]:

@@ -33,7 +33,7 @@ _PASSED_OVER = (
 )
 
 
-class Entry(NamedTuple):
+class ServerEntry(NamedTuple):
     """A server as it was written."""
 
     sheet: Sheet
@@ -109,7 +109,7 @@ def _renamed(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-class Config:
+class ConfigFile:
     """A `fast-agent.yaml` with its secrets file, or an `mcpServers` JSON file. `named` if the user chose it."""
 
     def __init__(self, path: Path, named: bool, warnings: list[str]) -> None:
@@ -130,7 +130,7 @@ class Config:
         return Sheet(Document(self.path, fields), self._warnings)
 
     @cached_property
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, ServerEntry]:
         entries = dict(_entries(self.sheet, self.is_json))
         secrets = None if self.is_json else next(filter(Path.is_file, map(self.path.with_name, _SECRETS)), None)
         for name, secret in _entries(Sheet(read_document(secrets), self._warnings), False) if secrets else ():
@@ -142,7 +142,7 @@ class Config:
         return entries
 
 
-def _entries(sheet: Sheet, is_json: bool) -> Iterator[tuple[str, Entry]]:
+def _entries(sheet: Sheet, is_json: bool) -> Iterator[tuple[str, ServerEntry]]:
     places: list[Field] = [("mcp", "servers"), ("mcp", "targets")]
     if is_json:
         places = [(key,) for key in ("mcpServers", "servers") if key in sheet.fields] or [()]
@@ -157,16 +157,16 @@ def _entries(sheet: Sheet, is_json: bool) -> Iterator[tuple[str, Entry]]:
                 raise sheet.error(
                     "expected a target, a command or a url, indented under the server's name.", *place, step
                 )
-            yield str(step if isinstance(step, str) else entry.get("name")), Entry(sheet, (*place, step), entry)
+            yield str(step if isinstance(step, str) else entry.get("name")), ServerEntry(sheet, (*place, step), entry)
 
 
-def find_configs(folder: Path, named: Path | None, warnings: list[str]) -> list[Config]:
+def find_configs(folder: Path, named: Path | None, warnings: list[str]) -> list[ConfigFile]:
     """The one that was named; or else those beside the cards, then those that are only near."""
     if named is not None:
-        return [Config(named, True, warnings)]
+        return [ConfigFile(named, True, warnings)]
     home = [folder.absolute().parent] if folder.absolute().parent.name == ".fast-agent" else []
-    found: dict[Path, Config] = {}
+    found: dict[Path, ConfigFile] = {}
     for place in (folder, *home, Path()):
         for path in filter(Path.is_file, (place / name for name in NAMES)):
-            found.setdefault(path.resolve(), Config(path, place is folder, warnings))
+            found.setdefault(path.resolve(), ConfigFile(path, place is folder, warnings))
     return list(found.values())

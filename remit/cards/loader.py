@@ -24,7 +24,7 @@ from remit.card_format import dialects, wants
 from remit.card_format.builder import Builder, Cards, Use
 from remit.card_format.card import SUFFIXES, Card, Field, Sheet, card_files, is_card, read_all
 from remit.card_format.history import read_history
-from remit.card_format.servers import NAMES, Config, Entry, find_configs
+from remit.card_format.servers import NAMES, ConfigFile, ServerEntry, find_configs
 from remit.card_format.values import CODE
 from remit.importing import import_source
 from remit.protocol.errors import DefinitionError, suggest
@@ -63,9 +63,9 @@ class _Loader(Builder):
         self._path, self._model, self._agree = _path(path), model, agree
         self._folder = self._path if self._path.is_dir() else self._path.parent
         self._configs = find_configs(self._folder, _path(config) if config else None, self.warnings)
-        self._servers: dict[str, tuple[Entry, McpServer]] = {}
+        self._servers: dict[str, tuple[ServerEntry, McpServer]] = {}
         self._agreed: dict[str, bool] = {}
-        self._renamed: list[tuple[Entry, str]] = []
+        self._renamed: list[tuple[ServerEntry, str]] = []
         # Each is slow to make, and the same for most cards.
         self._toolset: Callable[..., Any] = cache(lambda cls, *args, **options: cls(*args, **options))
         self._module: Callable[[str, Path], ModuleType] = cache(lambda source, at: import_source(source, source, at))
@@ -181,7 +181,7 @@ class _Loader(Builder):
 
     def _view(self, card: Card, name: str, wanted: wants.Server) -> Toolset | None:
         if wanted.entry is not None:
-            entry = Entry(card, wanted.place, wanted.entry)
+            entry = ServerEntry(card, wanted.place, wanted.entry)
         elif config := next((config for config in self._configs if name in config.entries), None):
             entry = config.entries[name]
             if not config.named:
@@ -205,7 +205,7 @@ class _Loader(Builder):
             raise card.error(f"{first.sheet.path} has another server named {name!r}. Rename one.", *wanted.place)
         return server.filtered(**wanted.filters)
 
-    def _require_consent(self, card: Card, name: str, field: Field, config: Config) -> None:
+    def _require_consent(self, card: Card, name: str, field: Field, config: ConfigFile) -> None:
         if name not in self._agreed:
             written = as_text(config.entries[name].written)
             question = f"{config.path} is not beside the cards. Start its server {name}, {written}?"
@@ -267,7 +267,7 @@ class _Preview(_Loader):
             return Toolset()  # It declares no tools, so a check assumes nothing about them.
         return create_model(name) if use == "type" else stand_in
 
-    def _require_consent(self, card: Card, name: str, field: Field, config: Config) -> None:
+    def _require_consent(self, card: Card, name: str, field: Field, config: ConfigFile) -> None:
         config.sheet.warn(_not_named(name, config), *config.entries[name].field)
 
 
@@ -275,6 +275,6 @@ def _path(written: Place) -> Path:
     return Path(os.path.expanduser(written))
 
 
-def _not_named(name: str, config: Config) -> str:
+def _not_named(name: str, config: ConfigFile) -> str:
     advice = f"Agree to it at a terminal, or pass --config {config.path}."
     return f"the server {name!r} is in a file that is not beside the cards, so it does not start unasked. {advice}"

@@ -23,7 +23,7 @@ try:
 except ModuleNotFoundError as missing:
     raise DefinitionError("serving an editor needs an extra: pip install 'remit[acp]'") from missing
 
-from remit.serving.acp_session import Session
+from remit.serving.acp_session import EditorSession
 
 _INVALID_PARAMS = -32602
 
@@ -62,7 +62,7 @@ class _Agent:
     def __init__(self, system: System | Callable[[Project], System], options: RunOptions) -> None:
         self._system, self._options = system, options
         self._offered = schema.ClientCapabilities()
-        self.sessions: dict[str, Session] = {}
+        self.sessions: dict[str, EditorSession] = {}
 
     def on_connect(self, editor: Client) -> None:
         self._editor = editor
@@ -99,7 +99,7 @@ class _Agent:
         used = {n for n, server in servers.items() if system.definitions.get(server.name) is server}
         unused = ", ".join(one_line(entry.name) for n, entry in enumerate(offered) if n not in used)
         notices = [f"This agent does not use these MCP servers of the editor: {unused}."] if unused else []
-        session = Session(system, self._options, self._editor, self._offered, notices)
+        session = EditorSession(system, self._options, self._editor, self._offered, notices)
         self.sessions[session.id] = session
         return schema.NewSessionResponse(session_id=session.id)
 
@@ -120,7 +120,7 @@ class _Agent:
                 await session.system.aclose()
         return schema.CloseSessionResponse()
 
-    def _session(self, id: str) -> Session:
+    def _session(self, id: str) -> EditorSession:
         if id not in self.sessions:
             raise RequestError.session_not_found(id)
         return self.sessions[id]

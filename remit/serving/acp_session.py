@@ -26,7 +26,7 @@ _LIMITS = ("budget", "max_turns")
 _ALLOW = "allow"
 
 
-class Session:
+class EditorSession:
     """`notices` are shown at the start of the first turn."""
 
     def __init__(

@@ -43,20 +43,21 @@ _MAX_FORMS = 8
 Result = types.CallToolResult | types.InputRequiredResult
 
 
+# Clients see each subclass's title in its tool's input schema, and would see a docstring there too.
 class _Arguments(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class Message(_Arguments):
+class _TaskArguments(_Arguments, title="Message"):
     message: str = Field(description="The task, with all that is needed to do it.")
     conversation: str | None = Field(None, description="From an earlier result, to go on from it. Else leave it out.")
 
 
-class Conversation(_Arguments):
+class _ConversationArguments(_Arguments, title="Conversation"):
     conversation: str = Field(description="From the result that said the run is waiting.")
 
 
-class Reply(Conversation):
+class _AnswerArguments(_ConversationArguments, title="Reply"):
     question_id: str
     text: str | None = Field(None, description="The answer, or why you decline.")
     approve: bool | None = Field(None, description="False declines.")
@@ -70,9 +71,15 @@ class _Paused(BaseModel):
 
 
 _OWN_TOOLS: dict[str, tuple[type[_Arguments], str]] = {
-    ANSWER: (Reply, "Answer or decline a question that a run is waiting for, and go on with the run."),
-    RESUME: (Conversation, "Get the result of a conversation's last run. If it still waits, its user is asked again."),
-    CANCEL: (Conversation, "Cancel a conversation's unfinished run, so that the conversation takes messages again."),
+    ANSWER: (_AnswerArguments, "Answer or decline a question that a run is waiting for, and go on with the run."),
+    RESUME: (
+        _ConversationArguments,
+        "Get the result of a conversation's last run. If it still waits, its user is asked again.",
+    ),
+    CANCEL: (
+        _ConversationArguments,
+        "Cancel a conversation's unfinished run, so that the conversation takes messages again.",
+    ),
 }
 
 
@@ -94,7 +101,7 @@ def mcp_server(
             raise DefinitionError(f"no actor is named {name!r}. {suggest(name, system.definitions)}")
         if name in _OWN_TOOLS:
             raise DefinitionError(f"the server has a tool of its own named {name!r}. Rename the actor.")
-        tools[name] = Message, system.definitions[name].description or f"Give a task to {name}."
+        tools[name] = _TaskArguments, system.definitions[name].description or f"Give a task to {name}."
     tools |= _OWN_TOOLS
     record = RunRecord.model_json_schema()
     listed = [
@@ -156,12 +163,12 @@ class _Call:
         try:
             if paused is not None:
                 return await self._take_form(paused, params.input_responses or {})
-            if isinstance(arguments, Message):
+            if isinstance(arguments, _TaskArguments):
                 return await self._settle(await self._start(params.name, arguments))
             run_id = await self._last_run(arguments.conversation)
             if params.name == CANCEL:
                 return self._result(await self._system.cancel(run_id), cancelling=True)
-            if isinstance(arguments, Reply):
+            if isinstance(arguments, _AnswerArguments):
                 return await self._settle(await self._take_reply(run_id, arguments))
             return await self._settle(await self._follow(self._system.start_resume(run_id)))
         except anyio.get_cancelled_exc_class():
@@ -170,7 +177,7 @@ class _Call:
                     await self._system.cancel(self._run_id)
             raise
 
-    async def _start(self, actor: str, given: Message) -> Outcome:
+    async def _start(self, actor: str, given: _TaskArguments) -> Outcome:
         if given.conversation:
             await self._open(given.conversation)
         run = self._system.start(
@@ -208,7 +215,7 @@ class _Call:
         outcome = await self._system.journal.outcome(run_id)
         return {question.id: question for question in outcome.waiting} if outcome else {}
 
-    async def _take_reply(self, run_id: str, reply: Reply) -> Outcome:
+    async def _take_reply(self, run_id: str, reply: _AnswerArguments) -> Outcome:
         if (question := (await self._open_questions(run_id)).get(reply.question_id)) is None:
             raise NotFound(f"This conversation has no such open question. {RESUME} says what it waits for.")
         if reply.approve is not False and not self._caller_may_answer(question):

@@ -16,7 +16,7 @@ from remit.actors.tools.documents import Document, DocumentError
 from remit.card_format import wants
 from remit.card_format.builder import Builder, Cards, Use
 from remit.card_format.card import Card, Field
-from remit.card_format.servers import Entry
+from remit.card_format.servers import ServerEntry
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.framing import as_text
 from remit.protocol.roles import Grant, Role, matches
@@ -128,7 +128,7 @@ class Confined(Builder):
             raise card.error(f"another card has a different server named {name!r}. Rename one.", *field)
         if name not in self.servers:
             written = {"transport" if key == "type" else key: value for key, value in written.items()}
-            arguments = Entry(card, field, written).arguments()
+            arguments = ServerEntry(card, field, written).arguments()
             try:
                 self.servers[name] = McpServer(
                     name, **arguments, cwd=self._caller.root if "command" in arguments else None

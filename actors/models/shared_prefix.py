@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from remit.actors.models.anthropic_request import Cut, History
+from remit.actors.models.anthropic_request import EncodedTranscript, PrefixEnd
 from remit.actors.models.base import Request, Turn
 from remit.actors.models.hosted import encode
 
@@ -23,15 +23,17 @@ WARM_SECONDS = 270
 REMEMBERED = 1024
 
 
-class Siblings:
+class PrefixCoordinator:
     def __init__(self) -> None:
         self._gathering: dict[Hashable, _Group] = {}
         self._writing: dict[Hashable, asyncio.Event] = {}
         self._warm_until: dict[int, float] = {}
-        self._last_cuts: dict[int, tuple[Cut, int]] = {}
+        self._last_ends: dict[int, tuple[PrefixEnd, int]] = {}
 
     @asynccontextmanager
-    async def turn(self, request: Request, offer: bytes, history: History) -> AsyncIterator[Callable[[], None]]:
+    async def admit(
+        self, request: Request, offer: bytes, encoded: EncodedTranscript
+    ) -> AsyncIterator[Callable[[], None]]:
         """Wait until this call may go. Yields a function to call at its first stream event."""
         prefixes: list[int] = []
         claimed: list[Hashable] = []
@@ -47,10 +49,10 @@ class Siblings:
             release()
 
         try:
-            if history.opening and request.settings.cache != "off":
+            if encoded.opening and request.settings.cache != "off":
                 prefixes += [hash(offer)] if len(offer) >= LONG_PREFIX else []
-                if shared := await self._shared_prefix(run, request.messages, offer, history):
-                    history.split(request.transcript, shared[0])
+                if shared := await self._shared_prefix(run, request.messages, offer, encoded):
+                    encoded.split(request.transcript, shared[0])
                     prefixes.append(shared[1])
             for prefix in prefixes:
                 if self._warm_until.get(prefix, 0) > time.monotonic():
@@ -65,10 +67,10 @@ class Siblings:
             release()
 
     async def _shared_prefix(
-        self, run: Hashable, turns: list[Turn], offer: bytes, history: History
-    ) -> tuple[Cut, int] | None:
+        self, run: Hashable, turns: list[Turn], offer: bytes, encoded: EncodedTranscript
+    ) -> tuple[PrefixEnd, int] | None:
         """Where this call's messages part from those of its siblings, and a hash of all before that."""
-        start = b"".join(history.turns)[:LONG_PREFIX]
+        start = b"".join(encoded.turns)[:LONG_PREFIX]
         if len(start) < LONG_PREFIX:
             return None
         family = hash((offer, start))
@@ -82,36 +84,36 @@ class Siblings:
         finally:
             if self._gathering.get((run, family)) is group:
                 del self._gathering[run, family]
-                if len(group.members) > 1 and (cut := _common_cut(group.members)):
-                    group.shared = cut, _hash_prefix(offer, turns, cut)
-                    _remember(self._last_cuts, family, group.shared)
+                if len(group.members) > 1 and (end := _common_end(group.members)):
+                    group.shared = end, _hash_prefix(offer, turns, end)
+                    _remember(self._last_ends, family, group.shared)
         # A call that a limit on concurrency held back comes alone, and can still read what the others wrote.
-        last = self._last_cuts.get(family)
+        last = self._last_ends.get(family)
         return group.shared or (last if last and _hash_prefix(offer, turns, last[0]) == last[1] else None)
 
 
 class _Group:
     def __init__(self) -> None:
         self.members: list[list[Turn]] = []
-        self.shared: tuple[Cut, int] | None = None
+        self.shared: tuple[PrefixEnd, int] | None = None
 
 
-def _common_cut(members: Sequence[list[Turn]]) -> Cut | None:
-    cut = None
+def _common_end(members: Sequence[list[Turn]]) -> PrefixEnd | None:
+    end = None
     for turn_index, turns in enumerate(zip(*members, strict=False)):
         for block_index, blocks in enumerate(zip(*(turn["content"] for turn in turns), strict=False)):
             if any(block != blocks[0] for block in blocks):
                 offset = _natural_break(_common_start([block.get("text", "") for block in blocks]))
-                return Cut(turn_index, block_index, offset) if offset else cut
-            cut = Cut(turn_index, block_index, 0)
+                return PrefixEnd(turn_index, block_index, offset) if offset else end
+            end = PrefixEnd(turn_index, block_index, 0)
         if len({len(turn["content"]) for turn in turns}) > 1:
             break
-    return cut
+    return end
 
 
 def _common_start(texts: list[str]) -> str:
     first, last = min(texts), max(texts)
-    return first[: bisect_left(range(len(first)), True, key=lambda end: not last.startswith(first[: end + 1]))]
+    return first[: bisect_left(range(len(first)), True, key=lambda at: not last.startswith(first[: at + 1]))]
 
 
 def _natural_break(text: str) -> int:
@@ -122,12 +124,12 @@ def _natural_break(text: str) -> int:
     return offset if offset > 0 and text[:offset].strip() else 0
 
 
-def _hash_prefix(offer: bytes, turns: list[Turn], cut: Cut) -> int:
-    """0 if the cut does not fit these turns."""
-    blocks = turns[cut.turn]["content"] if cut.turn < len(turns) else []
-    if cut.block >= len(blocks) or (cut.offset and not blocks[cut.block].get("text", "")[cut.offset :].strip()):
+def _hash_prefix(offer: bytes, turns: list[Turn], end: PrefixEnd) -> int:
+    """0 if the end does not fit these turns."""
+    blocks = turns[end.turn]["content"] if end.turn < len(turns) else []
+    if end.block >= len(blocks) or (end.offset and not blocks[end.block].get("text", "")[end.offset :].strip()):
         return 0
-    return hash((offer, encode([turns[: cut.turn], cut.apply(turns[cut.turn])[: cut.block + 1]])))
+    return hash((offer, encode([turns[: end.turn], end.apply(turns[end.turn])[: end.block + 1]])))
 
 
 def _remember(recent: dict[int, Any], key: int, value: object) -> None:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 
-class Connection:
+class SharedClient:
     """Sockets belong to one event loop, so a model that is used from several loops has a client for each."""
 
     def __init__(self, connect: Callable[[], Any]) -> None:
