@@ -44,7 +44,8 @@ class AnthropicModel(HostedModel):
         async with self._borrow() as client:
             offer, encoded = encode_offer(request), EncodedTranscript.of(request)
             betas = list((request.settings.extra or {}).get("betas", ()))
-            if offer.has_mcp or encoded.has_mcp:  # A server's calls stay in the history after it has gone.
+            # Earlier calls to an MCP server need the beta header too, even if that server is no longer offered.
+            if offer.has_mcp or encoded.has_mcp:
                 if type(client).__name__.startswith(_WITHOUT_MCP):
                     raise ModelError(f"{type(client).__name__} has no MCP connector. Connect to the server from Remit.")
                 betas.append(MCP_BETA)

@@ -1,7 +1,9 @@
-"""The body of a Messages API request. Each turn and each offer is encoded once, and cache breakpoints are spliced in.
+"""The body of a Messages API request.
 
-There are at most four breakpoints: after tools and system, where a prefix shared with siblings ends, where the previous
-request ended (the API looks back only 20 blocks by itself), and at the end.
+Each turn is encoded once, and so is the offer, which is the tools, the system prompt and the output schema. Breakpoints
+for the prompt cache are then spliced into the bytes. There are at most four: after the tools and the system prompt,
+where a prefix shared with parallel calls ends, where the previous request ended (the API looks back only 20 blocks by
+itself), and at the end.
 """
 
 from typing import Any, NamedTuple
@@ -16,14 +18,17 @@ _SPLIT_NOTE = "remit_split"
 
 
 class PrefixEnd(NamedTuple):
-    """Where a shared prefix ends: `offset` characters into a text block, or after the whole block if that is 0."""
+    """Where the messages that parallel calls have in common end, and so where a cache breakpoint goes.
+
+    That is `offset` characters into a text block, or after the whole block if `offset` is 0.
+    """
 
     turn: int
     block: int
     offset: int
 
     def apply(self, turn: Turn) -> list[Block]:
-        """The turn's blocks, with the prefix ending at the one numbered `block`."""
+        """The turn's blocks. A text that the prefix ends in is split in two, since a breakpoint must follow a block."""
         blocks = list(turn["content"])
         if self.offset:
             whole = blocks[self.block]
@@ -39,11 +44,11 @@ class EncodedOffer(NamedTuple):
 
 
 class EncodedTranscript:
-    """A transcript's encoded turns.
+    """A transcript's turns as JSON, kept from one request to the next. `opening` is true until the model has replied.
 
-    Thinking is signed over the exact blocks before it, so a text that was split must be split again in every later
-    request, also by another process. The end is therefore noted on thinking blocks, which are journaled, and the note
-    is taken off again here.
+    The API signs a thinking block over the exact blocks before it. So a text that was split at `prefix_end` must be
+    split the same way in every later request, even by another process. For that, `note_split` writes the place on the
+    reply's thinking blocks, which are stored in the journal, and `encode_turn` leaves the note out of what is sent.
     """
 
     __slots__ = ("has_mcp", "opening", "prefix_end", "turns")
@@ -80,7 +85,7 @@ class EncodedTranscript:
         ]
 
     def encode_turn(self, transcript: list[Turn], index: int, control: object = None) -> bytes:
-        """With `control`, the end of the shared prefix becomes a breakpoint."""
+        """`control` is a `cache_control` value. If it is given, the end of the shared prefix becomes a breakpoint."""
         turn = transcript[index]
         self.has_mcp |= any(block["type"] == "mcp_tool_use" for block in turn["content"])
         if self.prefix_end and self.prefix_end.turn == index:

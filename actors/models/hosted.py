@@ -89,7 +89,7 @@ class HostedModel(Model):
     async def prepare(self) -> None:
         if self.ready:
             return
-        # One load for all callers, so that siblings go on together.
+        # The price list loads on a thread. All callers await the same load, so that parallel calls stay together.
         loop, loading = asyncio.get_running_loop(), self._loading
         if loading is None or loading.get_loop() is not loop:
             loading = self._loading = loop.run_in_executor(None, getattr, self, "_listing")
@@ -147,7 +147,8 @@ class HostedModel(Model):
 
     async def _stream(self, client: Any, body: bytes, headers: dict[str, str], take: Callable[[Any], None]) -> None:
         """Post the request and hand over each event as plain data."""
-        # The SDK copies a `body` on every call. Only a user's client gets one: Bedrock, Vertex and middleware edit it.
+        # Raw bytes are quicker, since the SDK copies a parsed `body` on every call. But a client that the user gave
+        # gets a parsed one, because Bedrock, Vertex and middleware need to edit it.
         payload = {"content": body} if self._client is None else {"body": json.loads(body)}
         try:
             events = await client.post(
@@ -164,7 +165,7 @@ class HostedModel(Model):
         except (json.JSONDecodeError, UnicodeDecodeError) as error:
             raise ModelError(f"{self.name} sent a stream that cannot be read: {error}.", transient=True) from error
         except self._sdk_error() as error:
-            # Without its cause, whose text would be journaled in the traceback.
+            # The SDK's error is not chained: it may quote a key, and tracebacks are stored in the journal.
             raise self._explain(error, _secrets(client, body)) from None
         except TypeError as error:
             if "authentication method" not in str(error):
@@ -227,7 +228,7 @@ def parse_arguments(text: str, model: str, *, cut_off: bool) -> dict[str, Any]:
 
 
 def _secrets(client: Any, body: bytes) -> list[str]:
-    """Errors are journaled, and a gateway may quote the key, or a managed server's token, that it refuses."""
+    """The API key and MCP tokens to hide in an error. A gateway may quote one, and errors go into the journal."""
     keys = [getattr(client, name, None) for name in ("api_key", "auth_token")]
     keys += [token.decode() for token in re.findall(rb'"authorization_token":"([^"]+)"', body)]
     return [key for key in keys if isinstance(key, str) and len(key) >= 8]

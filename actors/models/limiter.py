@@ -1,4 +1,4 @@
-"""Admission to one model endpoint: a cap on calls in flight, turns taken by run, and a shared pause on overload."""
+"""Limits the calls in flight to one model endpoint. Runs take turns, and all pause when it is overloaded."""
 
 import asyncio
 import sys

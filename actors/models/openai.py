@@ -1,4 +1,7 @@
-"""OpenAI and compatible servers, through chat completions. Turns keep Anthropic's shapes outside this file."""
+"""OpenAI and compatible servers, through chat completions.
+
+The rest of Remit keeps messages in the form of Anthropic's API. This file translates to and from that form.
+"""
 
 import hashlib
 import re

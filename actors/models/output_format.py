@@ -26,7 +26,7 @@ def output_format(schema: Schema) -> Schema | None:
     try:
         TopologicalSorter(uses).prepare()
         return {"type": "json_schema", "schema": transform_schema(schema)}
-    except (CycleError, ValueError):  # recursion, or a field of any type
+    except (CycleError, ValueError):  # The schema is recursive, or has a field with no type.
         return None
 
 

@@ -23,7 +23,7 @@ class Listing(NamedTuple):
 
 @lru_cache(maxsize=64)
 def _tiers(listing: Listing, minute: int) -> tuple[int, ...]:
-    """The sizes of input above which other prices hold. Prices can depend on the time, hence `minute`."""
+    """The sizes of input above which other prices hold. Prices vary with time, so `minute` expires the cache."""
     from genai_prices import Usage, calc_price
 
     prices = vars(calc_price(Usage(), listing.model, provider_id=listing.provider).model_price).values()
@@ -32,9 +32,10 @@ def _tiers(listing: Listing, minute: int) -> tuple[int, ...]:
 
 @lru_cache(maxsize=1024)
 def _rates(listing: Listing, minute: int, tier: int, names: tuple[str, ...]) -> tuple[Decimal, list[Decimal]]:
-    """A fixed part and a rate for each count. Within a tier a price is linear, so a few of the library's fix it.
+    """A call's fixed price, and the price of one more of each kind of token in `names`.
 
-    Asking the library each time would be a fifth of the client's work for a call.
+    Within a tier the price is linear, so the rates can be worked out from a few sample prices and then reused. Asking
+    genai-prices for every call would be a fifth of the client's work for that call.
     """
     from genai_prices import Usage, calc_price
 

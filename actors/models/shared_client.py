@@ -1,4 +1,4 @@
-"""An SDK client that is built on first use, off the loop, and shared by the models of one vendor."""
+"""An SDK client that is built on first use, on a thread, and shared by the models of one vendor."""
 
 import asyncio
 from collections import Counter

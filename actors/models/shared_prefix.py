@@ -1,4 +1,4 @@
-"""Lets sibling calls write a long shared prefix to the prompt cache once.
+"""Lets parallel calls of one run, whose prompts begin alike, write that beginning to the prompt cache once.
 
 A cache entry can be read only after the reply that writes it has begun, so calls that start together would each pay to
 write it. The first goes ahead, and the others wait for its first stream event.
@@ -18,12 +18,20 @@ from remit.actors.models.hosted import encode
 LONG_PREFIX = 4096
 """Bytes: about 1,024 tokens, below which many models cache nothing."""
 GATHER_SECONDS = 0.02
-"""Siblings can be a journal commit apart. The wait is small beside a model call over a long prompt."""
+"""How long a call waits for others like it. Parallel calls can start a few milliseconds apart, since each may first
+write to the journal. The wait is small beside a model call over a long prompt."""
 WARM_SECONDS = 270
+"""How long a prefix is taken to stay in the cache: a little under the five minutes that the API keeps it."""
 REMEMBERED = 1024
 
 
 class PrefixCoordinator:
+    """Finds the prefix that parallel calls share, and holds back all but one of them until it is in the cache.
+
+    There are two kinds of prefix: the `offer`, which is the encoded tools and system prompt, and the offer with the
+    start of the messages. Each is known by its hash. Only the first request of a transcript is ever held back.
+    """
+
     def __init__(self) -> None:
         self._gathering: dict[Hashable, _Group] = {}
         self._writing: dict[Hashable, asyncio.Event] = {}
@@ -69,7 +77,7 @@ class PrefixCoordinator:
     async def _shared_prefix(
         self, run: Hashable, turns: list[Turn], offer: bytes, encoded: EncodedTranscript
     ) -> tuple[PrefixEnd, int] | None:
-        """Where this call's messages part from those of its siblings, and a hash of all before that."""
+        """Where this call's messages begin to differ from those of the parallel calls, and a hash of all before."""
         start = b"".join(encoded.turns)[:LONG_PREFIX]
         if len(start) < LONG_PREFIX:
             return None
@@ -87,12 +95,14 @@ class PrefixCoordinator:
                 if len(group.members) > 1 and (end := _common_end(group.members)):
                     group.shared = end, _hash_prefix(offer, turns, end)
                     _remember(self._last_ends, family, group.shared)
-        # A call that a limit on concurrency held back comes alone, and can still read what the others wrote.
+        # A call that a limit on concurrency delayed finds no group. It can still use the last group's cached prefix.
         last = self._last_ends.get(family)
         return group.shared or (last if last and _hash_prefix(offer, turns, last[0]) == last[1] else None)
 
 
 class _Group:
+    """The messages of calls that began alike and arrived together, and the prefix that they turned out to share."""
+
     def __init__(self) -> None:
         self.members: list[list[Turn]] = []
         self.shared: tuple[PrefixEnd, int] | None = None
@@ -125,7 +135,7 @@ def _natural_break(text: str) -> int:
 
 
 def _hash_prefix(offer: bytes, turns: list[Turn], end: PrefixEnd) -> int:
-    """0 if the end does not fit these turns."""
+    """A hash of the request up to `end`, or 0 if these turns have no such place."""
     blocks = turns[end.turn]["content"] if end.turn < len(turns) else []
     if end.block >= len(blocks) or (end.offset and not blocks[end.block].get("text", "")[end.offset :].strip()):
         return 0

@@ -220,7 +220,7 @@ def attachment(name: str, data: bytes) -> ToolResult:
 
 
 def _one_writer(ctx: Context) -> asyncio.Lock:
-    """Agents that edit one file at once would otherwise lose each other's changes."""
+    """The system's one lock for writes. Without it, agents that edit a file at once lose each other's changes."""
     return ctx.shared(Files, asyncio.Lock)
 
 

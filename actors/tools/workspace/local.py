@@ -108,7 +108,10 @@ class LocalWorkspace(Workspace):
 
 
 STAND_IN: ContextVar[Callable[[LocalWorkspace], Workspace] | None] = ContextVar("remit_workspace", default=None)
-"""Set by whoever starts a run, such as an editor's server, to replace each plain folder. A subclass is left alone."""
+"""A function that gives the workspace to use in place of a `LocalWorkspace`, though not of a subclass of it.
+
+Whoever starts a run may set it. The server for editors does, so that files and commands go through the editor.
+"""
 
 
 class WorkspaceToolset(Toolset):
@@ -134,7 +137,7 @@ class WorkspaceToolset(Toolset):
 
 @contextmanager
 def told_to_model() -> Iterator[None]:
-    """A missing file or the like is news for the model, not a fault in the tool."""
+    """Turn an error such as a missing file into a `ToolError`, so that the model is told and can try another way."""
     try:
         yield
     except (OSError, UnicodeError) as error:
@@ -146,7 +149,10 @@ def _as_workspace(place: Place) -> Workspace:
 
 
 def _is_open_database(path: Path) -> bool:
-    """Such as our own journal. Merely closing one of its files would drop this process's locks on it."""
+    """Whether `path` belongs to a SQLite database that is in use, such as Remit's own journal.
+
+    Such a file must not even be read: on POSIX, closing a file drops every lock that this process holds on it.
+    """
     side_file = path.parent if path.parent.name.endswith("-locks") else path
     database = str(side_file).removesuffix("-wal").removesuffix("-shm").removesuffix("-locks")
     return os.path.exists(f"{database}-shm")

@@ -17,7 +17,7 @@ _COMPARISONS: tuple[Callable[[str], str], ...] = (lambda line: line.rstrip("\r\n
 
 @dataclass
 class Hunk:
-    anchors: list[str] = field(default_factory=list)  # The text after each `@@`: lines to pass on the way there.
+    anchors: list[str] = field(default_factory=list)  # The text after each `@@`: lines that come before the hunk.
     lines: list[tuple[str, str]] = field(default_factory=list)  # A space, `-` or `+`, and the text.
     at_end: bool = False
 
@@ -85,7 +85,7 @@ def added_text(change: Change) -> str:
 
 
 def updated_text(text: str, change: Change) -> str:
-    """Lines that a hunk only passes over are kept as they are stored."""
+    """`text` with the hunks applied. Unchanged lines keep their white space, even where the patch has it wrong."""
     newline, mark = newline_of(text), BOM if text.startswith(BOM) else ""
     lines = split_lines(text.removeprefix(BOM))
     if unterminated := bool(lines) and not lines[-1].endswith(("\n", "\r")):
@@ -107,7 +107,10 @@ def updated_text(text: str, change: Change) -> str:
 
 
 class _Finder:
-    """Searches for runs of lines as substrings, one character standing for each distinct line."""
+    """Finds where a hunk's lines are in a file.
+
+    Each distinct line is given a character of its own. The file then becomes a string, which `str.find` searches fast.
+    """
 
     def __init__(self, lines: list[str], path: str) -> None:
         if len(lines) > MAX_LINES:

@@ -15,7 +15,8 @@ GRACE_SECONDS = 1.0
 
 INHERITED = ("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "PATH", "SHELL", "TMPDIR", "TZ", "USER")
 UNATTENDED = {"TERM": "dumb", "PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0"}
-# Nothing is ever written to this script's input. It closes when we die, even by kill -9, and the group follows.
+# Runs the command beside a watcher that reads the script's input, to which nothing is ever written. The input closes
+# when this Python process dies, even by kill -9, and the watcher then kills the whole process group.
 _WRAPPER = """
 exec 3<&0 </dev/null 2>/dev/null
 (trap '' TERM; read _ <&3; kill -KILL 0) >/dev/null &

@@ -1,5 +1,6 @@
-"""Lists and searches files. Run as a child process, since a model's pattern can keep `re` busy, with the GIL, for ever.
+"""Lists and searches files.
 
+This runs as a child process, which can be killed: a model's pattern can keep `re` busy for ever while it holds the GIL.
 The request is JSON on stdin; the answer is a JSON list on stdout, or a message on stderr and a failing status.
 """
 
@@ -103,7 +104,7 @@ def _matches(file: Path, name: str, expression: re.Pattern[str], max_bytes: int)
 
 if __name__ == "__main__":
     root, start, glob, pattern, max_bytes, limit, seconds = json.load(sys.stdin)
-    signal.setitimer(signal.ITIMER_REAL, seconds)  # Unhandled, so it ends the process whatever that is doing.
+    signal.setitimer(signal.ITIMER_REAL, seconds)  # SIGALRM has no handler, so it ends even a busy process.
     try:
         lines = islice(scan(Path(root), Path(start), glob, pattern, max_bytes), limit)
         json.dump([line.encode(errors="replace").decode() for line in lines], sys.stdout)

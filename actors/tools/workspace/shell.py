@@ -169,7 +169,7 @@ class _Job:
 
 
 class _Jobs:
-    """A system's background jobs, by the conversation that started them, or else the run."""
+    """A system's background jobs. Each belongs to the conversation that started it, or to its run if there is none."""
 
     def __init__(self) -> None:
         self.starting = asyncio.Lock()
@@ -190,7 +190,7 @@ class _Jobs:
         self._owned.setdefault(owner := _owner(ctx), {})[job.id] = job
         self._keepers[job] = asyncio.create_task(self._keep(job, seconds), context=contextvars.Context())
         self._keepers[job].add_done_callback(lambda _: self._forget(owner, job))
-        if ctx.conversation is None:  # Nobody could look at it, or stop it, afterwards.
+        if ctx.conversation is None:  # With no later turn to read or stop the job, it ends with the run.
             ctx.task.run.runtime.runs.at_end(ctx.run_id, partial(self._end, [job]))
 
     async def aclose(self) -> None:

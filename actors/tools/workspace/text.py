@@ -11,7 +11,7 @@ PAGE_CHARACTERS = 30_000
 
 
 def split_lines(text: str) -> list[str]:
-    """With their ends. Unlike `str.splitlines`, a form feed or the like does not end a line."""
+    """The lines, each with its line end. Unlike in `str.splitlines`, a form feed or the like does not end a line."""
     return io.StringIO(text, newline="").readlines()
 
 
@@ -46,7 +46,7 @@ def page(text: str, line: int, limit: int) -> str:
 
 
 def in_style_of(old: str, new: str) -> str:
-    """New content for a file. Content that spells out a carriage return is taken at its word."""
+    """`new` with the line ends and byte-order mark of `old`. If `new` has a carriage return, it keeps its own ends."""
     if "\r" not in new:
         new = new.replace("\n", newline_of(old))
     return BOM + new.removeprefix(BOM) if old.startswith(BOM) else new
