@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -49,10 +51,24 @@ def run(args: argparse.Namespace) -> int:
             raise DefinitionError(f"--{name.replace('_', '-')} goes with --{needs}.")
     if args.target is None and args.mcp:
         raise DefinitionError("--mcp needs a TARGET: file.py:name, module:name, a card, or a folder of cards.")
+    _prepare_exit(runs_user_code=args.target is not None)
     if not args.http:
         stdio.reserve()  # Before the target is imported, which may print.
     asyncio.run(_until_terminated(_serve_acp(args) if args.acp else _serve_mcp(args)))
     return COMPLETED
+
+
+def _prepare_exit(*, runs_user_code: bool) -> None:
+    """A client closes stdin, waits a second or two, and then sends SIGTERM. That can be too soon for Python itself.
+
+    After everything here has been closed, Python spends half a second of CPU collecting the classes of the SDKs, and by
+    then it has dropped the handler for SIGTERM. So a clean exit on a busy machine would end as death by that signal.
+    """
+    # Registered before the target is imported, so that these run after any exit handlers of its own.
+    atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
+    if not runs_user_code:
+        # This skips the collection. A user's code may count on it, for instance to flush a file that it left open.
+        atexit.register(gc.freeze)
 
 
 async def _until_terminated(work: Coroutine[Any, Any, None]) -> None:

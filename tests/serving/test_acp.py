@@ -248,6 +248,26 @@ async def test_with_no_target_a_coding_agent_works_in_the_editors_folder_with_it
     assert [request.last_text for request in api.requests[1:3]] == ["3 open", f"{project}\n[exit status 0]"]
 
 
+TERMINATED_AT_EXIT = """
+import os, signal
+from remit import Agent
+
+class Late:
+    def __del__(self, kill=os.kill, pid=os.getpid(), number=signal.SIGTERM):
+        kill(pid, number)
+
+agent, late, log = Agent("agent"), Late(), open("log", "w")
+log.write("never flushed")
+"""
+
+
+async def test_a_sigterm_that_comes_while_python_shuts_down_does_not_spoil_a_clean_exit(tmp_path):
+    (tmp_path / "late.py").write_text(TERMINATED_AT_EXIT)
+    async with editing(tmp_path, "late.py:agent"):
+        pass
+    assert (tmp_path / "log").read_text() == "never flushed"
+
+
 PROGRAM = """
 import asyncio
 from remit import Agent, Files, System
