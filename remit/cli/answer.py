@@ -7,6 +7,7 @@ from remit.actors.runs.handle import Run
 from remit.actors.system import System
 from remit.cli import one_run, targets
 from remit.protocol.errors import DefinitionError
+from remit.target import Target
 
 _FLAGS = {"approve=True": "--approve", "approve=False": "--deny", "text=": "--text"}
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    async def start(system: System, _: targets.Target) -> Run:
+    async def start(system: System, _: Target) -> Run:
         try:
             return await system.start_answer(args.id, approve=args.approve, text=args.text)
         except DefinitionError as error:

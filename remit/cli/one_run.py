@@ -18,9 +18,10 @@ from remit.cli.status import COMPLETED, NOT_COMPLETED
 from remit.console.render import Renderer, say, terminal
 from remit.console.turn import follow
 from remit.protocol.messages import Outcome
+from remit.target import Target
 from remit.text import harmless, readable
 
-Start = Callable[[System, targets.Target], Awaitable[Run]]
+Start = Callable[[System, Target], Awaitable[Run]]
 
 _ANSWERS = {
     "approval": "--approve | --deny [--text WHY]",
@@ -49,7 +50,7 @@ def see_through(args: argparse.Namespace, start: Start) -> int:
     return COMPLETED if outcome.ok else NOT_COMPLETED
 
 
-async def _follow(args: argparse.Namespace, target: targets.Target, start: Start, watched: bool) -> Outcome:
+async def _follow(args: argparse.Namespace, target: Target, start: Start, watched: bool) -> Outcome:
     console, ask = terminal(), None
     if watched and os.isatty(0):
         from remit.console.keyboard import Keyboard

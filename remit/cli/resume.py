@@ -5,6 +5,7 @@ import argparse
 from remit.actors.runs.handle import Run
 from remit.actors.system import System
 from remit.cli import one_run, targets
+from remit.target import Target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    async def start(system: System, _: targets.Target) -> Run:
+    async def start(system: System, _: Target) -> Run:
         return system.start_resume(args.run)
 
     targets.existing_journal(args)

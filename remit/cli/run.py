@@ -7,6 +7,7 @@ from remit.actors.runs.handle import Run
 from remit.actors.system import System
 from remit.cli import one_run, targets
 from remit.console.attachments import read_attachment, with_attachments
+from remit.target import Target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     message = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if args.message == "-" else args.message
     message, media = with_attachments(message, [read_attachment(path) for path in args.attach])
 
-    async def start(system: System, target: targets.Target) -> Run:
+    async def start(system: System, target: Target) -> Run:
         options = targets.run_options(args, target)
         options.update({"conversation": args.conversation, "run_id": args.run_id, "attachments": media})
         return system.start(message, **options)
