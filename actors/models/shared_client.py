@@ -1,4 +1,4 @@
-"""An SDK client that is built on first use, off the loop, and shared by the models of one vendor."""
+"""An SDK client that is built on first use, on a thread, and shared by the models of one vendor."""
 
 import asyncio
 from collections import Counter
@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 
-class Connection:
+class SharedClient:
     """Sockets belong to one event loop, so a model that is used from several loops has a client for each."""
 
     def __init__(self, connect: Callable[[], Any]) -> None:
