@@ -1,0 +1,43 @@
+"""The options that every definition takes."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypedDict
+
+from remit.protocol.budget import Budget
+from remit.protocol.options import Count, PositiveCount, Seconds, check_options
+from remit.protocol.roles import Role
+
+
+@dataclass(frozen=True, slots=True)
+class Supervision:
+    """How a supervisor restarts its members. More than `max_restarts` in `within` seconds moves the failure up.
+
+    The pause before a restart begins at `backoff` seconds and doubles with each recent one, up to `max_backoff`.
+    """
+
+    strategy: Literal["one_for_one", "one_for_all", "rest_for_one"] = "one_for_one"
+    max_restarts: Count = 3
+    within: Seconds = 5.0
+    backoff: Seconds = 0.05
+    max_backoff: Seconds = 1.0
+
+    def __post_init__(self) -> None:
+        given = {
+            field.name: value for field in fields(self) if (value := getattr(self, field.name)) is not field.default
+        }
+        check_options("Supervision", Supervision, given)
+
+
+class Options(TypedDict, total=False):
+    """What every definition takes by keyword."""
+
+    description: str
+    output: Any
+    role: Role | None
+    budget: Budget | None
+    retries: Count
+    max_concurrency: PositiveCount | None
+    mailbox_size: PositiveCount
+    supervision: Supervision
+    pool: str | None
+    tool_input_schema: Any
