@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any
 
+from remit.actors.agent.options import HistorySource, HistoryTarget
 from remit.actors.agent.transcript import is_turn, notes_of
 from remit.actors.core.output import InvalidOutput, Output, output_for
 from remit.actors.tools.base import Tool, ToolError, Toolset
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
     from remit.actors.core.definition import Definition
 
 PREFIX = "agent__"
-HistorySource = Literal["none", "messages", "child", "orchestrator"]
-HistoryTarget = Literal["none", "child", "orchestrator"]
 _MESSAGE = {
     "type": "object",
     "properties": {"message": {"type": "string", "description": "The task, with all that is needed to do it."}},
@@ -37,9 +36,6 @@ class AgentTools(Toolset):
         source: HistorySource,
         target: HistoryTarget,
     ) -> None:
-        parent.require_at_least(0.001, child_timeout_sec=timeout)
-        parent.require_choice("history_source", source, get_args(HistorySource))
-        parent.require_choice("history_merge_target", target, get_args(HistoryTarget))
         self._agents = parent.require_actors("agents", agents)
         self._timeout, self._source, self._target = timeout, source, target
         self._tools = [self._tool_for(child) for child in self._agents]
