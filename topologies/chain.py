@@ -4,8 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
 
 from remit.actors.core.context import Context
-from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.definition import Definition, Workflow
+from remit.actors.core.options import Options
 from remit.protocol.messages import ArtifactRef, Contract, Note
+from remit.protocol.options import checked
 from remit.topologies.terms import (
     Calls,
     carried,
@@ -25,6 +27,7 @@ class Chain(Workflow):
     With `cumulative`, each step gets the request and all earlier answers, and a result in text holds all answers.
     """
 
+    @checked
     def __init__(
         self,
         name: str,

@@ -23,8 +23,6 @@ def adviser(
     owner: Definition, job: str, task: str, instruction: str, model: str | Model | None, settings: Settings | None
 ) -> Agent:
     """The member of `owner` that makes one kind of decision. The user's `instruction` is added to its `task`."""
-    if not isinstance(instruction, str):
-        raise owner.fault(f"the instruction must be text, not {instruction!r}.")
     text = f"{task}\n\n{instruction.replace('{{agents}}', '(they are listed in the message)')}".strip()
     return Agent(f"{owner.name}-{job}", text, model=model, settings=settings, output_retries=TRIES - 1)
 

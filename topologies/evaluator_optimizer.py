@@ -6,10 +6,11 @@ from typing import Any, Literal, Unpack, get_args
 from pydantic import BaseModel
 
 from remit.actors.core.context import Context
-from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import TaskFailed
+from remit.actors.core.options import Options
 from remit.protocol.messages import Contract
-from remit.protocol.options import require_type
+from remit.protocol.options import Count, checked
 from remit.topologies.decisions import brief
 from remit.topologies.terms import Calls, carried, demanded, goal_of, keep, note, require_received
 
@@ -31,6 +32,7 @@ class EvaluatorOptimizer(Workflow):
     The evaluator gets the draft as the last note of its contract, and gives an `Evaluation`.
     """
 
+    @checked
     def __init__(
         self,
         name: str,
@@ -38,17 +40,15 @@ class EvaluatorOptimizer(Workflow):
         evaluator: Definition,
         *,
         min_rating: str = "GOOD",
-        max_refinements: int = 3,
+        max_refinements: Count = 3,
         refinement_instruction: str | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(name, **options)
-        self.generator, self.evaluator = self.require_actors("generator or evaluator", [generator, evaluator])
+        self.generator, self.evaluator = generator, evaluator
         self.min_rating, self.max_refinements = str(min_rating).upper(), max_refinements
         self.refinement_instruction = refinement_instruction or _REFINE
         self.require_choice("min_rating", self.min_rating, RATINGS)
-        require_type(self, int, max_refinements=max_refinements)
-        self.require_count(0, max_refinements=max_refinements)
         require_received(self, evaluator, "request", "draft")
         require_received(self, generator, *(("draft", "feedback", "instruction") if max_refinements else ()))
 

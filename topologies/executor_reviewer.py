@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Unpack
 
 from remit.actors.core.context import Context
-from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import LimitReached
+from remit.actors.core.options import Options
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Contract, Note, Outcome, Verdict
-from remit.protocol.options import require_type
+from remit.protocol.options import Count, Fraction, checked
 from remit.protocol.roles import Permit
 from remit.topologies.terms import (
     Calls,
@@ -37,31 +38,27 @@ class ExecutorReviewer(Workflow):
     checked verdict gives true or false; with `"human"` a person is asked.
     """
 
+    @checked
     def __init__(
         self,
         name: str,
         executor: Definition,
         reviewer: Definition,
         *,
-        acceptance: Iterable[str] = (),
-        required_evidence: Iterable[str] = (),
-        min_confidence: float = 0.0,
-        max_rework: int = 2,
+        acceptance: str | Iterable[str] = (),
+        required_evidence: str | Iterable[str] = (),
+        min_confidence: Fraction = 0.0,
+        max_rework: Count = 2,
         gate: Callable[[Verdict], Any] | Literal["human"] | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(name, **options)
-        self.executor, self.reviewer = self.require_actors("executor or reviewer", [executor, reviewer])
+        self.executor, self.reviewer = executor, reviewer
         if executor is reviewer:
             raise self.fault(f"{executor.name!r} cannot review its own work. Give it another actor as reviewer.")
         self.acceptance, self.required_evidence = _listed(acceptance), _listed(required_evidence)
         self.evidence_wanted += self.required_evidence
         self.min_confidence, self.max_rework, self.gate = min_confidence, max_rework, gate
-        self.require_fraction(min_confidence=min_confidence)
-        require_type(self, int, max_rework=max_rework)
-        self.require_count(0, max_rework=max_rework)
-        if gate is not None and not callable(gate):
-            self.require_choice("gate", gate, ["human"])
         require_received(self, reviewer, "requirement", "work")
         require_received(self, executor, *(("work", "verdict", "instruction") if max_rework else ()))
         # A role that lists a tool under may_read vouches that it only reads.

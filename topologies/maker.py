@@ -5,19 +5,20 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, Unpack, get_args
+from typing import Any, Literal, Unpack
 
 from pydantic import BaseModel
 
 from remit.actors.agent.agent import Agent
 from remit.actors.core.context import Context
-from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import LimitReached, StepFailed, TaskFailed
+from remit.actors.core.options import Options
 from remit.actors.core.worker import Worker
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Contract
-from remit.protocol.options import require_type
+from remit.protocol.options import PositiveCount, checked
 from remit.topologies.terms import Calls, carried, completed, demanded, goal_of, keep, subtree
 
 MatchStrategy = Literal["exact", "normalized", "structured"]
@@ -40,33 +41,30 @@ class Maker(Workflow):
     too long, does not match `red_flag_pattern` in full, or makes `red_flag_validator(output)` false.
     """
 
+    @checked
     def __init__(
         self,
         name: str,
         worker: Definition,
         *,
-        k: int = 3,
-        max_samples: int = 50,
-        match_strategy: str = "exact",
+        k: PositiveCount = 3,
+        max_samples: PositiveCount = 50,
+        match_strategy: MatchStrategy = "exact",
         match_fn: Callable[[Any], Any] | None = None,
-        red_flag_max_length: int | None = None,
-        red_flag_max_tokens: int | None = None,
-        red_flag_pattern: str | None = None,
+        red_flag_max_length: PositiveCount | None = None,
+        red_flag_max_tokens: PositiveCount | None = None,
+        red_flag_pattern: str | re.Pattern[str] | None = None,
         red_flag_validator: Callable[[Any], Any] | None = None,
         allow_effects: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(name, **options)
-        (self.worker,) = self.require_actors("worker", [worker])
+        self.worker = worker
         self.k, self.max_samples, self.match_strategy, self.match_fn = k, max_samples, match_strategy, match_fn
         self.red_flag_max_length, self.red_flag_max_tokens = red_flag_max_length, red_flag_max_tokens
         self.red_flag_validator = red_flag_validator
-        require_type(self, int, k=k, max_samples=max_samples)
-        require_type(self, str | re.Pattern | None, red_flag_pattern=red_flag_pattern)
-        self.require_count(1, k=k, red_flag_max_length=red_flag_max_length, red_flag_max_tokens=red_flag_max_tokens)
-        self.require_count(k, max_samples=max_samples)
-        self.require_choice("match_strategy", match_strategy, get_args(MatchStrategy))
-        self.require_functions(match_fn=match_fn, red_flag_validator=red_flag_validator)
+        if max_samples < k:
+            raise self.fault(f"max_samples must be at least {k}, not {max_samples}.")
         try:
             self._pattern = None if red_flag_pattern is None else re.compile(red_flag_pattern)
         except re.error as error:

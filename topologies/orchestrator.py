@@ -8,13 +8,14 @@ from typing import Any, Literal, Unpack
 from pydantic import BaseModel, Field
 
 from remit.actors.core.context import Context
-from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import LimitReached
+from remit.actors.core.options import Options
 from remit.actors.models.base import Model, Settings
 from remit.protocol.budget import Budget
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Artifact, Contract, Note, Outcome, Verdict
-from remit.protocol.options import require_type
+from remit.protocol.options import PositiveCount, checked
 from remit.protocol.roles import Permit
 from remit.topologies.decisions import TRIES, adviser, brief, by_name, cards, decide, tools_under, unknown
 from remit.topologies.terms import Calls, carried, demanded, excerpt, keep, may_see, note, request_of
@@ -77,6 +78,7 @@ class Orchestrator(Workflow):
     """Plans up to `plan_iterations` times: one step each time if `plan_type` is `iterative`, else up to `max_tasks`
     tasks in any number of steps. Its members NAME-planner, NAME-writer and NAME-checker use `model`."""
 
+    @checked
     def __init__(
         self,
         name: str,
@@ -84,8 +86,8 @@ class Orchestrator(Workflow):
         *,
         agents: Iterable[Definition] = (),
         plan_type: Literal["full", "iterative"] = "full",
-        plan_iterations: int = 5,
-        max_tasks: int = 20,
+        plan_iterations: PositiveCount | Literal[-1] = 5,
+        max_tasks: PositiveCount = 20,
         use_history: bool = False,
         model: str | Model | None = None,
         instruction: str = "",
@@ -99,9 +101,6 @@ class Orchestrator(Workflow):
         plan_iterations = OPEN_ENDED if plan_iterations == -1 else plan_iterations
         self.plan_type, self.plan_iterations, self.max_tasks = plan_type, plan_iterations, max_tasks
         self.use_history = use_history
-        self.require_choice("plan_type", plan_type, ("full", "iterative"))
-        require_type(self, int, plan_iterations=plan_iterations, max_tasks=max_tasks)
-        self.require_count(1, plan_iterations=plan_iterations, max_tasks=max_tasks)
         pace = " Give one step at a time." if plan_type == "iterative" else ""
         self.planner = adviser(self, "planner", _PLAN + pace, instruction, model, settings)
         self.writer = adviser(self, "writer", _WRITE, instruction, model, settings)

@@ -7,12 +7,13 @@ from typing import Any, Literal, Unpack, get_args, get_origin
 from pydantic_core import from_json
 
 from remit.actors.core.context import Context
-from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import TaskFailed
+from remit.actors.core.options import Options
 from remit.protocol.errors import RemitError
 from remit.protocol.framing import as_text, frame
 from remit.protocol.messages import Contract, Outcome
-from remit.protocol.options import require_type
+from remit.protocol.options import PositiveCount, PositiveSeconds, checked
 from remit.topologies.terms import (
     Calls,
     carried,
@@ -37,6 +38,7 @@ class Parallel(Workflow):
     as `quorum` have completed (by default a majority). `timeout` is in seconds, for each branch.
     """
 
+    @checked
     def __init__(
         self,
         name: str,
@@ -44,21 +46,16 @@ class Parallel(Workflow):
         fan_in: FanIn | None = None,
         *,
         include_request: bool = True,
-        max_parallel: int | None = None,
-        timeout: float | None = None,
+        max_parallel: PositiveCount | None = None,
+        timeout: PositiveSeconds | None = None,
         on_failure: OnFailure | None = None,
-        quorum: int | None = None,
+        quorum: PositiveCount | None = None,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(name, **options)
         self.fan_out, self.fan_in = self.require_actors("fan_out", fan_out), fan_in
         self.include_request, self.max_parallel, self.timeout = include_request, max_parallel, timeout
         self.on_failure, self.quorum = on_failure or ("fail_fast" if quorum is None else "quorum"), quorum
-        self.require_choice("on_failure", self.on_failure, get_args(OnFailure))
-        self.require_count(1, max_parallel=max_parallel, quorum=quorum)
-        self.require_at_least(0.001, timeout=timeout)
-        if not (fan_in is None or isinstance(fan_in, Definition) or callable(fan_in)):
-            raise self.fault(f"fan_in must be an actor or a function of the outcomes, not {fan_in!r}.")
         if quorum is not None and self.on_failure != "quorum":
             raise self.fault(f"quorum has no effect with on_failure={on_failure!r}. Leave one of them out.")
         if quorum is not None and quorum > self.width():
@@ -165,6 +162,7 @@ class Map(Parallel):
     The list is the goal, as a value or in JSON, or what `over(contract)` returns.
     """
 
+    @checked
     def __init__(
         self,
         name: str,
@@ -172,14 +170,26 @@ class Map(Parallel):
         fan_in: FanIn | None = None,
         *,
         over: Callable[[Contract], Any] | None = None,
-        max_items: int = 1_000,
-        **options: Any,
+        max_items: PositiveCount = 1_000,
+        include_request: bool = True,
+        max_parallel: PositiveCount | None = None,
+        timeout: PositiveSeconds | None = None,
+        on_failure: OnFailure | None = None,
+        quorum: PositiveCount | None = None,
+        **options: Unpack[Options],
     ) -> None:
-        self.name, self.over, self.max_items = name, over, max_items
-        require_type(self, int, max_items=max_items)
-        self.require_count(1, max_items=max_items)
-        self.require_functions(over=over)
-        super().__init__(name, self.require_actors("worker", [worker]), fan_in, **options)
+        self.over, self.max_items = over, max_items
+        super().__init__(
+            name,
+            [worker],
+            fan_in,
+            include_request=include_request,
+            max_parallel=max_parallel,
+            timeout=timeout,
+            on_failure=on_failure,
+            quorum=quorum,
+            **options,
+        )
 
     def width(self) -> int:
         return self.max_items

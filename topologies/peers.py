@@ -1,16 +1,19 @@
 """Peers that hand a contract between them, under a supervisor."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, Unpack, get_args
+from typing import Annotated, Any, Literal, Unpack
 
 from remit.actors.core.context import Context
-from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.handoffs import HandoffSupervisor
+from remit.actors.core.options import Options
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Contract, Handoff, Note
+from remit.protocol.options import Count, checked_except
 from remit.protocol.ownership import ReturnPolicy, Rules
 
 Travel = Literal["goal", "conversation", "everything"] | Callable[[list[Note]], Sequence[Note]]
+Edges = Annotated[Mapping[str, str | Iterable[str] | Mapping[str, str]], "It maps each peer's name to its targets."]
 
 
 class Peers(Workflow):
@@ -20,13 +23,14 @@ class Peers(Workflow):
     without tool traffic, `everything`, or what a function picks from everything.
     """
 
+    @checked_except("final_owner")
     def __init__(
         self,
         name: str,
         peers: Iterable[Definition],
         *,
-        allowed_handoffs: Mapping[str, Iterable[str] | Mapping[str, str]] | None = None,
-        max_handoff_depth: int = 8,
+        allowed_handoffs: Edges | None = None,
+        max_handoff_depth: Count = 8,
         return_policy: ReturnPolicy | Mapping[str, ReturnPolicy] = "continue",
         final_owner: str | Iterable[str] | None = None,
         next_turn: Literal["last_owner", "entry"] = "last_owner",
@@ -42,13 +46,6 @@ class Peers(Workflow):
             )
             raise self.fault(f"two peers are named {twice!r}. Rename one.")
         self.entry, self.next_turn, self.context = listed[0].name, next_turn, context
-        self.require_choice("next_turn", next_turn, ("last_owner", "entry"))
-        if not callable(context):
-            self.require_choice("context", context, ("goal", "conversation", "everything"))
-        if not isinstance(max_handoff_depth, int) or max_handoff_depth < 0:
-            raise self.fault(f"max_handoff_depth must be a whole number from 0, not {max_handoff_depth!r}.")
-        if not isinstance(allowed_handoffs, Mapping | None):
-            raise self.fault(f"allowed_handoffs maps each peer's name to its targets, unlike {allowed_handoffs!r:.80}.")
         finals = self._names("final_owner", self.peers if final_owner is None else final_owner)
         if not finals:
             raise self.fault("final_owner is empty, so no peer could complete. Name one, or leave it out.")
@@ -61,7 +58,7 @@ class Peers(Workflow):
             self.require_choice(option, name, self.peers)
         return listed
 
-    def _allowed(self, given: Mapping[str, Iterable[str] | Mapping[str, str]] | None) -> dict[str, dict[str, str]]:
+    def _allowed(self, given: Edges | None) -> dict[str, dict[str, str]]:
         if given is None:
             given = {name: [other for other in self.peers if other != name] for name in self.peers}
         allowed = {}
@@ -78,8 +75,7 @@ class Peers(Workflow):
             # For a whole group, `finish` is about those who are handed work; the entry still has to hand it.
             first: ReturnPolicy = "continue" if given == "finish" and len(self.peers) > 1 else given
             given = dict.fromkeys(self.peers, given) | {self.entry: first}
-        for name in self._names("return_policy", given):
-            self.require_choice("return_policy", given[name], get_args(ReturnPolicy))
+        self._names("return_policy", given)
         return {name: given.get(name, "continue") for name in self.peers}
 
     def _check_ways_to_finish(self) -> None:

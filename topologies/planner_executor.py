@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, Unpack
 
 from remit.actors.agent.agent import Agent
 from remit.actors.core.context import Context
-from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import LimitReached
+from remit.actors.core.options import Options
 from remit.actors.models.base import Model, Settings
 from remit.protocol.budget import Budget
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Artifact, Contract, Note
-from remit.protocol.options import require_type
+from remit.protocol.options import Count, PositiveCount, checked
 from remit.topologies.decisions import TRIES, adviser, brief, by_name, cards, decide
 from remit.topologies.plans import Plan, PlanStep, StepReport
 from remit.topologies.terms import Calls, carried, excerpt, framed, keep, note, request_of, wants_text
@@ -40,6 +41,7 @@ class PlannerExecutor(Workflow):
     the criteria that a result fails. `step_budget` holds for each step.
     """
 
+    @checked
     def __init__(
         self,
         name: str,
@@ -48,9 +50,9 @@ class PlannerExecutor(Workflow):
         planner: Definition | None = None,
         accept: Callable[[PlanStep, Any], Any] | None = None,
         step_budget: Budget | None = None,
-        max_replans: int = 3,
-        max_steps: int = 50,
-        max_parallel: int | None = None,
+        max_replans: Count = 3,
+        max_steps: PositiveCount = 50,
+        max_parallel: PositiveCount | None = None,
         model: str | Model | None = None,
         instruction: str = "",
         settings: Settings | None = None,
@@ -60,15 +62,9 @@ class PlannerExecutor(Workflow):
         self.executors = by_name(self, "executors", executors)
         self.accept, self.step_budget = accept, step_budget
         self.max_replans, self.max_steps, self.max_parallel = max_replans, max_steps, max_parallel
-        require_type(self, int, max_replans=max_replans, max_steps=max_steps)
-        require_type(self, Budget | None, step_budget=step_budget)
-        self.require_count(0, max_replans=max_replans)
-        self.require_count(1, max_steps=max_steps, max_parallel=max_parallel)
-        self.require_functions(accept=accept)
         if planner is not None and (model or instruction or settings):
             raise self.fault("model, instruction and settings have no effect with planner=. Set them on the planner.")
-        planner = planner or adviser(self, "planner", _TASK, instruction, model, settings)
-        (self.planner,) = self.require_actors("planner", [planner])
+        self.planner = planner or adviser(self, "planner", _TASK, instruction, model, settings)
         self._cards = cards(self, self.executors.values())
 
     def members(self) -> Sequence[Definition]:

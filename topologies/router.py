@@ -6,11 +6,13 @@ from typing import Any, Literal, Unpack
 from pydantic import BaseModel, Field, create_model
 
 from remit.actors.core.context import Context
-from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import LimitReached, TaskFailed
+from remit.actors.core.options import Options
 from remit.actors.models.base import Model, Settings
 from remit.protocol.errors import RemitError, suggest
 from remit.protocol.messages import Contract
+from remit.protocol.options import Fraction, checked
 from remit.topologies.decisions import adviser, brief, by_name, cards
 from remit.topologies.terms import Calls, carried, demanded, goal_of
 
@@ -29,6 +31,7 @@ class Router(Workflow):
     With no choice, or one below `min_confidence`, the work goes to `default`. Without that, the router escalates.
     """
 
+    @checked
     def __init__(
         self,
         name: str,
@@ -36,7 +39,7 @@ class Router(Workflow):
         *,
         route: Callable[[Contract], Any] | None = None,
         default: Definition | str | None = None,
-        min_confidence: float = 0.0,
+        min_confidence: Fraction = 0.0,
         use_history: bool = False,
         model: str | Model | None = None,
         instruction: str = "",
@@ -46,8 +49,6 @@ class Router(Workflow):
         super().__init__(name, **options)
         self.agents = by_name(self, "agents", agents)
         self.route, self.min_confidence, self.use_history = route, min_confidence, use_history
-        self.require_fraction(min_confidence=min_confidence)
-        self.require_functions(route=route)
         if default is not None and not isinstance(default, Definition):
             self.require_choice("default", default, self.agents)
             default = self.agents[default]

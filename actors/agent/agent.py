@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from remit.actors.agent.instruction import Template
 from remit.actors.agent.kit import ESCALATE, TRANSFER
+from remit.actors.agent.options import HistorySource, HistoryTarget, ResultChars, WindowShare
 from remit.actors.agent.paging import PAGER
 from remit.actors.agent.runner import AgentRunner
 from remit.actors.core.context import Context
-from remit.actors.core.definition import Definition, Options
+from remit.actors.core.definition import Definition
+from remit.actors.core.options import Options
 from remit.actors.models.base import Model, Settings
 from remit.actors.tools.base import Tool, Toolset
 from remit.protocol.errors import DefinitionError
 from remit.protocol.messages import Contract
-from remit.protocol.options import require_type
+from remit.protocol.options import Count, PositiveCount, PositiveSeconds, checked_except
 
 if TYPE_CHECKING:
-    from remit.actors.agent.agent_tools import HistorySource, HistoryTarget
     from remit.actors.core.actor import Actor
     from remit.actors.mcp.server import Servers
 
@@ -36,27 +37,28 @@ class Agent(Definition):
     `{"role": "user" or "assistant", "content": text}`.
     """
 
+    @checked_except("tools", "mcp", "messages")
     def __init__(
         self,
         name: str,
         instruction: str = "",
         *,
         model: str | Model | None = None,
-        fallback: Sequence[str | Model] | None = None,
+        fallback: str | Model | Sequence[str | Model] | None = None,
         settings: Settings | None = None,
         tools: Iterable[Callable[..., Any] | Tool | Toolset] = (),
         mcp: Servers = (),
-        agents: Iterable[Definition] = (),
-        child_timeout_sec: float | None = 3_600,
+        agents: Iterable[Definition] | None = (),
+        child_timeout_sec: PositiveSeconds | None = 3_600,
         history_source: HistorySource = "none",
         history_merge_target: HistoryTarget = "none",
-        max_turns: int = 100,
-        output_retries: int = 2,
-        max_parallel: int | None = 100,
+        max_turns: PositiveCount = 100,
+        output_retries: Count = 2,
+        max_parallel: PositiveCount | None = 100,
         include_root: str | os.PathLike[str] | None = None,
         placeholders: Mapping[str, object] | None = None,
-        max_result_chars: int | None = 50_000,
-        compact_at: float | None = 0.8,
+        max_result_chars: ResultChars | None = 50_000,
+        compact_at: WindowShare | None = 0.8,
         use_history: bool = True,
         messages: Sequence[Mapping[str, str]] = (),
         **options: Unpack[Options],
@@ -65,18 +67,10 @@ class Agent(Definition):
             why = "it only shapes fast-agent's display. Remove it; max_parallel limits the calls that run at once."
             raise DefinitionError(f"Agent({name!r}): there is no option 'max_display_instances': {why}")
         super().__init__(name, **options)
-        require_type(self, int, max_turns=max_turns, output_retries=output_retries)
-        require_type(self, Settings | None, settings=settings)
-        require_type(self, str | Model | None, model=model)
-        if isinstance(tools, str) or not isinstance(tools, Iterable):
-            raise self.fault(f"tools must be a list, not {tools!r:.80}.")
-        self.require_count(1, max_turns=max_turns, max_parallel=max_parallel)
-        self.require_at_least(0, output_retries=output_retries)
-        self.require_at_least(1_000, max_result_chars=max_result_chars)
-        if compact_at is not None and not (isinstance(compact_at, int | float) and 0 < compact_at <= 1):
-            raise self.fault(f"compact_at is a share of the context window, such as 0.8, not {compact_at!r}.")
-        if not isinstance(instruction, str):
-            raise self.fault(f"the instruction must be text, not {instruction!r}.")
+        # What these lists hold is checked below, as each item is put to use.
+        for option, listed in (("tools", tools), ("messages", messages)):
+            if isinstance(listed, str) or not isinstance(listed, Iterable):
+                raise self.fault(f"{option} must be a list, not {listed!r:.80}.")
         self.instruction, self.model, self.settings = instruction, model, settings or Settings()
         self.remembers, self.opening = use_history, [self._as_turn(message) for message in messages]
         if self.opening and self.opening[0]["role"] != "user":
@@ -85,7 +79,7 @@ class Agent(Definition):
         self.max_turns, self.output_retries, self.max_parallel = max_turns, output_retries, max_parallel
         self.max_result_chars, self.compact_at = max_result_chars, compact_at
         self.template = Template(self, instruction, include_root, placeholders or {})
-        given = list(tools) if isinstance(tools, Iterable) else [tools]
+        given = list(tools)
         # What an agent does not use is not imported, here and below.
         if mcp:
             from remit.actors.mcp.server import toolsets_of

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
+from remit.actors.core.options import Options, Supervision
 from remit.actors.core.output import Output, output_for
 from remit.protocol.budget import Budget
-from remit.protocol.errors import DefinitionError, suggest
+from remit.protocol.errors import DefinitionError
 from remit.protocol.messages import Contract
-from remit.protocol.options import require_at_least, require_choice, require_known, require_type
+from remit.protocol.options import check_options, require_choice, require_known
 from remit.protocol.roles import Role
 
 if TYPE_CHECKING:
@@ -22,53 +22,10 @@ if TYPE_CHECKING:
 
 # Names become parts of tool names, so they keep to what every model API accepts there.
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,100}")
-_STRATEGIES = ("one_for_one", "one_for_all", "rest_for_one")
 
 
-@dataclass(frozen=True, slots=True)
-class Supervision:
-    """How a supervisor restarts its members. More than `max_restarts` in `within` seconds moves the failure up.
-
-    The pause before a restart begins at `backoff` seconds and doubles with each recent one, up to `max_backoff`.
-    """
-
-    strategy: Literal["one_for_one", "one_for_all", "rest_for_one"] = "one_for_one"
-    max_restarts: int = 3
-    within: float = 5.0
-    backoff: float = 0.05
-    max_backoff: float = 1.0
-
-    def __post_init__(self) -> None:
-        if self.strategy not in _STRATEGIES:
-            raise DefinitionError(f"no restart strategy {self.strategy!r}. {suggest(self.strategy, _STRATEGIES)}")
-        numbers = {name: getattr(self, name) for name in ("max_restarts", "within", "backoff", "max_backoff")}
-        require_type("Supervision", int | float, **numbers)
-        require_at_least("Supervision", 0, **numbers)
-
-
-class Options(TypedDict, total=False):
-    """What every definition takes by keyword."""
-
-    description: str
-    output: Any
-    role: Role | None
-    budget: Budget | None
-    retries: int
-    max_concurrency: int | None
-    mailbox_size: int
-    supervision: Supervision
-    pool: str | None
-    tool_input_schema: Any
-
-
-_TYPES = {
-    "description": str,
-    "role": Role | None,
-    "budget": Budget | None,
-    "retries": int,
-    "mailbox_size": int,
-    "supervision": Supervision,
-}
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("remit.")
 
 
 class Definition:
@@ -88,6 +45,8 @@ class Definition:
     """If false, each contract starts with an empty history."""
     evidence_wanted: tuple[str, ...] = ()
     """Kinds of evidence that it asks for. A successful call, under it, of a tool with such a name is evidence."""
+    described_as = "an Agent, Worker or Workflow"
+    """What errors call a definition."""
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     _sealed = False
@@ -102,7 +61,7 @@ class Definition:
             build(self, *args, **kwargs)
             self._sealed = type(self) is cls
 
-        if cls.__module__.startswith("remit."):
+        if _is_built_in(cls):
             cls.__init__ = build_and_seal  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -120,14 +79,16 @@ class Definition:
             raise DefinitionError(f"{name!r} cannot name an actor: use 1 to 100 ASCII letters, digits, '_' or '-'.")
         self.name = name
         if unknown := [option for option in options if option not in Options.__annotations__]:
-            _, *own = inspect.signature(type(self).__init__).parameters
-            require_known(self, unknown, [*(name for name in own if name not in unknown), *Options.__annotations__])
+            # The name that was meant may be one of the subclass's own.
+            spec = inspect.getfullargspec(inspect.unwrap(type(self).__init__))
+            own = [name for name in (*spec.args[1:], *spec.kwonlyargs) if name not in unknown]
+            require_known(self, unknown, [*own, *Options.__annotations__])
         for option, value in options.items():
             setattr(self, option, value)
-        self.require_at_least(1, max_concurrency=self.max_concurrency, mailbox_size=self.mailbox_size)
-        self.require_at_least(0, retries=self.retries)
-        for option, kind in _TYPES.items():
-            require_type(self, kind, **{option: getattr(self, option)})
+        # A subclass may also set an option as a class attribute.
+        values = {option: getattr(self, option) for option in Options.__annotations__}
+        given = {option: value for option, value in values.items() if value is not getattr(Definition, option)}
+        check_options(self, Options, given)
         self.declared_output, self.role_output = self._outputs()
         if self.role and self.role.completion:
             self.evidence_wanted = self.role.completion.required_evidence
@@ -171,26 +132,7 @@ class Definition:
         """An error that says which definition is wrong."""
         return DefinitionError(f"{self!r}: {problem}")
 
-    def require_at_least(self, least: float, **options: float | None) -> None:
-        require_at_least(self, least, **options)
-
-    def require_count(self, least: int, **options: int | None) -> None:
-        self.require_at_least(least, **options)
-        for option, value in options.items():
-            if not isinstance(value, int | None):
-                raise self.fault(f"{option} must be a whole number, not {value!r}.")
-
-    def require_fraction(self, **options: float) -> None:
-        for option, value in options.items():
-            if not (isinstance(value, int | float) and 0 <= value <= 1):
-                raise self.fault(f"{option} must be a number from 0 to 1, not {value!r}.")
-
-    def require_functions(self, **options: object) -> None:
-        for option, value in options.items():
-            if value is not None and not callable(value):
-                raise self.fault(f"{option} must be a function, not {value!r}.")
-
-    def require_choice(self, option: str, value: str, choices: Iterable[str]) -> None:
+    def require_choice(self, option: str, value: object, choices: Collection[str]) -> None:
         require_choice(self, option, value, choices)
 
     def require_actors(self, option: str, actors: Iterable[Definition]) -> tuple[Definition, ...]:
@@ -201,7 +143,7 @@ class Definition:
             raise self.fault(f"{option} is empty. Give it at least one actor.")
         for actor in listed:
             if not isinstance(actor, Definition):
-                raise self.fault(f"{option} holds {actor!r}, which is not an Agent, Worker or Workflow.")
+                raise self.fault(f"{option} holds {actor!r}, which is not {Definition.described_as}.")
         return listed
 
     def _outputs(self) -> tuple[Output | None, Output | None]:
@@ -224,8 +166,10 @@ class Workflow(Definition):
     """
 
     def __init__(self, name: str, members: Iterable[Definition] = (), **options: Any) -> None:
-        for option in [key for key, value in options.items() if _definitions_in([value])]:
-            setattr(self, option, options.pop(option))
+        # Remit's topologies name all their members, so there an unknown keyword is a slip.
+        if type(self) is Workflow or not _is_built_in(type(self)):
+            for option in [key for key, value in options.items() if _definitions_in([value])]:
+                setattr(self, option, options.pop(option))
         super().__init__(name, **options)
         self._listed = self.require_actors("members", members) if members else ()
 

@@ -6,11 +6,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from remit.actors.core.definition import Definition, Options
+from remit.actors.core.definition import Definition
+from remit.actors.core.options import Options
 from remit.actors.mcp.link import Link, checked
 from remit.actors.mcp.managed import ManagedTools
 from remit.actors.mcp.toolset import EVERY, McpTools
-from remit.protocol.errors import RemitError, suggest
+from remit.protocol.errors import RemitError
+from remit.protocol.options import PositiveSeconds, checked_except
 
 if TYPE_CHECKING:
     from remit.actors.core.actor import Actor
@@ -29,6 +31,8 @@ class McpServer(Definition):
     model's provider, not from here.
     """
 
+    # These may hold secrets, so their errors must not show what was given.
+    @checked_except("command", "args", "env", "headers")
     def __init__(
         self,
         name: str,
@@ -42,8 +46,8 @@ class McpServer(Definition):
         auth: Any = None,
         transport: Literal["http", "sse"] | None = None,
         protocol: Literal["auto", "legacy"] = "auto",
-        timeout: float = 120.0,
-        start_timeout: float = 30.0,
+        timeout: PositiveSeconds = 120.0,
+        start_timeout: PositiveSeconds = 30.0,
         approval: bool | Globs = False,
         idempotent: bool | Globs = False,
         trust_annotations: bool = False,
@@ -59,19 +63,12 @@ class McpServer(Definition):
             raise self.fault("args, env and cwd go with command=, not with url=.")
         if url and not url.lower().startswith(("http://", "https://")):
             raise self.fault("url must start with http:// or https://.")
-        if isinstance(args, str) or isinstance(command, list | tuple):
+        if isinstance(args, str) or not isinstance(args, Iterable) or not isinstance(command or "", str | os.PathLike):
             raise self.fault("command is the program alone, and args must be a list, with one item for each argument.")
         if not (isinstance(env or {}, Mapping) and (isinstance(headers or {}, Mapping) or callable(headers))):
             raise self.fault("env and headers must be mappings of names to values.")
-        for option, value, known in (
-            ("transport", transport or "http", ("http", "sse")),
-            ("protocol", protocol, ("auto", "legacy")),
-        ):
-            if value not in known:
-                raise self.fault(f"there is no {option} {value!r}. {suggest(str(value), known)}")
         if isinstance(auth, str) and auth != "oauth":
             raise self.fault('auth is "oauth" or an httpx2.Auth. A token goes in headers=.')
-        self.require_at_least(0.001, timeout=timeout or 0, start_timeout=start_timeout or 0)
         self.command, self.args = command and os.fspath(command), [str(argument) for argument in args]
         self.env, self.cwd = {key: str(value) for key, value in (env or {}).items()}, cwd
         self.url, self.auth, self.protocol = url, auth, protocol
@@ -107,7 +104,7 @@ Servers = Iterable[McpServer | McpTools] | Mapping[str, McpServer]
 
 def toolsets_of(owner: Definition, servers: Servers | McpServer | McpTools) -> list[McpTools]:
     """What `Agent(mcp=)` was given, as toolsets."""
-    if isinstance(servers, McpServer | McpTools | str):
+    if isinstance(servers, str) or not isinstance(servers, Iterable):
         servers = [servers]
     views = []
     for item in servers.values() if isinstance(servers, Mapping) else servers:

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 from remit.protocol.errors import RemitError
-from remit.protocol.options import require_at_least, require_choice, require_type
+from remit.protocol.options import PositiveCount, check_options
 
 Block = dict[str, Any]
 Turn = dict[str, Any]
@@ -22,19 +22,14 @@ DEFAULT_MAX_TOKENS = 16_000
 class Settings:
     """How a model is called. Settings merge as system, then agent, then run; `None` leaves a field as it was."""
 
-    max_tokens: int | None = None
+    max_tokens: PositiveCount | None = None
     effort: Effort | None = None
     thinking: dict[str, Any] | None = None
     cache: Cache | None = None
     extra: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        require_type("Settings", int | None, max_tokens=self.max_tokens)
-        require_at_least("Settings", 1, max_tokens=self.max_tokens)
-        require_type("Settings", dict | None, thinking=self.thinking, extra=self.extra)
-        for option, choices in (("effort", Effort), ("cache", Cache)):
-            if (value := getattr(self, option)) is not None:
-                require_choice("Settings", option, value, get_args(choices))
+        check_options("Settings", Settings, self.given())
 
     def given(self) -> dict[str, Any]:
         return {name: value for name in self.__slots__ if (value := getattr(self, name)) is not None}

@@ -18,7 +18,7 @@ from remit.actors.core.context import Context
 from remit.actors.core.output import explain
 from remit.actors.tools.base import Tool, ToolError
 from remit.protocol.errors import DefinitionError
-from remit.protocol.options import require_known, require_type
+from remit.protocol.options import PositiveSeconds, check_options
 
 
 class ToolOptions(TypedDict, total=False):
@@ -28,19 +28,12 @@ class ToolOptions(TypedDict, total=False):
     description: str
     approval: bool
     idempotent: bool
-    timeout: float | None
+    timeout: PositiveSeconds | None
     serial: bool
-    reads: tuple[str, ...]
-    writes: tuple[str, ...] | None
+    reads: tuple[str, ...] | list[str]
+    writes: tuple[str, ...] | list[str] | None
     evidence: str | None
     replayed: bool
-
-
-_OPTION_TYPES: dict[str, Any] = typing.get_type_hints(ToolOptions) | {
-    "timeout": int | float | None,
-    "reads": tuple | list,
-    "writes": tuple | list | None,
-}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -108,11 +101,7 @@ def _check(subject: str, fn: Any, options: ToolOptions) -> None:
         raise DefinitionError(f"{subject} is a generator. Return its result, and report steps with ctx.progress.")
     if inspect.isfunction(fn) and next(iter(inspect.signature(fn).parameters), None) == "self":
         raise DefinitionError(f"{subject} is a method without its object. Use tool(instance.method).")
-    require_known(subject, options, _OPTION_TYPES)
-    for option, value in options.items():
-        require_type(subject, _OPTION_TYPES[option], **{option: value})
-    if (timeout := options.get("timeout")) is not None and not timeout > 0:
-        raise DefinitionError(f"{subject}: timeout must be more than 0 seconds, or None, not {timeout!r}.")
+    check_options(subject, ToolOptions, options)
 
 
 def _read_docstring(fn: Any) -> tuple[str, dict[str, str]]:

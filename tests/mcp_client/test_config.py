@@ -50,7 +50,7 @@ def test_a_bad_file_names_the_cause(tmp_path, text, said):
 @pytest.mark.parametrize(
     ("define", "said"),
     [
-        (lambda: McpServer("a", command="x", timeout=None), "timeout must be at least"),
+        (lambda: McpServer("a", command="x", timeout=None), "timeout must be of type int or float, not None"),
         (lambda: McpServer("a", command="x", headers={"a": "b"}), "go with url="),
         (lambda: McpServer("a", url="crm.example"), "must start with http"),
         (lambda: McpServer("a", url="http://x.example", headers={"K": "a\nb"}), "line break"),
