@@ -9,7 +9,8 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from remit.actors.core.actor import Actor
-from remit.actors.core.definition import Definition, Supervision, Workflow
+from remit.actors.core.definition import Definition, Workflow
+from remit.actors.core.options import Supervision
 from remit.actors.core.wiring import collect
 from remit.protocol.errors import DefinitionError, suggest
 

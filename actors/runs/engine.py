@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from pydantic_core import from_json, to_json
 
 from remit.actors.agent.tracing import Tracer
-from remit.actors.core.definition import Definition, Supervision
+from remit.actors.core.definition import Definition
 from remit.actors.core.mailbox import on_loop
+from remit.actors.core.options import Supervision
 from remit.actors.core.run_state import Execution
 from remit.actors.core.supervision import Tree
 from remit.actors.core.wiring import collect, shape_of
