@@ -6,14 +6,15 @@ import asyncio
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict, Unpack
 
 import pykka
 
 from remit.actors.cluster.settings import Cluster
-from remit.actors.core.definition import Definition, Supervision
+from remit.actors.core.definition import Definition
 from remit.actors.core.exceptions import Crash
 from remit.actors.core.mailbox import on_loop
+from remit.actors.core.options import Supervision
 from remit.actors.core.wiring import collect
 from remit.actors.journal.journal import Journal, store_for
 from remit.actors.journal.store import Store
@@ -25,10 +26,14 @@ from remit.protocol.budget import DEFAULT_MODEL_CALLS, Budget
 from remit.protocol.errors import Busy, DefinitionError, suggest
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Answer, Contract, Media, Outcome, Submission
-from remit.protocol.options import require_at_least, require_type
+from remit.protocol.options import Count, PositiveCount, Seconds, check_options, checked
 
 if TYPE_CHECKING:
     from remit.actors.mcp.control import McpControl
+
+DepsFactory = Annotated[
+    Callable[[str | None], Any], "It is called with the run's principal. Pass a value to run(deps=)."
+]
 
 
 class RunOptions(TypedDict, total=False):
@@ -72,42 +77,27 @@ class System(Host):
     runs `drain` seconds to end.
     """
 
+    @checked
     def __init__(
         self,
         root: Definition,
         *others: Definition,
         model: str | Model = "sonnet",
-        fallback: Sequence[str | Model] = (),
+        fallback: str | Model | Sequence[str | Model] = (),
         settings: Settings | None = None,
         journal: str | os.PathLike[str] | Store | None = None,
         cluster: str | Cluster | None = None,
         budget: Budget | None = None,
-        deps: Callable[[str | None], Any] | None = None,
+        deps: DepsFactory | None = None,
         supervision: Supervision | None = None,
-        max_live_runs: int = 10_000,
-        max_model_calls: int | None = None,
-        max_delegation_depth: int = 16,
-        max_threads: int = 256,
-        cancel_grace: float = 2.0,
-        drain: float = 5.0,
+        max_live_runs: PositiveCount = 10_000,
+        max_model_calls: PositiveCount | None = None,
+        max_delegation_depth: Count = 16,
+        max_threads: PositiveCount = 256,
+        cancel_grace: Seconds = 2.0,
+        drain: Seconds = 5.0,
     ) -> None:
         self.root, self.definitions, self.model = root, collect([root, *others]), model
-        if deps is not None and not callable(deps):
-            raise DefinitionError("System(deps=) takes a function of the run's principal. Pass a value to run(deps=).")
-        for kind, given in (
-            (str | Model, {"model": model}),
-            (Settings | None, {"settings": settings}),
-            (str | os.PathLike | Store | None, {"journal": journal}),
-            (str | Cluster | None, {"cluster": cluster}),
-            (Budget | None, {"budget": budget}),
-            (Supervision | None, {"supervision": supervision}),
-        ):
-            require_type("System", kind, **given)
-        counts = {"max_live_runs": max_live_runs, "max_threads": max_threads}
-        limits = {"max_delegation_depth": max_delegation_depth, "cancel_grace": cancel_grace, "drain": drain}
-        require_type("System", int | float, **counts, **limits)
-        require_at_least("System", 1, **counts, max_model_calls=max_model_calls)
-        require_at_least("System", 0, **limits)
         self._budget = (budget or Budget()).over(Budget(model_calls=DEFAULT_MODEL_CALLS))
         if cluster is not None and journal is not None:
             raise DefinitionError("a cluster keeps its own journal. Pass journal= or cluster=, not both.")
@@ -149,28 +139,28 @@ class System(Host):
             return runtime.engine.submit(submission, options.get("deps"))
         return self._call(lambda: runtime.engine.submit(submission, options.get("deps")))
 
+    @checked
     async def resume(self, run_id: str, *, deps: Any = None) -> Outcome:
         """Go on with an unfinished run, repeating nothing that was recorded. A finished run gives its outcome."""
         return await self.start_resume(run_id, deps=deps)
 
+    @checked
     def start_resume(self, run_id: str, *, deps: Any = None) -> Run:
-        require_type("resume", str, run_id=run_id)
         runtime = self._open()
         return self._call(lambda: runtime.engine.resume(run_id, deps))
 
+    @checked
     async def answer(
         self, id: str, *, approve: bool | None = None, text: str | None = None, deps: Any = None
     ) -> Outcome:
         """Answer one of `outcome.waiting`, and go on with its run."""
         return await (await self.start_answer(id, approve=approve, text=text, deps=deps))
 
+    @checked
     async def start_answer(
         self, id: str, *, approve: bool | None = None, text: str | None = None, deps: Any = None
     ) -> Run:
         """Like `answer`, but gives the `Run` as soon as the answer is in the journal."""
-        require_type("answer", str, id=id)
-        require_type("answer", bool | None, approve=approve)
-        require_type("answer", str | None, text=text)
         runtime = self._open()
         return await runtime.bridge(runtime.engine.answer(id, Answer(approve=approve, text=text), deps))
 
@@ -181,9 +171,9 @@ class System(Host):
         submission = self._submission(runtime, "Compact the history.", options).model_copy(update={"compact": True})
         return await self._call(lambda: runtime.engine.submit(submission, options.get("deps")))
 
+    @checked
     async def cancel(self, run_id: str) -> Outcome:
         """Cancel a run, live, waiting or left by a dead process."""
-        require_type("cancel", str, run_id=run_id)
         runtime = self._open()
         outcome = await runtime.bridge(runtime.engine.cancel(run_id))
         assert outcome is not None
@@ -239,10 +229,7 @@ class System(Host):
 
     def _submission(self, runtime: Runtime, goal: Any, options: RunOptions) -> Submission:
         given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
-        if unknown := given.keys() - RunOptions.__annotations__:
-            raise DefinitionError(
-                f"a run has no option {min(unknown)!r}. {suggest(min(unknown), RunOptions.__annotations__)}"
-            )
+        check_options("run", RunOptions, given)
         if not isinstance(goal, str) and goal is not None:
             given["input"], goal = goal, as_text(goal)
         if not goal or goal.isspace():
@@ -264,13 +251,11 @@ class System(Host):
                 if len(runtime.given_models) > 2 * runtime.runs.limit:
                     del runtime.given_models[next(iter(runtime.given_models))]
         if "settings" in given:
-            require_type("run", Settings, settings=given["settings"])
             given["settings"] = given["settings"].given()
         if given.pop("deps", None) is not None or runtime.make_deps is not None:
             given["has_deps"] = True
         budget = self._budget
         if "budget" in given:
-            require_type("run", Budget, budget=given["budget"])
             budget = given.pop("budget").over(budget)
         return Submission.of({"run_id": os.urandom(8).hex(), "to": to, "goal": goal, "budget": budget} | given)
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
 
 from remit.protocol.errors import DefinitionError
+from remit.protocol.options import PositiveCount, PositiveSeconds, checked
 
 if TYPE_CHECKING:
     from remit.actors.journal.store import Store
@@ -28,18 +31,19 @@ class Cluster:
     Any other option goes to `nats.connect`.
     """
 
+    @checked
     def __init__(
         self,
-        url: str | Sequence[str],
+        url: str | Iterable[str],
         *,
         namespace: str = "remit",
-        replicas: int | None = None,
-        retention: float | None = None,
+        replicas: Annotated[int, Field(ge=1, le=5)] | None = None,
+        retention: PositiveSeconds | None = None,
         work: bool = False,
         pools: str | Iterable[str] = (),
-        max_runs: int = 100,
-        lease: float = 5.0,
-        patience: float = 60.0,
+        max_runs: PositiveCount = 100,
+        lease: PositiveSeconds = 5.0,
+        patience: PositiveSeconds = 60.0,
         **client: Any,
     ) -> None:
         if find_spec("nats") is None:
@@ -50,13 +54,6 @@ class Cluster:
         self.namespace = checked_name("namespace", namespace)
         self.pools = {checked_name("pool", pool) for pool in ([pools] if isinstance(pools, str) else pools)}
         self.pools |= {DEFAULT_POOL} if work else set()
-        for option, value in {"retention": retention, "lease": lease, "patience": patience}.items():
-            if not (isinstance(value, int | float) and value > 0) and (value is not None or option != "retention"):
-                raise DefinitionError(f"{option} must be a number of seconds above 0, not {value!r}.")
-        if not isinstance(max_runs, int) or max_runs < 1:
-            raise DefinitionError(f"max_runs must be a whole number from 1, not {max_runs!r}.")
-        if replicas not in (None, 1, 2, 3, 4, 5):
-            raise DefinitionError(f"replicas must be from 1 to 5, not {replicas!r}.")
         self.replicas, self.retention, self.max_runs = replicas, retention, max_runs
         self.lease, self.patience, self.client = lease, patience, client
 

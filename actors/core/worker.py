@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import pykka
 
-from remit.actors.core.definition import Definition, Options
+from remit.actors.core.definition import Definition
 from remit.actors.core.effects import step
 from remit.actors.core.exceptions import Crash, Suspended
+from remit.actors.core.options import Options
 from remit.actors.core.scope import SCOPE
 from remit.protocol.messages import Contract
+from remit.protocol.options import checked_except
 
 if TYPE_CHECKING:
     from remit.actors.core.actor import Actor
@@ -26,6 +28,7 @@ class Worker(Definition):
     `fn` may be a pykka actor, which is asked the contract: a ref, or a class that the system starts and supervises.
     """
 
+    @checked_except("fn")
     def __init__(
         self,
         name: str,

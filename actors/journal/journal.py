@@ -6,20 +6,23 @@ import os
 from collections.abc import Collection, Coroutine
 from datetime import timedelta
 from time import time
-from typing import TYPE_CHECKING, Any, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar, get_args
+
+from pydantic import Field
 
 from remit.actors.journal.memory import MemoryStore
 from remit.actors.journal.store import UNFINISHED, Entry, Record, Shelf, Store
 from remit.actors.runs.conversation import entry_of
 from remit.protocol.errors import Busy, NotFound
 from remit.protocol.messages import Outcome, Status
-from remit.protocol.options import require_at_least, require_choice
+from remit.protocol.options import Count, Seconds, checked, require_choice
 
 if TYPE_CHECKING:
     from remit.actors.runs.engine import Runtime
     from remit.protocol.events import Event
 
 T = TypeVar("T")
+Age = Annotated[timedelta, Field(ge=timedelta(0))]
 _DELETED_AT_ONCE = 512
 
 
@@ -44,14 +47,18 @@ class Journal:
     async def __aexit__(self, *_: object) -> None:
         await self._store.close()
 
+    @checked
     async def runs(
-        self, *, status: Collection[str] | None = None, conversation: str | None = None, limit: int | None = None
+        self,
+        *,
+        status: str | Collection[str] | None = None,
+        conversation: str | None = None,
+        limit: Count | None = None,
     ) -> list[Entry]:
         """Newest first."""
         status = [status] if isinstance(status, str) else status
         for each in status or ():
             require_choice("runs", "status", each, (*UNFINISHED, *get_args(Status)))
-        require_at_least("runs", 0, limit=limit)
         return await self._do(self._store.entries("run", status=status, conversation=conversation, limit=limit))
 
     async def conversations(self, *, limit: int | None = None) -> list[Entry]:
@@ -122,10 +129,10 @@ class Journal:
         await self._do(self._store.delete("run", [entry.id for entry in runs]))
         await self._do(self._store.delete("conversation", [conversation]))
 
-    async def prune(self, older_than: float | timedelta, *, conversations: bool = False) -> int:
+    @checked
+    async def prune(self, older_than: Seconds | Age, *, conversations: bool = False) -> int:
         """Delete finished runs, and if asked idle conversations, untouched for `older_than` seconds. Counts them."""
         seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
-        require_at_least("prune", 0, older_than=seconds)
         cutoff, runs = time() - seconds, await self.runs()
         old: dict[Shelf, list[str]] = {
             "run": [e.id for e in runs if e.updated <= cutoff and e.status not in UNFINISHED]
