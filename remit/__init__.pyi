@@ -2,8 +2,6 @@ from .actors.agent.agent import Agent as Agent
 from .actors.cluster.settings import Cluster as Cluster
 from .actors.core.context import Context as Context
 from .actors.core.definition import Definition as Definition
-from .actors.core.definition import Options as Options
-from .actors.core.definition import Supervision as Supervision
 from .actors.core.definition import Workflow as Workflow
 from .actors.core.definition import workflow as workflow
 from .actors.core.exceptions import Crash as Crash
@@ -12,6 +10,8 @@ from .actors.core.exceptions import LimitReached as LimitReached
 from .actors.core.exceptions import StepFailed as StepFailed
 from .actors.core.exceptions import TaskFailed as TaskFailed
 from .actors.core.handoffs import HandoffSupervisor as HandoffSupervisor
+from .actors.core.options import Options as Options
+from .actors.core.options import Supervision as Supervision
 from .actors.core.worker import Worker as Worker
 from .actors.journal.journal import Journal as Journal
 from .actors.journal.memory import MemoryStore as MemoryStore

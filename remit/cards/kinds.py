@@ -8,15 +8,14 @@ from typing import Any, get_type_hints
 
 import remit
 from remit import topologies
-from remit.actors.agent.agent_tools import HistorySource, HistoryTarget
-from remit.actors.core.definition import Options
+from remit.actors.core.options import Options
 from remit.actors.mcp.server import Servers
 from remit.cards.card import Card
 from remit.protocol.errors import suggest
 from remit.topologies.orchestrator import OPEN_ENDED
 
 # Types in Agent's signature that its module does not import, so as to load quickly.
-_NAMED_LAZILY = {"Servers": Servers, "HistorySource": HistorySource, "HistoryTarget": HistoryTarget}
+_NAMED_LAZILY = {"Servers": Servers}
 
 
 @dataclass(frozen=True)

@@ -232,9 +232,10 @@ class _Loader(Builder):
         elif "model" not in arguments and (config := self._main_config) and "default_model" in config.fields:
             sheet, field = config, "default_model"
             arguments["model"], _ = dialects.model_and_effort(str(config.expanded(config.fields[field], field)))
+        fallback = arguments.get("fallback") or ()
         chosen = [
             (sheet, field, arguments.get("model")),
-            *((card, "fallback", m) for m in arguments.get("fallback") or ()),
+            *((card, "fallback", m) for m in ([fallback] if isinstance(fallback, str) else fallback)),
         ]
         for sheet, field, model in chosen:
             if isinstance(model, str) and not names.is_known(model):

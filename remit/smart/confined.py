@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from remit.actors.agent.agent import Agent
-from remit.actors.core.definition import Definition, Options
+from remit.actors.core.definition import Definition
+from remit.actors.core.options import Options
 from remit.actors.mcp.server import McpServer
 from remit.actors.models.base import Model
 from remit.actors.tools.base import Tool
