@@ -213,18 +213,3 @@ class _Form:
 @cache
 def _validator(annotation: Any) -> TypeAdapter[Any]:
     return TypeAdapter(annotation)
-
-
-def require_type(subject: object, kind: Any, **options: object) -> None:
-    """`kind` is a class or a union of classes."""
-    for option, value in options.items():
-        if not isinstance(value, kind):
-            names = " or ".join(each.__name__ for each in get_args(kind) or [kind] if each is not NoneType)
-            raise DefinitionError(f"{subject}: {option} must be of type {names}, not {value!r:.80}.")
-
-
-def require_at_least(subject: object, least: float, **options: object) -> None:
-    """`None` passes."""
-    for option, value in options.items():
-        if value is not None and not (isinstance(value, int | float) and value >= least):
-            raise DefinitionError(f"{subject}: {option} must be at least {least}, not {value!r}.")
