@@ -3,12 +3,12 @@ from .actors.cluster.settings import Cluster as Cluster
 from .actors.core.context import Context as Context
 from .actors.core.definition import Definition as Definition
 from .actors.core.definition import Workflow as Workflow
-from .actors.core.definition import workflow as workflow
 from .actors.core.exceptions import Crash as Crash
 from .actors.core.exceptions import Escalate as Escalate
 from .actors.core.exceptions import LimitReached as LimitReached
 from .actors.core.exceptions import StepFailed as StepFailed
 from .actors.core.exceptions import TaskFailed as TaskFailed
+from .actors.core.function_workflow import workflow as workflow
 from .actors.core.handoffs import HandoffSupervisor as HandoffSupervisor
 from .actors.core.options import Options as Options
 from .actors.core.options import Supervision as Supervision

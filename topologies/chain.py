@@ -6,6 +6,7 @@ from typing import Any, Unpack
 from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.options import Options
+from remit.protocol.generics import Out
 from remit.protocol.messages import ArtifactRef, Contract, Note
 from remit.protocol.options import checked
 from remit.topologies.terms import (
@@ -21,7 +22,7 @@ from remit.topologies.terms import (
 )
 
 
-class Chain(Workflow):
+class Chain(Workflow[Out]):
     """Each step's output is the next one's goal, and the last one's is the result.
 
     With `cumulative`, each step gets the request and all earlier answers, and a result in text holds all answers.
@@ -35,7 +36,7 @@ class Chain(Workflow):
         *,
         sequence: Iterable[Definition] = (),
         cumulative: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[Options[Out]],
     ) -> None:
         super().__init__(name, **options)
         if steps and sequence:

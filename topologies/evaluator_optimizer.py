@@ -9,6 +9,7 @@ from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import TaskFailed
 from remit.actors.core.options import Options
+from remit.protocol.generics import Out
 from remit.protocol.messages import Contract
 from remit.protocol.options import Count, checked
 from remit.topologies.decisions import brief
@@ -26,7 +27,7 @@ class Evaluation(BaseModel):
     focus_areas: list[str] = []
 
 
-class EvaluatorOptimizer(Workflow):
+class EvaluatorOptimizer(Workflow[Out]):
     """Refines until a draft is rated `min_rating`. Failing that, the result is the best draft, with a caveat.
 
     The evaluator gets the draft as the last note of its contract, and gives an `Evaluation`.
@@ -42,7 +43,7 @@ class EvaluatorOptimizer(Workflow):
         min_rating: str = "GOOD",
         max_refinements: Count = 3,
         refinement_instruction: str | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Options[Out]],
     ) -> None:
         super().__init__(name, **options)
         self.generator, self.evaluator = generator, evaluator

@@ -8,6 +8,7 @@ from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import LimitReached
 from remit.actors.core.options import Options
 from remit.protocol.framing import as_text
+from remit.protocol.generics import Out
 from remit.protocol.messages import Contract, Note, Outcome, Verdict
 from remit.protocol.options import Count, Fraction, checked
 from remit.protocol.roles import Permit
@@ -31,7 +32,7 @@ _REVIEW = (
 _REWORK = "The work was not accepted. Put right what the review found, and give the whole result again."
 
 
-class ExecutorReviewer(Workflow):
+class ExecutorReviewer(Workflow[Out]):
     """The reviewer gets the requirement, the artifacts and, as its last note, the work. It may read but not write.
 
     Its `Verdict` is checked, and then `gate` decides: by default a pass that stands up is accepted; a function of the
@@ -50,7 +51,7 @@ class ExecutorReviewer(Workflow):
         min_confidence: Fraction = 0.0,
         max_rework: Count = 2,
         gate: Callable[[Verdict], Any] | Literal["human"] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Options[Out]],
     ) -> None:
         super().__init__(name, **options)
         self.executor, self.reviewer = executor, reviewer

@@ -17,6 +17,7 @@ from remit.actors.core.options import Options
 from remit.actors.core.worker import Worker
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import as_text
+from remit.protocol.generics import Out
 from remit.protocol.messages import Contract
 from remit.protocol.options import PositiveCount, checked
 from remit.topologies.terms import Calls, carried, completed, demanded, goal_of, keep, subtree
@@ -34,7 +35,7 @@ class Tally(BaseModel):
     converged: bool
 
 
-class Maker(Workflow):
+class Maker(Workflow[Out]):
     """Samples `worker`, without history, until one answer has `k` votes more than any other.
 
     `match_fn(output)` gives the key under which a sample votes. A sample is red-flagged, and does not vote, if it is
@@ -56,7 +57,7 @@ class Maker(Workflow):
         red_flag_pattern: str | re.Pattern[str] | None = None,
         red_flag_validator: Callable[[Any], Any] | None = None,
         allow_effects: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[Options[Out]],
     ) -> None:
         super().__init__(name, **options)
         self.worker = worker

@@ -14,6 +14,7 @@ from remit.actors.core.options import Options
 from remit.actors.models.base import Model, Settings
 from remit.protocol.budget import Budget
 from remit.protocol.framing import as_text
+from remit.protocol.generics import Out
 from remit.protocol.messages import Artifact, Contract, Note, Outcome, Verdict
 from remit.protocol.options import PositiveCount, checked
 from remit.protocol.roles import Permit
@@ -74,7 +75,7 @@ class _Board:
         return [note((item := self.items[id]).author, item.content, item.kind) for id in dict.fromkeys(ids)]
 
 
-class Orchestrator(Workflow):
+class Orchestrator(Workflow[Out]):
     """Plans up to `plan_iterations` times: one step each time if `plan_type` is `iterative`, else up to `max_tasks`
     tasks in any number of steps. Its members NAME-planner, NAME-writer and NAME-checker use `model`."""
 
@@ -92,7 +93,7 @@ class Orchestrator(Workflow):
         model: str | Model | None = None,
         instruction: str = "",
         settings: Settings | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Options[Out]],
     ) -> None:
         super().__init__(name, **options)
         if workers and agents:

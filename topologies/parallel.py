@@ -12,6 +12,7 @@ from remit.actors.core.exceptions import TaskFailed
 from remit.actors.core.options import Options
 from remit.protocol.errors import RemitError
 from remit.protocol.framing import as_text, frame
+from remit.protocol.generics import Out
 from remit.protocol.messages import Contract, Outcome
 from remit.protocol.options import PositiveCount, PositiveSeconds, checked
 from remit.topologies.terms import (
@@ -31,7 +32,7 @@ FanIn = Definition | Callable[[list[Outcome]], Any]
 Job = tuple[Definition, Any]
 
 
-class Parallel(Workflow):
+class Parallel(Workflow[Out]):
     """Gives the goal to all of `fan_out` at once. `fan_in` is an actor, or a function of the outcomes in input order.
 
     `on_failure`: `fail_fast` cancels the rest; `collect` goes on with those that completed; `quorum` goes on as soon
@@ -50,7 +51,7 @@ class Parallel(Workflow):
         timeout: PositiveSeconds | None = None,
         on_failure: OnFailure | None = None,
         quorum: PositiveCount | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Options[Out]],
     ) -> None:
         super().__init__(name, **options)
         self.fan_out, self.fan_in = self.require_actors("fan_out", fan_out), fan_in
@@ -156,7 +157,7 @@ class Parallel(Workflow):
         return await ctx.delegate(fan_in, "Combine these results.", history="fan_in", **terms, **demanded(ctx))
 
 
-class Map(Parallel):
+class Map(Parallel[Out]):
     """Gives each item of a list to `worker`, with the options of `Parallel`. With no `fan_in` the result is a list.
 
     The list is the goal, as a value or in JSON, or what `over(contract)` returns.
@@ -176,7 +177,7 @@ class Map(Parallel):
         timeout: PositiveSeconds | None = None,
         on_failure: OnFailure | None = None,
         quorum: PositiveCount | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Options[Out]],
     ) -> None:
         self.over, self.max_items = over, max_items
         super().__init__(

@@ -8,6 +8,7 @@ from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.handoffs import HandoffSupervisor
 from remit.actors.core.options import Options
 from remit.protocol.framing import as_text
+from remit.protocol.generics import Out
 from remit.protocol.messages import Contract, Handoff, Note
 from remit.protocol.options import Count, checked_except
 from remit.protocol.ownership import ReturnPolicy, Rules
@@ -16,7 +17,7 @@ Travel = Literal["goal", "conversation", "everything"] | Callable[[list[Note]], 
 Edges = Annotated[Mapping[str, str | Iterable[str] | Mapping[str, str]], "It maps each peer's name to its targets."]
 
 
-class Peers(Workflow):
+class Peers(Workflow[Out]):
     """The first peer is the entry. With no `allowed_handoffs`, any peer may hand off to any other.
 
     `context` is what a new owner is told of all that it has not seen: nothing but the `goal`, the `conversation`
@@ -35,7 +36,7 @@ class Peers(Workflow):
         final_owner: str | Iterable[str] | None = None,
         next_turn: Literal["last_owner", "entry"] = "last_owner",
         context: Travel = "conversation",
-        **options: Unpack[Options],
+        **options: Unpack[Options[Out]],
     ) -> None:
         super().__init__(name, **options)
         listed = self.require_actors("peers", peers)

@@ -13,6 +13,7 @@ from remit.actors.core.options import Options
 from remit.actors.models.base import Model, Settings
 from remit.protocol.budget import Budget
 from remit.protocol.framing import as_text
+from remit.protocol.generics import Out
 from remit.protocol.messages import Artifact, Contract, Note
 from remit.protocol.options import Count, PositiveCount, checked
 from remit.topologies.decisions import TRIES, adviser, brief, by_name, cards, decide
@@ -34,7 +35,7 @@ class _Result(NamedTuple):
     stale: Sequence[str] = ()
 
 
-class PlannerExecutor(Workflow):
+class PlannerExecutor(Workflow[Out]):
     """The result is that of the plan's last step. Each version of the plan is an artifact of kind `plan`.
 
     `planner` replaces the model with any actor that gives a `Plan`. `accept(step, output)` is true or false, or gives
@@ -56,7 +57,7 @@ class PlannerExecutor(Workflow):
         model: str | Model | None = None,
         instruction: str = "",
         settings: Settings | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Options[Out]],
     ) -> None:
         super().__init__(name, **options)
         self.executors = by_name(self, "executors", executors)

@@ -11,6 +11,7 @@ from remit.actors.core.exceptions import LimitReached, TaskFailed
 from remit.actors.core.options import Options
 from remit.actors.models.base import Model, Settings
 from remit.protocol.errors import RemitError, suggest
+from remit.protocol.generics import Out
 from remit.protocol.messages import Contract
 from remit.protocol.options import Fraction, checked
 from remit.topologies.decisions import adviser, brief, by_name, cards
@@ -25,7 +26,7 @@ class Route(BaseModel):
     reasoning: str = Field(default="", description="One short sentence.")
 
 
-class Router(Workflow):
+class Router(Workflow[Out]):
     """A model picks one of `agents`, or `route(contract)` does, giving it, its name, a `Route` or `None`.
 
     With no choice, or one below `min_confidence`, the work goes to `default`. Without that, the router escalates.
@@ -44,7 +45,7 @@ class Router(Workflow):
         model: str | Model | None = None,
         instruction: str = "",
         settings: Settings | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[Options[Out]],
     ) -> None:
         super().__init__(name, **options)
         self.agents = by_name(self, "agents", agents)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, overload
+
+from typing_extensions import TypeForm
 
 from remit.actors.agent.instruction import Template
 from remit.actors.agent.kit import ESCALATE, TRANSFER
-from remit.actors.agent.options import HistorySource, HistoryTarget, ResultChars, WindowShare
+from remit.actors.agent.options import AgentOptions, HistorySource, HistoryTarget, ResultChars, WindowShare
 from remit.actors.agent.paging import PAGER
 from remit.actors.agent.runner import AgentRunner
 from remit.actors.core.context import Context
@@ -18,6 +20,7 @@ from remit.actors.core.options import Options
 from remit.actors.models.base import Model, Settings
 from remit.actors.tools.base import Tool, Toolset
 from remit.protocol.errors import DefinitionError
+from remit.protocol.generics import Out, OutputType
 from remit.protocol.messages import Contract
 from remit.protocol.options import Count, PositiveCount, PositiveSeconds, checked_except
 
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
     from remit.actors.mcp.server import Servers
 
 
-class Agent(Definition):
+class Agent(Definition[Out]):
     """`tools` takes functions, tools and toolsets. An answer that fails `output` is sent back `output_retries` times.
 
     `max_parallel` caps the tool calls of one turn that run together. `fallback` models are tried in order when the
@@ -37,6 +40,23 @@ class Agent(Definition):
     `{"role": "user" or "assistant", "content": text}`.
     """
 
+    @overload
+    def __init__(
+        self: Agent[str], name: str, instruction: str = "", *, output: None = None, **options: Unpack[AgentOptions]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, name: str, instruction: str = "", *, output: TypeForm[Out], **options: Unpack[AgentOptions]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Agent[Any],
+        name: str,
+        instruction: str = "",
+        *,
+        output: OutputType | None,
+        **options: Unpack[AgentOptions],
+    ) -> None: ...
     @checked_except("tools", "mcp", "messages")
     def __init__(
         self,
@@ -61,7 +81,7 @@ class Agent(Definition):
         compact_at: WindowShare | None = 0.8,
         use_history: bool = True,
         messages: Sequence[Mapping[str, str]] = (),
-        **options: Unpack[Options],
+        **options: Unpack[Options[Out]],
     ) -> None:
         if "max_display_instances" in options:
             why = "it only shapes fast-agent's display. Remove it; max_parallel limits the calls that run at once."

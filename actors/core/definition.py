@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, Unpack, overload
 
 from remit.actors.core.options import Options, Supervision
 from remit.actors.core.output import Output, output_for
 from remit.protocol.budget import Budget
 from remit.protocol.errors import DefinitionError
+from remit.protocol.generics import Out, OutputType
 from remit.protocol.messages import Contract
 from remit.protocol.options import check_options, require_choice, require_known
 from remit.protocol.roles import Role
@@ -28,7 +29,7 @@ def _is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("remit.")
 
 
-class Definition:
+class Definition(Generic[Out]):
     """An actor before it runs. It holds no state of any run, so many systems and runs can share it."""
 
     description: str = ""
@@ -74,7 +75,7 @@ class Definition:
         definition._arguments = (args, kwargs)
         return definition
 
-    def __init__(self, name: str, **options: Unpack[Options]) -> None:
+    def __init__(self, name: str, **options: Unpack[Options[Out]]) -> None:
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise DefinitionError(f"{name!r} cannot name an actor: use 1 to 100 ASCII letters, digits, '_' or '-'.")
         self.name = name
@@ -159,12 +160,36 @@ class Definition:
         return declared, declared
 
 
-class Workflow(Definition):
+_Members: TypeAlias = Definition | Sequence[Definition] | Mapping[Any, Definition]
+
+
+class Workflow(Definition[Out]):
     """A topology: subclass it and write `handle`.
 
     Its members are the definitions in `members=` and in its attributes. One passed by keyword becomes an attribute.
     """
 
+    @overload
+    def __init__(self, name: str, members: Iterable[Definition] = (), **options: Unpack[Options[Out]]) -> None: ...
+    # `Options` is spelt out, since a signature cannot unpack it and take other keywords too.
+    @overload
+    def __init__(
+        self,
+        name: str,
+        members: Iterable[Definition] = (),
+        *,
+        description: str = ...,
+        output: OutputType[Out] | None = ...,
+        role: Role | None = ...,
+        budget: Budget | None = ...,
+        retries: int = ...,
+        max_concurrency: int | None = ...,
+        mailbox_size: int = ...,
+        supervision: Supervision = ...,
+        pool: str | None = ...,
+        tool_input_schema: Any = ...,
+        **named: _Members,
+    ) -> None: ...
     def __init__(self, name: str, members: Iterable[Definition] = (), **options: Any) -> None:
         # Remit's topologies name all their members, so there an unknown keyword is a slip.
         if type(self) is Workflow or not _is_built_in(type(self)):
@@ -178,40 +203,6 @@ class Workflow(Definition):
         return _definitions_in(
             value for holder in holders for key, value in vars(holder).items() if key != "_arguments"
         )
-
-
-Handler = Callable[["Context", Contract], Awaitable[Any]]
-
-
-class FunctionWorkflow(Workflow):
-    """What `@workflow` makes."""
-
-    def __init__(self, name: str, fn: Handler, members: Iterable[Definition] = (), **options: Any) -> None:
-        super().__init__(name, members, **({"description": inspect.getdoc(fn) or ""} | options))
-        if not inspect.iscoroutinefunction(fn):
-            raise self.fault("a workflow is `async def fn(ctx, contract)`. For plain code use Worker.")
-        self.fn = fn
-
-    def members(self) -> Sequence[Definition]:
-        return self._listed
-
-    async def handle(self, ctx: Context, contract: Contract) -> Any:
-        return await self.fn(ctx, contract)
-
-
-@overload
-def workflow(fn: Handler, /) -> Workflow: ...
-@overload
-def workflow(
-    *, name: str | None = None, members: Iterable[Definition] = (), **options: Unpack[Options]
-) -> Callable[[Handler], Workflow]: ...
-def workflow(fn: Handler | None = None, /, *, name: str | None = None, **options: Any) -> Any:
-    """Turn `async def fn(ctx, contract)` into a workflow. List in `members=` the actors that it delegates to."""
-
-    def define(fn: Handler) -> Workflow:
-        return FunctionWorkflow(name or fn.__name__, fn, **options)
-
-    return define if fn is None else define(fn)
 
 
 def _definitions_in(values: Iterable[Any]) -> list[Definition]:

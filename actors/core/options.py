@@ -1,9 +1,10 @@
 """The options that every definition takes."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypedDict
+from typing import Any, Generic, Literal, TypedDict
 
 from remit.protocol.budget import Budget
+from remit.protocol.generics import Out, OutputType
 from remit.protocol.options import Count, PositiveCount, Seconds, check_options
 from remit.protocol.roles import Role
 
@@ -28,11 +29,10 @@ class Supervision:
         check_options("Supervision", Supervision, given)
 
 
-class Options(TypedDict, total=False):
-    """What every definition takes by keyword."""
+class CommonOptions(TypedDict, total=False):
+    """`Options` without `output`, for a signature whose type depends on whether that is given."""
 
     description: str
-    output: Any
     role: Role | None
     budget: Budget | None
     retries: Count
@@ -41,3 +41,9 @@ class Options(TypedDict, total=False):
     supervision: Supervision
     pool: str | None
     tool_input_schema: Any
+
+
+class Options(CommonOptions, Generic[Out], total=False):
+    """What every definition takes by keyword."""
+
+    output: OutputType[Out] | None
