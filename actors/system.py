@@ -6,7 +6,7 @@ import asyncio
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import pykka
 
@@ -25,6 +25,7 @@ from remit.actors.runs.loop_owner import Host
 from remit.protocol.budget import DEFAULT_MODEL_CALLS, Budget
 from remit.protocol.errors import Busy, DefinitionError, suggest
 from remit.protocol.framing import as_text
+from remit.protocol.generics import Given, Out
 from remit.protocol.messages import Answer, Contract, Media, Outcome, Submission
 from remit.protocol.options import Count, PositiveCount, Seconds, check_options, checked
 
@@ -36,13 +37,12 @@ DepsFactory = Annotated[
 ]
 
 
-class RunOptions(TypedDict, total=False):
-    """`to` names the actor to start with. `model` and `settings` override those of every agent in the run.
+class CommonRunOptions(TypedDict, total=False):
+    """`model` and `settings` override those of every agent in the run.
 
     `principal` is stored with the run and given to the system's `deps` factory; `deps` themselves are never stored.
     """
 
-    to: str | Definition | None
     conversation: str | None
     run_id: str | None
     budget: Budget | None
@@ -52,6 +52,12 @@ class RunOptions(TypedDict, total=False):
     model: str | Model | None
     settings: Settings | None
     if_busy: Literal["queue", "reject", "interrupt"]
+
+
+class RunOptions(CommonRunOptions, total=False):
+    """`to` names the actor to start with. It stands apart, since the type of the output depends on it."""
+
+    to: str | Definition | None
 
 
 class ActorState(NamedTuple):
@@ -70,7 +76,7 @@ class Snapshot(NamedTuple):
     conversations: int
 
 
-class System(Host):
+class System(Host, Generic[Out]):
     """Checks the definitions, then runs one supervised actor for each.
 
     `async with` runs them on the current loop, and plain `with` on a thread of their own. Leaving the block gives live
@@ -80,7 +86,7 @@ class System(Host):
     @checked
     def __init__(
         self,
-        root: Definition,
+        root: Definition[Out],
         *others: Definition,
         model: str | Model = "sonnet",
         fallback: str | Model | Sequence[str | Model] = (),
@@ -120,6 +126,12 @@ class System(Host):
         )
         super().__init__(partial(Runtime if cluster is None else cluster.runtime, config), drain)
 
+    @overload
+    async def run(self, goal: Any, *, to: None = None, **options: Unpack[CommonRunOptions]) -> Outcome[Out]: ...
+    @overload
+    async def run(
+        self, goal: Any, *, to: Definition[Given] | str | None, **options: Unpack[CommonRunOptions]
+    ) -> Outcome[Given]: ...
     async def run(self, goal: Any, **options: Unpack[RunOptions]) -> Outcome:
         """Run `goal` until it ends or waits. Cancelling this call cancels the run, unless it was joined by id."""
         run = self.start(goal, **options)
@@ -131,6 +143,12 @@ class System(Host):
                 await asyncio.gather(run.cancel(), return_exceptions=True)
             raise
 
+    @overload
+    def start(self, goal: Any, *, to: None = None, **options: Unpack[CommonRunOptions]) -> Run[Out]: ...
+    @overload
+    def start(
+        self, goal: Any, *, to: Definition[Given] | str | None, **options: Unpack[CommonRunOptions]
+    ) -> Run[Given]: ...
     def start(self, goal: Any, **options: Unpack[RunOptions]) -> Run:
         """Submit a run and return at once. A known `run_id` joins that run."""
         runtime = self._open()
@@ -140,26 +158,26 @@ class System(Host):
         return self._call(lambda: runtime.engine.submit(submission, options.get("deps")))
 
     @checked
-    async def resume(self, run_id: str, *, deps: Any = None) -> Outcome:
+    async def resume(self, run_id: str, *, deps: Any = None) -> Outcome[Out]:
         """Go on with an unfinished run, repeating nothing that was recorded. A finished run gives its outcome."""
         return await self.start_resume(run_id, deps=deps)
 
     @checked
-    def start_resume(self, run_id: str, *, deps: Any = None) -> Run:
+    def start_resume(self, run_id: str, *, deps: Any = None) -> Run[Out]:
         runtime = self._open()
         return self._call(lambda: runtime.engine.resume(run_id, deps))
 
     @checked
     async def answer(
         self, id: str, *, approve: bool | None = None, text: str | None = None, deps: Any = None
-    ) -> Outcome:
+    ) -> Outcome[Out]:
         """Answer one of `outcome.waiting`, and go on with its run."""
         return await (await self.start_answer(id, approve=approve, text=text, deps=deps))
 
     @checked
     async def start_answer(
         self, id: str, *, approve: bool | None = None, text: str | None = None, deps: Any = None
-    ) -> Run:
+    ) -> Run[Out]:
         """Like `answer`, but gives the `Run` as soon as the answer is in the journal."""
         runtime = self._open()
         return await runtime.bridge(runtime.engine.answer(id, Answer(approve=approve, text=text), deps))
@@ -186,6 +204,12 @@ class System(Host):
         taken = await asyncio.gather(*(run.accepted() for run in runs), return_exceptions=True)
         return [run for run, refusal in zip(runs, taken, strict=True) if not isinstance(refusal, Busy)]
 
+    @overload
+    def run_sync(self, goal: Any, *, to: None = None, **options: Unpack[CommonRunOptions]) -> Outcome[Out]: ...
+    @overload
+    def run_sync(
+        self, goal: Any, *, to: Definition[Given] | str | None, **options: Unpack[CommonRunOptions]
+    ) -> Outcome[Given]: ...
     def run_sync(self, goal: Any, **options: Unpack[RunOptions]) -> Outcome:
         self._open(own_thread=True)
         return self.wait(self.run(goal, **options))

@@ -1,11 +1,12 @@
 """Contracts, outcomes and what travels with them."""
 
-from typing import Any, Literal
+from typing import Any, Generic, Literal, Self, cast
 
 from pydantic import ConfigDict, Field
 
 from remit.protocol.base import Message
 from remit.protocol.budget import Budget, Usage
+from remit.protocol.generics import Out
 from remit.protocol.roles import EVERYTHING, Grant
 
 Status = Literal["completed", "failed", "escalated", "waiting", "cancelled"]
@@ -143,11 +144,14 @@ class Failure(Message):
         return f"{self.path} (task {self.task_id}): {self.message}" if self.path else self.message
 
 
-class Outcome(Message):
-    """How a contract or a run ended. `error` is one line; `failure` has the rest."""
+class Outcome(Message, Generic[Out]):
+    """How a contract or a run ended. `error` is one line; `failure` has the rest.
+
+    `output` is `None` unless the outcome is `ok`.
+    """
 
     status: Status
-    output: Any = None
+    output: Out = cast(Any, None)
     error: str | None = None
     failure: Failure | None = None
     caveats: tuple[str, ...] = ()
@@ -162,6 +166,10 @@ class Outcome(Message):
     final_owner: str | None = None
     handoff_depth: int = 0
     handoffs: tuple[Transfer, ...] = ()
+
+    def __class_getitem__(cls, output: Any) -> type[Self]:
+        """The parameter is only for checkers. Pydantic would make a subclass, which the codec does not know."""
+        return cls
 
     @property
     def ok(self) -> bool:

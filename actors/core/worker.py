@@ -14,6 +14,7 @@ from remit.actors.core.effects import step
 from remit.actors.core.exceptions import Crash, Suspended
 from remit.actors.core.options import Options
 from remit.actors.core.scope import SCOPE
+from remit.protocol.generics import Out
 from remit.protocol.messages import Contract
 from remit.protocol.options import checked_except
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from remit.actors.core.context import Context
 
 
-class Worker(Definition):
+class Worker(Definition[Out]):
     """`fn(contract)`, sync or async, journaled like a tool call. With a parameter named `ctx` it gets the context too.
 
     `fn` may be a pykka actor, which is asked the contract: a ref, or a class that the system starts and supervises.
@@ -34,7 +35,7 @@ class Worker(Definition):
         name: str,
         fn: Callable[..., Any] | pykka.ActorRef[Any] | type[pykka.Actor],
         idempotent: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[Options[Out]],
     ) -> None:
         super().__init__(name, **options)
         self.fn: Any = fn

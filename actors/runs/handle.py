@@ -6,10 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Generator
 from itertools import islice
 from time import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
 
 from remit.actors.journal.store import Record
 from remit.protocol.errors import DefinitionError
+from remit.protocol.generics import Out
 from remit.protocol.messages import Outcome
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from remit.protocol.events import Event
 
 
-class Run(ABC):
+class Run(ABC, Generic[Out]):
     """Await it for the `Outcome`. It works from any event loop. To stop awaiting does not cancel the run."""
 
     __slots__ = ("_runtime", "id", "started")
@@ -42,10 +43,10 @@ class Run(ABC):
     def _batches(self) -> AsyncIterator[list[Record]]:
         """The run's records as they come, stored and transient, ending with `parked` or `ended`."""
 
-    def ignore_events(self) -> None:  # noqa: B027
+    def ignore_events(self) -> None:
         """Nobody will call `events` on this handle, so text deltas need not be kept for it."""
 
-    def __await__(self) -> Generator[Any, None, Outcome]:
+    def __await__(self) -> Generator[Any, None, Outcome[Out]]:
         return self._runtime.bridge(self._outcome()).__await__()
 
     async def accepted(self) -> None:
@@ -66,7 +67,7 @@ class Run(ABC):
                 if (event := event_of(self.id, record)) is not None:
                     yield event
 
-    async def cancel(self) -> Outcome:
+    async def cancel(self) -> Outcome[Out]:
         """End the run. When this returns none of its tasks is running. A run that had ended keeps its outcome."""
         return await self._runtime.bridge(self._cancel())
 
