@@ -5,15 +5,18 @@ from __future__ import annotations
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, TypeVarTuple, Unpack, overload
+
+from typing_extensions import TypeForm
 
 from remit.actors.core import effects as steps
 from remit.actors.core.branches import Branches
-from remit.actors.core.delegation import Terms, delegate
+from remit.actors.core.delegation import CommonTerms, Terms, delegate
 from remit.actors.core.exceptions import OutOfBudget, TaskFailed
 from remit.actors.core.mailbox import on_loop
 from remit.actors.core.scope import SCOPE, Scope
 from remit.protocol.errors import DefinitionError, NotFound, RemitError
+from remit.protocol.generics import Deps, Out, OutputType
 from remit.protocol.messages import Answer, Artifact, ArtifactRef, Outcome
 
 if TYPE_CHECKING:
@@ -25,9 +28,18 @@ if TYPE_CHECKING:
     from remit.protocol.roles import Grant
 
 T = TypeVar("T")
+T2 = TypeVar("T2")
+T3 = TypeVar("T3")
+T4 = TypeVar("T4")
+Ts = TypeVarTuple("Ts")
+
+if TYPE_CHECKING:
+
+    class Results(tuple[*Ts], list[Any]):  # type: ignore[misc]
+        """At run time a plain list. It is also a tuple to a checker, which then knows each item's type."""
 
 
-class Context:
+class Context(Generic[Deps]):
     """A handler is run again on resume, and recorded steps return at once. So it must reach the world, the clock and
     randomness only through this object."""
 
@@ -49,8 +61,9 @@ class Context:
         return self.task.run.submission.conversation
 
     @property
-    def deps(self) -> Any:
-        return self.task.run.deps
+    def deps(self) -> Deps:
+        deps: Deps = self.task.run.deps
+        return deps
 
     @property
     def key(self) -> str:
@@ -92,10 +105,34 @@ class Context:
             shared[key] = factory()
         return shared[key]  # type: ignore[no-any-return]
 
+    @overload
+    def delegate(
+        self, to: Definition[Out] | str, goal: Any, *, returns: None = None, **terms: Unpack[CommonTerms]
+    ) -> Coroutine[Any, Any, Out]: ...
+    @overload
+    def delegate(
+        self, to: Definition | str, goal: Any, *, returns: TypeForm[Out], **terms: Unpack[CommonTerms]
+    ) -> Coroutine[Any, Any, Out]: ...
+    @overload
+    def delegate(
+        self, to: Definition | str, goal: Any, *, returns: OutputType | None, **terms: Unpack[CommonTerms]
+    ) -> Coroutine[Any, Any, Any]: ...
     def delegate(self, to: Definition | str, goal: Any, **terms: Unpack[Terms]) -> Coroutine[Any, Any, Any]:
         """Have another actor do `goal`, and give its output. Raises `TaskFailed` if it does not complete."""
         return self._send(SCOPE.get().next_step(), to, goal, terms, False)
 
+    @overload
+    def attempt(
+        self, to: Definition[Out] | str, goal: Any, *, returns: None = None, **terms: Unpack[CommonTerms]
+    ) -> Coroutine[Any, Any, Outcome[Out]]: ...
+    @overload
+    def attempt(
+        self, to: Definition | str, goal: Any, *, returns: TypeForm[Out], **terms: Unpack[CommonTerms]
+    ) -> Coroutine[Any, Any, Outcome[Out]]: ...
+    @overload
+    def attempt(
+        self, to: Definition | str, goal: Any, *, returns: OutputType | None, **terms: Unpack[CommonTerms]
+    ) -> Coroutine[Any, Any, Outcome[Any]]: ...
     def attempt(self, to: Definition | str, goal: Any, **terms: Unpack[Terms]) -> Coroutine[Any, Any, Outcome]:
         """Like `delegate`, but gives the `Outcome`, unless a budget of this task or above it has run out."""
         return self._send(SCOPE.get().next_step(), to, goal, terms, True)
@@ -117,6 +154,34 @@ class Context:
             raise TaskFailed(child.outcome())
         return child.output
 
+    @overload
+    def gather(
+        self, work: Iterable[Awaitable[T]] | Awaitable[T], /, *, limit: int | None = None
+    ) -> Coroutine[Any, Any, list[T]]: ...
+    @overload
+    def gather(
+        self, a: Awaitable[T], b: Awaitable[T2], /, *, limit: int | None = None
+    ) -> Coroutine[Any, Any, Results[T, T2]]: ...
+    @overload
+    def gather(
+        self, a: Awaitable[T], b: Awaitable[T2], c: Awaitable[T3], /, *, limit: int | None = None
+    ) -> Coroutine[Any, Any, Results[T, T2, T3]]: ...
+    @overload
+    def gather(
+        self, a: Awaitable[T], b: Awaitable[T2], c: Awaitable[T3], d: Awaitable[T4], /, *, limit: int | None = None
+    ) -> Coroutine[Any, Any, Results[T, T2, T3, T4]]: ...
+    @overload
+    def gather(
+        self,
+        a: Awaitable[Any],
+        b: Awaitable[Any],
+        c: Awaitable[Any],
+        d: Awaitable[Any],
+        e: Awaitable[Any],
+        /,
+        *more: Awaitable[Any],
+        limit: int | None = None,
+    ) -> Coroutine[Any, Any, list[Any]]: ...
     def gather(self, *work: Any, limit: int | None = None) -> Coroutine[Any, Any, list[Any]]:
         """Await several things at once, given one by one or as an iterable. The first failure cancels the rest."""
         awaitables: Iterable[Awaitable[Any]] = work
@@ -130,8 +195,16 @@ class Context:
             raise DefinitionError(f"limit must be at least 1, or None for no limit, not {limit!r}.")
         return Branches(self.task, SCOPE.get().nested(), limit)
 
+    @overload
     def step(
-        self, fn: Callable[..., Any], *args: Any, idempotent: bool = False, name: str | None = None
+        self, fn: Callable[[*Ts], Awaitable[T]], *args: *Ts, idempotent: bool = False, name: str | None = None
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def step(
+        self, fn: Callable[[*Ts], Awaitable[T] | T], *args: *Ts, idempotent: bool = False, name: str | None = None
+    ) -> Coroutine[Any, Any, T]: ...
+    def step(
+        self, fn: Callable[[*Ts], Any], *args: *Ts, idempotent: bool = False, name: str | None = None
     ) -> Coroutine[Any, Any, Any]:
         """Call `fn`, sync or async, and journal its result. After a crash in it, only an idempotent one runs again."""
         return steps.step(self.task, self._ordered().nested(), name or steps.name_of(fn), fn, args, idempotent)
@@ -142,7 +215,11 @@ class Context:
         recorded = self._on_loop(task.run.once, "value", step, task.actor.name, steps.snapshot(value))
         return steps.snapshot(recorded)  # type: ignore[no-any-return]
 
-    def call(self, fn: Callable[..., Any], *args: Any) -> Coroutine[Any, Any, Any]:
+    @overload
+    def call(self, fn: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def call(self, fn: Callable[[*Ts], Awaitable[T] | T], *args: *Ts) -> Coroutine[Any, Any, T]: ...
+    def call(self, fn: Callable[[*Ts], Any], *args: *Ts) -> Coroutine[Any, Any, Any]:
         """Call a function without blocking the loop, and without journaling it."""
         return steps.call(self.task, fn, *args)
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from remit.actors.core.run_state import Execution
 
 
-class Terms(TypedDict, total=False):
+class CommonTerms(TypedDict, total=False):
     """What a delegator may add to a goal.
 
     `returns` is a type or a JSON schema. `permit` narrows the grant. `timeout` fails the contract, where running out of
@@ -32,7 +32,6 @@ class Terms(TypedDict, total=False):
     turns of the conversation; with a name, all contracts given to it under that name; with `False`, nothing.
     """
 
-    returns: Any
     context: Sequence[Note]
     attachments: Sequence[Media]
     artifacts: Sequence[ArtifactRef]
@@ -41,6 +40,12 @@ class Terms(TypedDict, total=False):
     budget: Budget | None
     timeout: float | None
     history: bool | str
+
+
+class Terms(CommonTerms, total=False):
+    """`returns` stands apart, since the type of `ctx.delegate` depends on whether it is given."""
+
+    returns: Any
 
 
 _CARRIED = ("context", "attachments", "artifacts", "acceptance")

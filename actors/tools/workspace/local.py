@@ -125,7 +125,11 @@ class WorkspaceToolset(Toolset):
     @asynccontextmanager
     async def workspace(self, ctx: Context) -> AsyncIterator[Workspace]:
         root = self._root
-        workspace = await ctx.call(_as_workspace, await ctx.call(root, ctx)) if callable(root) else root
+        if callable(root):
+            place: Place = await ctx.call(root, ctx)
+            workspace = await ctx.call(_as_workspace, place)
+        else:
+            workspace = root
         if type(workspace) is LocalWorkspace and (stand_in := STAND_IN.get()):
             workspace = stand_in(workspace)
         with told_to_model():
