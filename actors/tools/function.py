@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypedDict, Unpack, overload
+from types import NoneType, UnionType
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.fields import FieldInfo
@@ -19,6 +21,10 @@ from remit.actors.core.output import explain
 from remit.actors.tools.base import Tool, ToolError
 from remit.protocol.errors import DefinitionError
 from remit.protocol.options import PositiveSeconds, check_options
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+_CONTEXT = re.compile(r"(remit\.)?Context(\[.*\])?( \| None)?")
 
 
 class ToolOptions(TypedDict, total=False):
@@ -37,19 +43,21 @@ class ToolOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FunctionTool(Tool):
+class FunctionTool(Tool, Generic[Parameters, Result]):
     """Can still be called as the function was."""
 
-    fn: Callable[..., Any]
+    fn: Callable[Parameters, Result]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         return self.fn(*args, **kwargs)
 
 
 @overload
-def tool(fn: Callable[..., Any], /, **options: Unpack[ToolOptions]) -> FunctionTool: ...
+def tool(fn: Callable[Parameters, Result], /, **options: Unpack[ToolOptions]) -> FunctionTool[Parameters, Result]: ...
 @overload
-def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], FunctionTool]: ...
+def tool(
+    **options: Unpack[ToolOptions],
+) -> Callable[[Callable[Parameters, Result]], FunctionTool[Parameters, Result]]: ...
 def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a tool of a function, sync or async. Its schema comes from the signature and the docstring.
 
@@ -126,13 +134,13 @@ def _read_signature(fn: Callable[..., Any], notes: dict[str, str]) -> tuple[dict
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"{parameter} cannot be passed by name.")
         annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
-        if name in ("deps", "ctx") or annotation == "Context":
+        if name in ("deps", "ctx") or _is_context(annotation):
             given[name] = name == "deps"
             continue
         # One at a time, since the annotation of `deps` need not be importable.
         holder = type("Holder", (), {"__annotations__": {name: annotation}})
         annotation = typing.get_type_hints(holder, names, names, include_extras=True)[name]
-        if annotation in (Context, Context | None):
+        if _is_context(annotation):
             given[name] = False
             continue
         default = ... if parameter.default is parameter.empty else parameter.default
@@ -143,3 +151,12 @@ def _read_signature(fn: Callable[..., Any], notes: dict[str, str]) -> tuple[dict
         annotation = typing.Annotated[annotation, Field(alias=name)]
         fields[name] = annotation if default is ... else (annotation, default)
     return fields, given
+
+
+def _is_context(annotation: Any) -> bool:
+    """Text is matched as it stands, since the `Shop` of `Context[Shop]` may be imported only for a checker."""
+    if isinstance(annotation, str):
+        return _CONTEXT.fullmatch(annotation.strip("'\"")) is not None
+    if typing.get_origin(annotation) in (typing.Union, UnionType):
+        return all(_is_context(member) for member in typing.get_args(annotation) if member is not NoneType)
+    return (typing.get_origin(annotation) or annotation) is Context
