@@ -75,5 +75,5 @@ def parameters(cls: type) -> dict[str, tuple[Any, bool]]:
             inherited = parameters(cls.__mro__[1]).items()
             passed_on = {option: described for option, described in inherited if not described[1]}
         else:
-            passed_on = {option: (hint, False) for option, hint in get_type_hints(Options).items()}
+            passed_on = {option: (hint, False) for option, hint in (get_type_hints(Options) | {"output": Any}).items()}
     return passed_on | own

@@ -110,7 +110,7 @@ class Session:
         else:
             self._updates, notices, self._notices = Updates(self._entry), self._notices, []
             await self._send(map(self._updates.say, notices))
-            run = self.system.start(text, **{**self._options, "attachments": media})  # type: ignore[arg-type]
+            run = self.system.start(text, **{**self._options, "attachments": media})  # type: ignore[call-overload]
             self._unfinished = run.id
         while (outcome := await self._show(run)).waiting:
             question = min(outcome.waiting, key=lambda each: each.kind == "question")
