@@ -7,12 +7,14 @@ from typing import Any, Literal, Unpack, get_args, get_origin
 from pydantic_core import from_json
 
 from remit.actors.core.context import Context
-from remit.actors.core.definition import Definition, Options, Workflow
+from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import TaskFailed
+from remit.actors.core.options import Options
 from remit.protocol.errors import RemitError
 from remit.protocol.framing import as_text, frame
+from remit.protocol.generics import Out
 from remit.protocol.messages import Contract, Outcome
-from remit.protocol.options import require_type
+from remit.protocol.options import PositiveCount, PositiveSeconds, checked
 from remit.topologies.terms import (
     Calls,
     carried,
@@ -30,13 +32,14 @@ FanIn = Definition | Callable[[list[Outcome]], Any]
 Job = tuple[Definition, Any]
 
 
-class Parallel(Workflow):
+class Parallel(Workflow[Out]):
     """Gives the goal to all of `fan_out` at once. `fan_in` is an actor, or a function of the outcomes in input order.
 
     `on_failure`: `fail_fast` cancels the rest; `collect` goes on with those that completed; `quorum` goes on as soon
     as `quorum` have completed (by default a majority). `timeout` is in seconds, for each branch.
     """
 
+    @checked
     def __init__(
         self,
         name: str,
@@ -44,21 +47,16 @@ class Parallel(Workflow):
         fan_in: FanIn | None = None,
         *,
         include_request: bool = True,
-        max_parallel: int | None = None,
-        timeout: float | None = None,
+        max_parallel: PositiveCount | None = None,
+        timeout: PositiveSeconds | None = None,
         on_failure: OnFailure | None = None,
-        quorum: int | None = None,
-        **options: Unpack[Options],
+        quorum: PositiveCount | None = None,
+        **options: Unpack[Options[Out]],
     ) -> None:
         super().__init__(name, **options)
         self.fan_out, self.fan_in = self.require_actors("fan_out", fan_out), fan_in
         self.include_request, self.max_parallel, self.timeout = include_request, max_parallel, timeout
         self.on_failure, self.quorum = on_failure or ("fail_fast" if quorum is None else "quorum"), quorum
-        self.require_choice("on_failure", self.on_failure, get_args(OnFailure))
-        self.require_count(1, max_parallel=max_parallel, quorum=quorum)
-        self.require_at_least(0.001, timeout=timeout)
-        if not (fan_in is None or isinstance(fan_in, Definition) or callable(fan_in)):
-            raise self.fault(f"fan_in must be an actor or a function of the outcomes, not {fan_in!r}.")
         if quorum is not None and self.on_failure != "quorum":
             raise self.fault(f"quorum has no effect with on_failure={on_failure!r}. Leave one of them out.")
         if quorum is not None and quorum > self.width():
@@ -159,12 +157,13 @@ class Parallel(Workflow):
         return await ctx.delegate(fan_in, "Combine these results.", history="fan_in", **terms, **demanded(ctx))
 
 
-class Map(Parallel):
+class Map(Parallel[Out]):
     """Gives each item of a list to `worker`, with the options of `Parallel`. With no `fan_in` the result is a list.
 
     The list is the goal, as a value or in JSON, or what `over(contract)` returns.
     """
 
+    @checked
     def __init__(
         self,
         name: str,
@@ -172,14 +171,26 @@ class Map(Parallel):
         fan_in: FanIn | None = None,
         *,
         over: Callable[[Contract], Any] | None = None,
-        max_items: int = 1_000,
-        **options: Any,
+        max_items: PositiveCount = 1_000,
+        include_request: bool = True,
+        max_parallel: PositiveCount | None = None,
+        timeout: PositiveSeconds | None = None,
+        on_failure: OnFailure | None = None,
+        quorum: PositiveCount | None = None,
+        **options: Unpack[Options[Out]],
     ) -> None:
-        self.name, self.over, self.max_items = name, over, max_items
-        require_type(self, int, max_items=max_items)
-        self.require_count(1, max_items=max_items)
-        self.require_functions(over=over)
-        super().__init__(name, self.require_actors("worker", [worker]), fan_in, **options)
+        self.over, self.max_items = over, max_items
+        super().__init__(
+            name,
+            [worker],
+            fan_in,
+            include_request=include_request,
+            max_parallel=max_parallel,
+            timeout=timeout,
+            on_failure=on_failure,
+            quorum=quorum,
+            **options,
+        )
 
     def width(self) -> int:
         return self.max_items

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, Unpack, overload
 
+from remit.actors.core.options import Options, Supervision
 from remit.actors.core.output import Output, output_for
 from remit.protocol.budget import Budget
-from remit.protocol.errors import DefinitionError, suggest
+from remit.protocol.errors import DefinitionError
+from remit.protocol.generics import Out, OutputType
 from remit.protocol.messages import Contract
-from remit.protocol.options import require_at_least, require_choice, require_known, require_type
+from remit.protocol.options import check_options, require_choice, require_known
 from remit.protocol.roles import Role
 
 if TYPE_CHECKING:
@@ -22,56 +23,13 @@ if TYPE_CHECKING:
 
 # Names become parts of tool names, so they keep to what every model API accepts there.
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,100}")
-_STRATEGIES = ("one_for_one", "one_for_all", "rest_for_one")
 
 
-@dataclass(frozen=True, slots=True)
-class Supervision:
-    """How a supervisor restarts its members. More than `max_restarts` in `within` seconds moves the failure up.
-
-    The pause before a restart begins at `backoff` seconds and doubles with each recent one, up to `max_backoff`.
-    """
-
-    strategy: Literal["one_for_one", "one_for_all", "rest_for_one"] = "one_for_one"
-    max_restarts: int = 3
-    within: float = 5.0
-    backoff: float = 0.05
-    max_backoff: float = 1.0
-
-    def __post_init__(self) -> None:
-        if self.strategy not in _STRATEGIES:
-            raise DefinitionError(f"no restart strategy {self.strategy!r}. {suggest(self.strategy, _STRATEGIES)}")
-        numbers = {name: getattr(self, name) for name in ("max_restarts", "within", "backoff", "max_backoff")}
-        require_type("Supervision", int | float, **numbers)
-        require_at_least("Supervision", 0, **numbers)
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("remit.")
 
 
-class Options(TypedDict, total=False):
-    """What every definition takes by keyword."""
-
-    description: str
-    output: Any
-    role: Role | None
-    budget: Budget | None
-    retries: int
-    max_concurrency: int | None
-    mailbox_size: int
-    supervision: Supervision
-    pool: str | None
-    tool_input_schema: Any
-
-
-_TYPES = {
-    "description": str,
-    "role": Role | None,
-    "budget": Budget | None,
-    "retries": int,
-    "mailbox_size": int,
-    "supervision": Supervision,
-}
-
-
-class Definition:
+class Definition(Generic[Out]):
     """An actor before it runs. It holds no state of any run, so many systems and runs can share it."""
 
     description: str = ""
@@ -88,6 +46,8 @@ class Definition:
     """If false, each contract starts with an empty history."""
     evidence_wanted: tuple[str, ...] = ()
     """Kinds of evidence that it asks for. A successful call, under it, of a tool with such a name is evidence."""
+    described_as = "an Agent, Worker or Workflow"
+    """What errors call a definition."""
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     _sealed = False
@@ -102,7 +62,7 @@ class Definition:
             build(self, *args, **kwargs)
             self._sealed = type(self) is cls
 
-        if cls.__module__.startswith("remit."):
+        if _is_built_in(cls):
             cls.__init__ = build_and_seal  # type: ignore[method-assign]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -115,19 +75,21 @@ class Definition:
         definition._arguments = (args, kwargs)
         return definition
 
-    def __init__(self, name: str, **options: Unpack[Options]) -> None:
+    def __init__(self, name: str, **options: Unpack[Options[Out]]) -> None:
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise DefinitionError(f"{name!r} cannot name an actor: use 1 to 100 ASCII letters, digits, '_' or '-'.")
         self.name = name
         if unknown := [option for option in options if option not in Options.__annotations__]:
-            _, *own = inspect.signature(type(self).__init__).parameters
-            require_known(self, unknown, [*(name for name in own if name not in unknown), *Options.__annotations__])
+            # The name that was meant may be one of the subclass's own.
+            spec = inspect.getfullargspec(inspect.unwrap(type(self).__init__))
+            own = [name for name in (*spec.args[1:], *spec.kwonlyargs) if name not in unknown]
+            require_known(self, unknown, [*own, *Options.__annotations__])
         for option, value in options.items():
             setattr(self, option, value)
-        self.require_at_least(1, max_concurrency=self.max_concurrency, mailbox_size=self.mailbox_size)
-        self.require_at_least(0, retries=self.retries)
-        for option, kind in _TYPES.items():
-            require_type(self, kind, **{option: getattr(self, option)})
+        # A subclass may also set an option as a class attribute.
+        values = {option: getattr(self, option) for option in Options.__annotations__}
+        given = {option: value for option, value in values.items() if value is not getattr(Definition, option)}
+        check_options(self, Options, given)
         self.declared_output, self.role_output = self._outputs()
         if self.role and self.role.completion:
             self.evidence_wanted = self.role.completion.required_evidence
@@ -171,26 +133,7 @@ class Definition:
         """An error that says which definition is wrong."""
         return DefinitionError(f"{self!r}: {problem}")
 
-    def require_at_least(self, least: float, **options: float | None) -> None:
-        require_at_least(self, least, **options)
-
-    def require_count(self, least: int, **options: int | None) -> None:
-        self.require_at_least(least, **options)
-        for option, value in options.items():
-            if not isinstance(value, int | None):
-                raise self.fault(f"{option} must be a whole number, not {value!r}.")
-
-    def require_fraction(self, **options: float) -> None:
-        for option, value in options.items():
-            if not (isinstance(value, int | float) and 0 <= value <= 1):
-                raise self.fault(f"{option} must be a number from 0 to 1, not {value!r}.")
-
-    def require_functions(self, **options: object) -> None:
-        for option, value in options.items():
-            if value is not None and not callable(value):
-                raise self.fault(f"{option} must be a function, not {value!r}.")
-
-    def require_choice(self, option: str, value: str, choices: Iterable[str]) -> None:
+    def require_choice(self, option: str, value: object, choices: Collection[str]) -> None:
         require_choice(self, option, value, choices)
 
     def require_actors(self, option: str, actors: Iterable[Definition]) -> tuple[Definition, ...]:
@@ -201,7 +144,7 @@ class Definition:
             raise self.fault(f"{option} is empty. Give it at least one actor.")
         for actor in listed:
             if not isinstance(actor, Definition):
-                raise self.fault(f"{option} holds {actor!r}, which is not an Agent, Worker or Workflow.")
+                raise self.fault(f"{option} holds {actor!r}, which is not {Definition.described_as}.")
         return listed
 
     def _outputs(self) -> tuple[Output | None, Output | None]:
@@ -217,15 +160,41 @@ class Definition:
         return declared, declared
 
 
-class Workflow(Definition):
+_Members: TypeAlias = Definition | Sequence[Definition] | Mapping[Any, Definition]
+
+
+class Workflow(Definition[Out]):
     """A topology: subclass it and write `handle`.
 
     Its members are the definitions in `members=` and in its attributes. One passed by keyword becomes an attribute.
     """
 
+    @overload
+    def __init__(self, name: str, members: Iterable[Definition] = (), **options: Unpack[Options[Out]]) -> None: ...
+    # `Options` is spelt out, since a signature cannot unpack it and take other keywords too.
+    @overload
+    def __init__(
+        self,
+        name: str,
+        members: Iterable[Definition] = (),
+        *,
+        description: str = ...,
+        output: OutputType[Out] | None = ...,
+        role: Role | None = ...,
+        budget: Budget | None = ...,
+        retries: int = ...,
+        max_concurrency: int | None = ...,
+        mailbox_size: int = ...,
+        supervision: Supervision = ...,
+        pool: str | None = ...,
+        tool_input_schema: Any = ...,
+        **named: _Members,
+    ) -> None: ...
     def __init__(self, name: str, members: Iterable[Definition] = (), **options: Any) -> None:
-        for option in [key for key, value in options.items() if _definitions_in([value])]:
-            setattr(self, option, options.pop(option))
+        # Remit's topologies name all their members, so there an unknown keyword is a slip.
+        if type(self) is Workflow or not _is_built_in(type(self)):
+            for option in [key for key, value in options.items() if _definitions_in([value])]:
+                setattr(self, option, options.pop(option))
         super().__init__(name, **options)
         self._listed = self.require_actors("members", members) if members else ()
 
@@ -234,40 +203,6 @@ class Workflow(Definition):
         return _definitions_in(
             value for holder in holders for key, value in vars(holder).items() if key != "_arguments"
         )
-
-
-Handler = Callable[["Context", Contract], Awaitable[Any]]
-
-
-class FunctionWorkflow(Workflow):
-    """What `@workflow` makes."""
-
-    def __init__(self, name: str, fn: Handler, members: Iterable[Definition] = (), **options: Any) -> None:
-        super().__init__(name, members, **({"description": inspect.getdoc(fn) or ""} | options))
-        if not inspect.iscoroutinefunction(fn):
-            raise self.fault("a workflow is `async def fn(ctx, contract)`. For plain code use Worker.")
-        self.fn = fn
-
-    def members(self) -> Sequence[Definition]:
-        return self._listed
-
-    async def handle(self, ctx: Context, contract: Contract) -> Any:
-        return await self.fn(ctx, contract)
-
-
-@overload
-def workflow(fn: Handler, /) -> Workflow: ...
-@overload
-def workflow(
-    *, name: str | None = None, members: Iterable[Definition] = (), **options: Unpack[Options]
-) -> Callable[[Handler], Workflow]: ...
-def workflow(fn: Handler | None = None, /, *, name: str | None = None, **options: Any) -> Any:
-    """Turn `async def fn(ctx, contract)` into a workflow. List in `members=` the actors that it delegates to."""
-
-    def define(fn: Handler) -> Workflow:
-        return FunctionWorkflow(name or fn.__name__, fn, **options)
-
-    return define if fn is None else define(fn)
 
 
 def _definitions_in(values: Iterable[Any]) -> list[Definition]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypedDict, Unpack, overload
+from types import NoneType, UnionType
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.fields import FieldInfo
@@ -18,7 +20,11 @@ from remit.actors.core.context import Context
 from remit.actors.core.output import explain
 from remit.actors.tools.base import Tool, ToolError
 from remit.protocol.errors import DefinitionError
-from remit.protocol.options import require_known, require_type
+from remit.protocol.options import PositiveSeconds, check_options
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+_CONTEXT = re.compile(r"(remit\.)?Context(\[.*\])?( \| None)?")
 
 
 class ToolOptions(TypedDict, total=False):
@@ -28,35 +34,30 @@ class ToolOptions(TypedDict, total=False):
     description: str
     approval: bool
     idempotent: bool
-    timeout: float | None
+    timeout: PositiveSeconds | None
     serial: bool
-    reads: tuple[str, ...]
-    writes: tuple[str, ...] | None
+    reads: tuple[str, ...] | list[str]
+    writes: tuple[str, ...] | list[str] | None
     evidence: str | None
     replayed: bool
 
 
-_OPTION_TYPES: dict[str, Any] = typing.get_type_hints(ToolOptions) | {
-    "timeout": int | float | None,
-    "reads": tuple | list,
-    "writes": tuple | list | None,
-}
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FunctionTool(Tool):
+class FunctionTool(Tool, Generic[Parameters, Result]):
     """Can still be called as the function was."""
 
-    fn: Callable[..., Any]
+    fn: Callable[Parameters, Result]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         return self.fn(*args, **kwargs)
 
 
 @overload
-def tool(fn: Callable[..., Any], /, **options: Unpack[ToolOptions]) -> FunctionTool: ...
+def tool(fn: Callable[Parameters, Result], /, **options: Unpack[ToolOptions]) -> FunctionTool[Parameters, Result]: ...
 @overload
-def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], FunctionTool]: ...
+def tool(
+    **options: Unpack[ToolOptions],
+) -> Callable[[Callable[Parameters, Result]], FunctionTool[Parameters, Result]]: ...
 def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a tool of a function, sync or async. Its schema comes from the signature and the docstring.
 
@@ -108,11 +109,7 @@ def _check(subject: str, fn: Any, options: ToolOptions) -> None:
         raise DefinitionError(f"{subject} is a generator. Return its result, and report steps with ctx.progress.")
     if inspect.isfunction(fn) and next(iter(inspect.signature(fn).parameters), None) == "self":
         raise DefinitionError(f"{subject} is a method without its object. Use tool(instance.method).")
-    require_known(subject, options, _OPTION_TYPES)
-    for option, value in options.items():
-        require_type(subject, _OPTION_TYPES[option], **{option: value})
-    if (timeout := options.get("timeout")) is not None and not timeout > 0:
-        raise DefinitionError(f"{subject}: timeout must be more than 0 seconds, or None, not {timeout!r}.")
+    check_options(subject, ToolOptions, options)
 
 
 def _read_docstring(fn: Any) -> tuple[str, dict[str, str]]:
@@ -137,13 +134,13 @@ def _read_signature(fn: Callable[..., Any], notes: dict[str, str]) -> tuple[dict
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"{parameter} cannot be passed by name.")
         annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
-        if name in ("deps", "ctx") or annotation == "Context":
+        if name in ("deps", "ctx") or _is_context(annotation):
             given[name] = name == "deps"
             continue
         # One at a time, since the annotation of `deps` need not be importable.
         holder = type("Holder", (), {"__annotations__": {name: annotation}})
         annotation = typing.get_type_hints(holder, names, names, include_extras=True)[name]
-        if annotation in (Context, Context | None):
+        if _is_context(annotation):
             given[name] = False
             continue
         default = ... if parameter.default is parameter.empty else parameter.default
@@ -154,3 +151,12 @@ def _read_signature(fn: Callable[..., Any], notes: dict[str, str]) -> tuple[dict
         annotation = typing.Annotated[annotation, Field(alias=name)]
         fields[name] = annotation if default is ... else (annotation, default)
     return fields, given
+
+
+def _is_context(annotation: Any) -> bool:
+    """Text is matched as it stands, since the `Shop` of `Context[Shop]` may be imported only for a checker."""
+    if isinstance(annotation, str):
+        return _CONTEXT.fullmatch(annotation.strip("'\"")) is not None
+    if typing.get_origin(annotation) in (typing.Union, UnionType):
+        return all(_is_context(member) for member in typing.get_args(annotation) if member is not NoneType)
+    return (typing.get_origin(annotation) or annotation) is Context

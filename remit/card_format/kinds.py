@@ -8,8 +8,7 @@ from typing import Any, get_type_hints
 
 from remit import topologies
 from remit.actors.agent.agent import Agent
-from remit.actors.agent.agent_tools import HistorySource, HistoryTarget
-from remit.actors.core.definition import Options
+from remit.actors.core.options import Options
 from remit.actors.core.worker import Worker
 from remit.actors.mcp.server import Servers
 from remit.card_format.card import Card
@@ -17,7 +16,7 @@ from remit.protocol.errors import suggest
 from remit.topologies.orchestrator import OPEN_ENDED
 
 # Types in Agent's signature that its module does not import, so as to load quickly.
-_NAMED_LAZILY = {"Servers": Servers, "HistorySource": HistorySource, "HistoryTarget": HistoryTarget}
+_NAMED_LAZILY = {"Servers": Servers}
 _SINGLE_ACTORS: dict[str, type] = {"Agent": Agent, "Worker": Worker}
 
 
@@ -78,5 +77,5 @@ def parameters(cls: type) -> dict[str, tuple[Any, bool]]:
             inherited = parameters(cls.__mro__[1]).items()
             passed_on = {option: described for option, described in inherited if not described[1]}
         else:
-            passed_on = {option: (hint, False) for option, hint in get_type_hints(Options).items()}
+            passed_on = {option: (hint, False) for option, hint in (get_type_hints(Options) | {"output": Any}).items()}
     return passed_on | own
