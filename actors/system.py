@@ -1,33 +1,46 @@
-"""`System`: the way in, from async code, plain code or any thread."""
+"""`System`: the way in, from async code, plain code or any thread. It is also where the parts are put together."""
 
 from __future__ import annotations
 
 import asyncio
 import os
+import sys
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, TypedDict, Unpack, overload
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, Unpack, overload
 
 import pykka
 
-from remit.actors.cluster.settings import Cluster
+from remit.actors.cluster.nats.settings import Cluster
+from remit.actors.core.actor import Actor
 from remit.actors.core.definition import Definition
 from remit.actors.core.exceptions import Crash
+from remit.actors.core.hooks import Hook, HookChain
 from remit.actors.core.mailbox import on_loop
 from remit.actors.core.options import Supervision
+from remit.actors.core.services import Services
+from remit.actors.core.supervision import ActorTree
 from remit.actors.core.wiring import collect
 from remit.actors.journal.journal import Journal, store_for
+from remit.actors.journal.pacing import Pacer
 from remit.actors.journal.store import Store
 from remit.actors.models.base import Model, Settings
-from remit.actors.runs.engine import Config, Runtime
+from remit.actors.models.pool import ModelPool
+from remit.actors.runs.conversation import Conversations
+from remit.actors.runs.deps import DepsSource
 from remit.actors.runs.handle import Run
-from remit.actors.runs.loop_owner import Host
+from remit.actors.runs.local import LocalRuns
+from remit.actors.runs.loop_owner import LoopOwner
+from remit.actors.runs.open_system import OpenSystem
+from remit.actors.runs.placement import Placement
+from remit.actors.runs.shapes import Shapes
+from remit.actors.runs.submissions import CommonRunOptions, RunOptions, SubmissionRules
+from remit.actors.runs.warm import WarmRuns
 from remit.protocol.budget import DEFAULT_MODEL_CALLS, Budget
-from remit.protocol.errors import Busy, DefinitionError, suggest
-from remit.protocol.framing import as_text
+from remit.protocol.errors import Busy, DefinitionError
 from remit.protocol.generics import Given, Out
-from remit.protocol.messages import Answer, Contract, Media, Outcome, Submission
-from remit.protocol.options import Count, PositiveCount, Seconds, check_options, checked
+from remit.protocol.messages import Answer, Contract, Outcome
+from remit.protocol.options import Count, PositiveCount, Seconds, checked
 
 if TYPE_CHECKING:
     from remit.actors.mcp.control import McpControl
@@ -35,29 +48,6 @@ if TYPE_CHECKING:
 DepsFactory = Annotated[
     Callable[[str | None], Any], "It is called with the run's principal. Pass a value to run(deps=)."
 ]
-
-
-class CommonRunOptions(TypedDict, total=False):
-    """`model` and `settings` override those of every agent in the run.
-
-    `principal` is stored with the run and given to the system's `deps` factory; `deps` themselves are never stored.
-    """
-
-    conversation: str | None
-    run_id: str | None
-    budget: Budget | None
-    deps: Any
-    principal: str | None
-    attachments: Sequence[Media]
-    model: str | Model | None
-    settings: Settings | None
-    if_busy: Literal["queue", "reject", "interrupt"]
-
-
-class RunOptions(CommonRunOptions, total=False):
-    """`to` names the actor to start with. It stands apart, since the type of the output depends on it."""
-
-    to: str | Definition | None
 
 
 class ActorState(NamedTuple):
@@ -76,7 +66,7 @@ class Snapshot(NamedTuple):
     conversations: int
 
 
-class System(Host, Generic[Out]):
+class System(LoopOwner, Generic[Out]):
     """Checks the definitions, then runs one supervised actor for each.
 
     `async with` runs them on the current loop, and plain `with` on a thread of their own. Leaving the block gives live
@@ -95,8 +85,10 @@ class System(Host, Generic[Out]):
         cluster: str | Cluster | None = None,
         budget: Budget | None = None,
         deps: DepsFactory | None = None,
+        hooks: Sequence[Hook] = (),
         supervision: Supervision | None = None,
         max_live_runs: PositiveCount = 10_000,
+        max_warm_runs: Count = 1_000,
         max_model_calls: PositiveCount | None = None,
         max_delegation_depth: Count = 16,
         max_threads: PositiveCount = 256,
@@ -104,27 +96,67 @@ class System(Host, Generic[Out]):
         drain: Seconds = 5.0,
     ) -> None:
         self.root, self.definitions, self.model = root, collect([root, *others]), model
-        self._budget = (budget or Budget()).over(Budget(model_calls=DEFAULT_MODEL_CALLS))
         if cluster is not None and journal is not None:
             raise DefinitionError("a cluster keeps its own journal. Pass journal= or cluster=, not both.")
-        cluster = Cluster(cluster) if isinstance(cluster, str) else cluster
-        config = Config(
-            roots=[root, *others],
-            store=store_for(journal),
-            model=model,
-            fallback=[fallback] if isinstance(fallback, str | Model) else fallback,
-            settings=settings or Settings(),
-            make_deps=deps,
-            supervision=supervision or Supervision(),
-            max_live_runs=max_live_runs,
-            max_model_calls=max_model_calls,
-            max_delegation_depth=max_delegation_depth,
-            max_threads=max_threads,
-            cancel_grace=cancel_grace,
-            ask=self._ask,
-            system=self,
-        )
-        super().__init__(partial(Runtime if cluster is None else cluster.runtime, config), drain)
+        budget = (budget or Budget()).over(Budget(model_calls=DEFAULT_MODEL_CALLS))
+        self._rules = SubmissionRules(root, self.definitions, budget, makes_deps=deps is not None)
+        self._hooks, self._is_traced = HookChain(hooks), False
+        local_store, in_cluster = store_for(journal), Cluster(cluster) if isinstance(cluster, str) else cluster
+
+        def assemble() -> OpenSystem:
+            roots, store, node = [root, *others], local_store, None
+            if in_cluster is not None:
+                from remit.actors.cluster.nats.node import ClusterNode
+
+                node = ClusterNode(in_cluster, roots)
+                roots, store = node.roots, node.store
+            placement, loop = node or Placement(), asyncio.get_running_loop()
+            services = Services(
+                loop=loop,
+                pacer=Pacer(loop),
+                threads=ThreadPoolExecutor(max_threads, thread_name_prefix="remit"),
+                models=ModelPool(max_calls=max_model_calls, most_recorded=2 * max_live_runs),
+                model=model,
+                fallback=[fallback] if isinstance(fallback, str | Model) else fallback,
+                settings=settings or Settings(),
+                max_delegation_depth=max_delegation_depth,
+                cancel_grace=cancel_grace,
+            )
+            tree = ActorTree(
+                roots,
+                self.definitions,
+                supervision or Supervision(),
+                services,
+                stand_in=placement.stand_in,
+                start_run=self._run_sent_to_ref,
+                give_up=lambda error: opened.give_up(error),
+            )
+            runs = LocalRuns(
+                services=services,
+                tree=tree,
+                store=store,
+                conversations=Conversations(store),
+                warm=WarmRuns(max_warm_runs),
+                deps=DepsSource(deps, services, max_live_runs),
+                shapes=Shapes(roots, placement.shape_of),
+                placement=placement,
+                hooks=self._hooks_now,
+                compactor=lambda: _compactor_in(tree),
+                max_live=max_live_runs,
+            )
+            services.parts[System] = self
+            opened = OpenSystem(runs, node.join(runs) if node else runs)
+            return opened
+
+        super().__init__(assemble, drain)
+
+    def _hooks_now(self) -> HookChain:
+        """Tracing is the outermost hook, from when the program has a tracer provider."""
+        if not self._is_traced and _has_tracer_provider():
+            from remit.actors.agent.tracing import Tracer
+
+            self._hooks, self._is_traced = HookChain([Tracer(), *self._hooks.hooks]), True
+        return self._hooks
 
     @overload
     async def run(self, goal: Any, *, to: None = None, **options: Unpack[CommonRunOptions]) -> Outcome[Out]: ...
@@ -139,7 +171,7 @@ class System(Host, Generic[Out]):
         try:
             return await run
         except asyncio.CancelledError:
-            if run.started and not (self._runtime is None or self._runtime.closing):
+            if run.started and not (self._opened is None or self._opened.services.closing):
                 await asyncio.gather(run.cancel(), return_exceptions=True)
             raise
 
@@ -151,11 +183,11 @@ class System(Host, Generic[Out]):
     ) -> Run[Given]: ...
     def start(self, goal: Any, **options: Unpack[RunOptions]) -> Run:
         """Submit a run and return at once. A known `run_id` joins that run."""
-        runtime = self._open()
-        submission = self._submission(runtime, goal, options)
-        if on_loop(runtime.loop):
-            return runtime.engine.submit(submission, options.get("deps"))
-        return self._call(lambda: runtime.engine.submit(submission, options.get("deps")))
+        opened = self._open()
+        submission = self._rules.submission_for(goal, options, opened.services.models)
+        if on_loop(opened.services.loop):
+            return opened.dispatcher.submit(submission, options.get("deps"))
+        return self._call(lambda: opened.dispatcher.submit(submission, options.get("deps")))
 
     @checked
     async def resume(self, run_id: str, *, deps: Any = None) -> Outcome[Out]:
@@ -164,8 +196,8 @@ class System(Host, Generic[Out]):
 
     @checked
     def start_resume(self, run_id: str, *, deps: Any = None) -> Run[Out]:
-        runtime = self._open()
-        return self._call(lambda: runtime.engine.resume(run_id, deps))
+        opened = self._open()
+        return self._call(lambda: opened.dispatcher.resume(run_id, deps))
 
     @checked
     async def answer(
@@ -179,21 +211,22 @@ class System(Host, Generic[Out]):
         self, id: str, *, approve: bool | None = None, text: str | None = None, deps: Any = None
     ) -> Run[Out]:
         """Like `answer`, but gives the `Run` as soon as the answer is in the journal."""
-        runtime = self._open()
-        return await runtime.bridge(runtime.engine.answer(id, Answer(approve=approve, text=text), deps))
+        opened = self._open()
+        return await opened.services.bridge(opened.dispatcher.answer(id, Answer(approve=approve, text=text), deps))
 
     async def compact(self, conversation: str, /, **options: Unpack[RunOptions]) -> Outcome:
         """Have each agent's older turns summarised, as a run of the conversation. The output names those agents."""
         await self.journal.histories(conversation)
-        runtime, options["conversation"] = self._open(), conversation
-        submission = self._submission(runtime, "Compact the history.", options).model_copy(update={"compact": True})
-        return await self._call(lambda: runtime.engine.submit(submission, options.get("deps")))
+        opened, options["conversation"] = self._open(), conversation
+        submission = self._rules.submission_for("Compact the history.", options, opened.services.models)
+        submission = submission.model_copy(update={"compact": True})
+        return await self._call(lambda: opened.dispatcher.submit(submission, options.get("deps")))
 
     @checked
     async def cancel(self, run_id: str) -> Outcome:
         """Cancel a run, live, waiting or left by a dead process."""
-        runtime = self._open()
-        outcome = await runtime.bridge(runtime.engine.cancel(run_id))
+        opened = self._open()
+        outcome = await opened.services.bridge(opened.dispatcher.cancel(run_id))
         assert outcome is not None
         return outcome
 
@@ -216,14 +249,14 @@ class System(Host, Generic[Out]):
 
     @property
     def journal(self) -> Journal:
-        runtime = self._open()
-        return Journal(runtime.store, runtime)
+        opened = self._open()
+        return Journal(opened.store, opened)
 
     @property
     def mcp(self) -> McpControl:
         from remit.actors.mcp.control import McpControl
 
-        return McpControl(self._open())
+        return McpControl(self._open().tree, self._open().services)
 
     def ref(self, name: str) -> pykka.ActorRef[Any]:
         """An actor's pykka ref. Ask it a goal or a `Contract` to get an `Outcome`."""
@@ -235,55 +268,41 @@ class System(Host, Generic[Out]):
 
     def use_model(self, name: str, model: str | Model) -> None:
         """Change an agent's model from its next call on. Its conversations go on."""
-        runtime = self._open()
-        runtime.tree.named(name).model = runtime.models.resolve(model)
+        opened = self._open()
+        models = opened.services.models
+        models.switched[opened.tree.named(name).definition] = models.resolve(model)
 
     def snapshot(self) -> Snapshot:
-        runtime = self._open()
+        opened = self._open()
 
         def look() -> Snapshot:
-            actors = {
-                name: ActorState(a.is_up, len(a.mailbox.queue), len(a.mailbox.senders), len(a.active), a.restarts)
-                for name, a in runtime.tree.by_name.items()
-            }
-            owners = {id: run.owner for id, run in runtime.runs.live.items()}
-            return Snapshot(actors, owners, len(runtime.conversations.active))
+            actors = {name: _state_of(actor) for name, actor in opened.tree.by_name.items()}
+            owners = {id: driver.owner for id, driver in opened.runs.live.items()}
+            return Snapshot(actors, owners, len(opened.runs.conversations.active))
 
         return self._call(look)
 
-    def _submission(self, runtime: Runtime, goal: Any, options: RunOptions) -> Submission:
-        given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
-        check_options("run", RunOptions, given)
-        if not isinstance(goal, str) and goal is not None:
-            given["input"], goal = goal, as_text(goal)
-        if not goal or goal.isspace():
-            raise DefinitionError("the goal is empty. Say what the run should do.")
-        for key in ("run_id", "conversation"):
-            if key in given and not (
-                isinstance(given[key], str) and 0 < len(given[key]) <= 200 and given[key].isprintable()
-            ):
-                raise DefinitionError(f"{key} must be 1 to 200 printable characters, not {given[key]!r:.80}.")
-        to = given.pop("to", self.root)
-        if (to := getattr(to, "name", to)) not in self.definitions:
-            raise DefinitionError(f"no actor is named {to!r}. {suggest(str(to), self.definitions)}")
-        if "model" in given:
-            model = runtime.models.resolve(given["model"])
-            if not isinstance(given["model"], str):
-                # Only a name can be journaled. Two objects may have the same one, so the runtime gives it its own.
-                given["model"] = f"{model.name}@@{id(model):x}"
-                runtime.given_models[given["model"]] = model
-                if len(runtime.given_models) > 2 * runtime.runs.limit:
-                    del runtime.given_models[next(iter(runtime.given_models))]
-        if "settings" in given:
-            given["settings"] = given["settings"].given()
-        if given.pop("deps", None) is not None or runtime.make_deps is not None:
-            given["has_deps"] = True
-        budget = self._budget
-        if "budget" in given:
-            budget = given.pop("budget").over(budget)
-        return Submission.of({"run_id": os.urandom(8).hex(), "to": to, "goal": goal, "budget": budget} | given)
-
-    async def _ask(self, name: str, message: Any) -> Outcome:
+    async def _run_sent_to_ref(self, name: str, message: Any) -> Outcome:
         if isinstance(message, Contract):
             return await self.run(message.goal, to=name, budget=message.budget, attachments=message.attachments)
         return await self.run(message, to=name)
+
+
+def _state_of(actor: Actor) -> ActorState:
+    working = sum(not task.is_waiting for task in actor.in_hand)
+    return ActorState(actor.is_up, len(actor.mailbox.queue), len(actor.mailbox.senders), working, actor.restarts)
+
+
+def _has_tracer_provider() -> bool:
+    """A program that has not imported OpenTelemetry cannot have one, so it is not imported to find out."""
+    trace: Any = sys.modules.get("opentelemetry.trace")
+    # Another thread may be half-way through importing it.
+    if not hasattr(trace, "get_tracer_provider"):
+        return False
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider)
+
+
+async def _compactor_in(tree: ActorTree) -> Actor:
+    from remit.actors.agent.compactor import COMPACTOR
+
+    return tree.actors.get(COMPACTOR) or await tree.adopt(COMPACTOR, listed=False)

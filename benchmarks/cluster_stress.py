@@ -127,11 +127,11 @@ class Stress:
     def judge(self, logs, forks):
         refunds = Counter(self.refunds.read_text().split())
         kinds = {id: Counter(record.kind for record in log) for id, log in logs.items()}
-        ends = {id: log[-1].value for id, log in logs.items() if log[-1].kind == "ended" and log[-1].value.ok}
-        approvals = {id: sum(r.kind == "answer" and bool(r.value.approve) for r in log) for id, log in logs.items()}
+        ends = {id: log[-1].outcome for id, log in logs.items() if log[-1].kind == "ended" and log[-1].outcome.ok}
+        approvals = {id: sum(r.kind == "answer" and bool(r.answer.approve) for r in log) for id, log in logs.items()}
         turns = {}
         for log in logs.values():
-            if (conversation := log[0].value[0].conversation) is not None:
+            if (conversation := log[0].submission.conversation) is not None:
                 opened = next(record.time for record in log if record.kind == "opened")
                 finished = max(record.time for record in log if record.kind == "finished")
                 turns.setdefault(conversation, []).append((opened, finished))

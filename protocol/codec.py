@@ -4,37 +4,39 @@ Bytes never name code to import. They can build Remit's messages, a fixed list o
 classes of yours that the caller's `resolve` hands over. Any other model comes back as a dict of its fields.
 """
 
-import dataclasses
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from enum import Enum
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import msgpack
-from pydantic import AnyUrl, BaseModel, HttpUrl
+from pydantic import AnyUrl, HttpUrl
 
-from remit.protocol import budget, events, messages, roles
+from remit.protocol import budget, events, messages, objects, roles
 from remit.protocol.base import Message
 from remit.protocol.errors import CodecError
 
 VERSION = 1
 MAX_BYTES = 256 * 1024 * 1024
+LARGE = 4_096
+"""From this length on, a text or bytes value is written once for a whole series of messages."""
 
 Resolve = Callable[[str], type | None]
 
-# A value with no msgpack type of its own is an array that starts with this marker, then a tag.
-_MARKER = msgpack.ExtType(0, b"")
-_MESSAGES: dict[str, type[Message]] = {
+MESSAGES: dict[str, type[Message]] = {
     name: cls
     for module in (budget, events, messages, roles)
     for name, cls in vars(module).items()
     if isinstance(cls, type) and issubclass(cls, Message)
 }
+# A value with no msgpack type of its own is an array that starts with this marker, then a tag.
+_MARKER = msgpack.ExtType(0, b"")
+# Large values are looked for only in containers this small and this shallow, so that looking stays cheap.
+_SEARCHED_ITEMS, _SEARCHED_DEPTH = 16, 8
 _FACTORIES = {factory.__name__: factory for factory in (list, set, dict, int, float, str)}
 # Tag: the type, how to take it apart, how to build it. A subclass comes before its base.
 _STANDARD: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -68,20 +70,134 @@ _STANDARD: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = 
 
 def encode(value: Any) -> bytes:
     """One version byte, then msgpack."""
+    return _packed(value, _take_apart)
+
+
+def decode(data: bytes, resolve: Resolve | None = None) -> Any:
+    """The value that `encode` was given. `resolve` maps a `class_name` to the class, where that is wanted back."""
+    return Decoder(resolve).decode(data)
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+class LargeValues:
+    """The large texts and bytes of one series of messages. Each is written once, and from then on as its number."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str | bytes, int] = {}
+        self._values: dict[int, str | bytes] = {}
+
+    def encode(self, value: Any) -> bytes:
+        """Like `encode`. The bytes can be decoded only after all that were encoded here before them."""
+        new: dict[str | bytes, int] = {}
+
+        def numbered(item: Any, depth: int = 0) -> Any:
+            kind = type(item)
+            if kind in (str, bytes) and len(item) >= LARGE:
+                if (number := self._numbers.get(item, new.get(item))) is not None:
+                    return [_MARKER, "same", number]
+                number = new[item] = len(self._values) + len(new)
+                return [_MARKER, "large", [number, item]]
+            if kind in (list, dict) and len(item) <= _SEARCHED_ITEMS and depth < _SEARCHED_DEPTH:
+                if kind is list:
+                    return [numbered(each, depth + 1) for each in item]
+                return {key: numbered(each, depth + 1) for key, each in item.items()}
+            if kind is tuple or isinstance(item, Message):
+                return numbered(_take_apart(item), depth) if depth < _SEARCHED_DEPTH else item
+            return item
+
+        data = encode(numbered(value))
+        for item, number in new.items():
+            self.remember(number, item)
+        return data
+
+    def remember(self, number: int, value: str | bytes) -> str | bytes:
+        self._numbers[value], self._values[number] = number, value
+        return value
+
+    def __getitem__(self, number: int) -> str | bytes:
+        return self._values[number]
+
+
+class Decoder:
+    """`misfits` gains a sentence for each stored object that no longer fits its class, and so came back as a dict.
+
+    `builders` may take over the building of some messages, by class name.
+    """
+
+    def __init__(
+        self,
+        resolve: Resolve | None = None,
+        large: LargeValues | None = None,
+        builders: Mapping[str, Callable[[Any], Any]] | None = None,
+    ) -> None:
+        self._resolve, self._large, self._builders = resolve, large or LargeValues(), builders or {}
+        self.misfits: list[str] = []
+
+    def decode(self, data: bytes) -> Any:
+        _check_size(data)
+        _check_version(data)
+        try:
+            body = memoryview(data)[1:]
+            return msgpack.unpackb(body, list_hook=self._array, strict_map_key=False, unicode_errors="surrogatepass")
+        except CodecError:
+            raise
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            is_short = "incomplete input" in str(error) or "exceeds max" in str(error)
+            problem = "truncated" if is_short else "malformed"
+            raise CodecError(f"{problem} message: {error or type(error).__name__}") from error
+
+    def _array(self, items: list[Any]) -> Any:
+        if not items or items[0] != _MARKER:
+            return items
+        _, tag, data, *more = items
+        if tag in _STANDARD:
+            return _STANDARD[tag][2](data)
+        if tag == "zoned":
+            moment, zone, fold = data
+            return datetime.fromisoformat(moment).replace(tzinfo=ZoneInfo(zone), fold=fold)
+        if tag == "large":
+            return self._large.remember(*data)
+        if tag == "same":
+            return self._large[data]
+        if tag == "class":
+            return self._object(data, *more)
+        return (self._builders.get(tag) or MESSAGES[tag].model_validate)(data)
+
+    def _object(self, fields: Any, name: str, *details: Any) -> Any:
+        cls = self._resolve(name) if self._resolve else None
+        if cls is None or not objects.is_storable_class(cls):
+            return fields
+        try:
+            return objects.rebuild(cls, fields, *details)
+        except objects.ClassChanged as change:
+            self.misfits.append(problem := f"a stored {cls.__qualname__} no longer fits its class: {change}")
+            return objects.Misfit(fields if isinstance(fields, dict) else {"value": fields}, problem)
+
+
+def _packed(value: Any, take_apart: Callable[[Any], Any]) -> bytes:
     try:
-        packer = msgpack.Packer(default=_take_apart, strict_types=True, unicode_errors="surrogatepass", buf_size=512)
+        packer = msgpack.Packer(default=take_apart, strict_types=True, unicode_errors="surrogatepass", buf_size=512)
         body: bytes = packer.pack(value)
     except CodecError:
         raise
     except (ValueError, RecursionError) as error:
         raise CodecError(f"this value cannot be stored: {error}") from error
     _check_size(body)
-    return bytes((VERSION,)) + body
+    return _VERSION_BYTE + body
 
 
-def decode(data: bytes, resolve: Resolve | None = None) -> Any:
-    """The value that `encode` was given. `resolve` maps a `class_name` to the class, where that is wanted back."""
-    _check_size(data)
+_VERSION_BYTE = bytes((VERSION,))
+
+
+def _check_size(data: bytes) -> None:
+    if len(data) > MAX_BYTES:
+        raise CodecError(f"oversized message: {len(data):,} bytes, over the limit of {MAX_BYTES:,}. Pass a reference.")
+
+
+def _check_version(data: bytes) -> None:
     if not data:
         raise CodecError("truncated message: there are no bytes")
     if data[0] > VERSION:
@@ -91,45 +207,19 @@ def decode(data: bytes, resolve: Resolve | None = None) -> Any:
     if data[0] != VERSION:
         raise CodecError("malformed message: these bytes were not written by Remit")
 
-    def build(items: list[Any]) -> Any:
-        return _build(*items[1:], resolve=resolve) if items and items[0] == _MARKER else items
-
-    try:
-        body = memoryview(data)[1:]
-        return msgpack.unpackb(body, list_hook=build, strict_map_key=False, unicode_errors="surrogatepass")
-    except CodecError:
-        raise
-    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-        cut = "incomplete input" in str(error) or "exceeds max" in str(error)
-        raise CodecError(f"{'truncated' if cut else 'malformed'} message: {error or type(error).__name__}") from error
-
-
-def class_name(cls: type) -> str:
-    return f"{cls.__module__}:{cls.__qualname__}"
-
-
-def is_storable_class(cls: type) -> bool:
-    return issubclass(cls, BaseModel | Enum) or dataclasses.is_dataclass(cls) or _is_named_tuple(cls)
-
-
-def _is_named_tuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and hasattr(cls, "_fields")
-
-
-def _check_size(data: bytes) -> None:
-    if len(data) > MAX_BYTES:
-        raise CodecError(f"oversized message: {len(data):,} bytes, over the limit of {MAX_BYTES:,}. Pass a reference.")
-
 
 def _take_apart(value: Any) -> list[Any]:
     cls = type(value)
     if cls is tuple:
         return [_MARKER, "tuple", list(value)]
-    if _MESSAGES.get(cls.__name__) is cls:
+    if MESSAGES.get(cls.__name__) is cls:
         given = value.model_fields_set
         return [_MARKER, cls.__name__, {name: field for name, field in vars(value).items() if name in given}]
-    if is_storable_class(cls):
-        return [_MARKER, "class", _fields_of(value), class_name(cls), *_hidden_state(value)]
+    if objects.is_storable_class(cls):
+        # Not a client, a lock, or a link back to a parent.
+        plain = {name: item for name, item in objects.other_attributes(value).items() if _is_plain(item)}
+        details = [plain, objects.unset_fields(value), objects.field_types(value.__class__)]
+        return [_MARKER, "class", objects.fields_of(value), class_name(cls), *details]
     return _take_apart_standard(value)
 
 
@@ -142,77 +232,9 @@ def _take_apart_standard(value: Any) -> list[Any]:
     raise CodecError(f"a {type(value).__qualname__} cannot be stored. Use plain data, a pydantic model or a dataclass.")
 
 
-def _fields_of(value: Any) -> Any:
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, BaseModel):
-        return {name: getattr(value, name) for name in type(value).model_fields} | (value.model_extra or {})
-    names = value._fields if _is_named_tuple(type(value)) else [field.name for field in dataclasses.fields(value)]
-    return {name: getattr(value, name) for name in names}
-
-
-def _hidden_state(value: Any) -> list[Any]:
-    """[plain attributes that are not fields, the names of fields that were left unset], or [] if there are none."""
-    if isinstance(value, BaseModel):
-        others = value.__pydantic_private__ or {}
-        unset = [name for name in type(value).model_fields if name not in value.model_fields_set]
-    elif dataclasses.is_dataclass(value) and not isinstance(value, Enum):
-        fields, unset = value.__dataclass_fields__, []
-        others = {name: item for name, item in getattr(value, "__dict__", {}).items() if name not in fields}
-    else:
-        return []
-    return [{name: item for name, item in others.items() if _is_plain(item)}, unset] if others or unset else []
-
-
 def _is_plain(value: Any) -> bool:
-    """Not so a client, a lock, or a link back to a parent."""
     try:
-        msgpack.packb(value, default=_take_apart_standard, strict_types=True)
-    except (CodecError, ValueError, RecursionError):
+        _packed(value, _take_apart_standard)
+    except CodecError:
         return False
     return True
-
-
-def _build(tag: str, data: Any, name: str = "", others: Any = (), unset: Any = (), *, resolve: Resolve | None) -> Any:
-    if tag == "zoned":
-        return datetime.fromisoformat(data[0]).replace(tzinfo=ZoneInfo(data[1]), fold=data[2])
-    if tag in _STANDARD:
-        return _STANDARD[tag][2](data)
-    if tag != "class":
-        return _MESSAGES[tag].model_validate(data)
-    cls: Any = resolve(name) if resolve else None
-    if cls is None or not is_storable_class(cls):
-        return data
-    if issubclass(cls, Enum):
-        return cls(data)
-    if _is_named_tuple(cls):
-        return cls(**data)
-    # The fields were valid when stored. Running validators or __init__ again could change them.
-    if issubclass(cls, BaseModel):
-        return _build_model(cls, data, dict(others), unset)
-    instance = object.__new__(cls)
-    getattr(instance, "__dict__", {}).update(others)
-    for field in dataclasses.fields(cls):
-        object.__setattr__(instance, field.name, data[field.name])
-    return instance
-
-
-def _build_model(cls: type[BaseModel], data: dict[str, Any], private: dict[str, Any], unset: list[str]) -> BaseModel:
-    """Not `model_construct`, which takes a field's name for another's alias, and always runs `model_post_init`."""
-    fields = {
-        name: data[name] if name in data else field.get_default(call_default_factory=True, validated_data=data)
-        for name, field in cls.model_fields.items()
-        if name in data or not field.is_required()
-    }
-    extra = {k: v for k, v in data.items() if k not in fields} if cls.model_config.get("extra") == "allow" else None
-    given = (data.keys() & fields | (extra or {}).keys()).difference(unset)
-    instance = object.__new__(cls)
-    instance.__setstate__({"__dict__": dict(fields), "__pydantic_fields_set__": given, "__pydantic_extra__": extra})
-    if not cls.__pydantic_root_model__:
-        object.__setattr__(instance, "__pydantic_private__", None)
-    if cls.__private_attributes__.keys() - private.keys():
-        instance.model_post_init(None)  # Makes those that could not be stored.
-        vars(instance).update(fields)
-    if private:
-        object.__setattr__(instance, "__pydantic_private__", (instance.__pydantic_private__ or {}) | private)
-    return instance

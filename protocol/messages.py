@@ -192,5 +192,5 @@ class Submission(Message):
     principal: str | None = None
     has_deps: bool = False
     compact: bool = False
-    order: dict[str, Any] | None = None
-    """Set in a cluster on the run that does a pinned contract: the contract, and its place in the outer run."""
+    extras: dict[str, Any] | None = None
+    """What a plug-in stores with the run, under a name of its own."""

@@ -73,6 +73,8 @@ async def decide(
 ) -> T:
     """A decision with no `problems`. Each try is complete in itself, so the decider may be any actor."""
     context = list(terms.pop("context", ()))
+    # A decision that was made stands in a replay, however it is asked for today.
+    terms["fingerprint"] = None
     for _ in range(TRIES):
         decision: T = await ctx.delegate(decider, question, returns=returns, history=False, context=context, **terms)
         if not (found := list(islice(problems(decision), _PROBLEMS_TOLD))):

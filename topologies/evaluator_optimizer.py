@@ -70,6 +70,7 @@ class EvaluatorOptimizer(Workflow[Out]):
                 keep(ctx, "draft", draft, f"draft {number} by {self.generator.name}")
                 shown = note(self.generator.name, draft, "draft")
                 terms = carried(contract, *brief(contract), shown)
+                terms["fingerprint"] = [draft]
                 evaluation = await ctx.delegate(self.evaluator, _RATE, returns=Evaluation, history=False, **terms)
             except TaskFailed as error:
                 if best_rank < 0:
@@ -82,5 +83,6 @@ class EvaluatorOptimizer(Workflow[Out]):
                 best, best_rank = draft, rank
             advice = note(self.name, self.refinement_instruction, "instruction")
             terms = carried(contract, shown, note(self.evaluator.name, evaluation, "feedback"), advice)
+            terms["fingerprint"] = [draft, evaluation]
         ctx.caveat(f"the best draft is rated {RATINGS[best_rank]}, below min_rating {self.min_rating}")
         return best

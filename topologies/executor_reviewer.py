@@ -93,6 +93,7 @@ class ExecutorReviewer(Workflow[Out]):
                 raise LimitReached(f"{self.reviewer.name} escalated: {_reasons(verdict)}", reason="review")
             found = note(self.reviewer.name, verdict, "verdict")
             terms = carried(contract, work, found, *remarks, note(self.name, _REWORK, "instruction"))
+            terms["fingerprint"] = [done.output]
         why = "; ".join([_reasons(verdict), *(remark.text for remark in remarks)])
         raise LimitReached(f"not accepted after {self.max_rework} reworks (max_rework): {why}", reason="max_rework")
 
@@ -102,6 +103,7 @@ class ExecutorReviewer(Workflow[Out]):
         contents = [note(artifact.author, artifact.content, artifact.kind) for artifact in made]
         terms = carried(ctx.contract, request_of(ctx.contract, "requirement"), *contents, work, artifacts=made)
         terms.update(returns=Verdict, acceptance=acceptance, permit=self.review_permit, history=False)
+        terms["fingerprint"] = [done.output]
         review = completed(await ctx.attempt(self.reviewer, _REVIEW, **terms))
         verdict: Verdict = review.output
         if verdict.verdict != "pass":
@@ -126,14 +128,16 @@ class ExecutorReviewer(Workflow[Out]):
     async def _decide(self, ctx: Context, verdict: Verdict, work: Note) -> tuple[bool, list[Note]]:
         if self.gate is None:
             return verdict.verdict == "pass", []
+        # Without the failed criteria, to which this topology adds objections in its own words.
+        judged = [work.text, verdict.verdict, verdict.feedback]
         if callable(self.gate):
-            accepted = await ctx.step(self.gate, verdict, idempotent=True, name="gate")
+            accepted = await ctx.step(self.gate, verdict, idempotent=True, name="gate", fingerprint=judged)
             if not isinstance(accepted, bool):
                 # "fail", or a failing verdict, would count as true.
                 raise self.fault(f"gate must give True or False, not {excerpt(accepted)!r}.")
             return accepted, [] if accepted else [note(self.name, "the gate refused it", "verdict")]
         prompt = f"Accept this work by {work.source}?\nReview: {as_text(verdict)}\nWork: {excerpt(work.text, 4_000)}"
-        answer = await ctx.ask(prompt, kind="review")
+        answer = await ctx.ask(prompt, kind="review", fingerprint=judged)
         return bool(answer.approve), [note("user", answer.text or "a person refused it", "verdict")]
 
 

@@ -250,6 +250,7 @@ class Orchestrator(Workflow[Out]):
 
     async def _conclude(self, ctx: Context, board: _Board, opened: list[Note]) -> tuple[Any, Verdict]:
         terms = carried(ctx.contract, *board.request, *board.notes, *opened)
+        terms["fingerprint"] = [item.content for item in board.items.values()]
         answer = await ctx.delegate(self.writer, "Answer the request.", history=False, **terms, **demanded(ctx))
         terms["context"] += (note(self.writer.name, answer, "answer"),)
         return answer, await ctx.delegate(self.checker, "Check the answer.", returns=Verdict, history=False, **terms)

@@ -146,14 +146,16 @@ class Parallel(Workflow[Out]):
         return [outputs[index] for index in sorted(outputs)]
 
     async def _fan_in(self, ctx: Context, contract: Contract, fan_in: FanIn, outcomes: list[Outcome]) -> Any:
+        results = [outcome.output for outcome in outcomes]
         if not isinstance(fan_in, Definition):
-            return await ctx.step(fan_in, outcomes, idempotent=True, name="fan_in")
+            return await ctx.step(fan_in, outcomes, idempotent=True, name="fan_in", fingerprint=results)
         notes = [note(o.actor, o.output) if o.ok else note(self.name, o.error, "missing") for o in outcomes]
         made = [artifact for outcome in outcomes if outcome.ok for artifact in outcome.artifacts]
         if self.include_request:
             terms = carried(contract, request_of(contract), *notes, artifacts=made)
         else:
             terms = {"context": notes, "artifacts": made}
+        terms["fingerprint"] = results
         return await ctx.delegate(fan_in, "Combine these results.", history="fan_in", **terms, **demanded(ctx))
 
 

@@ -132,6 +132,8 @@ class Peers(Workflow[Out]):
                 briefed.add(owner)
                 terms["context"][:0] = contract.context
                 terms.update(attachments=contract.attachments, artifacts=contract.artifacts)
+            # The other notes tell of recorded turns, partly in this topology's own words.
+            terms["fingerprint"] = [note.text for note in passed] or None
             passed = ()
             try:
                 result = await supervisor.turn(
@@ -175,5 +177,6 @@ class Peers(Workflow[Out]):
         unseen.reverse()
         if not callable(self.context):
             return unseen
-        chosen = await ctx.step(self.context, unseen[: len(unseen) - len(passed)], idempotent=True, name="context")
+        offered = unseen[: len(unseen) - len(passed)]
+        chosen = await ctx.step(self.context, offered, idempotent=True, name="context", fingerprint=None)
         return [*chosen, *passed]

@@ -144,6 +144,7 @@ class PlannerExecutor(Workflow[Out]):
             terms["returns"] = ctx.returns
         elif isinstance(executor, Agent) and executor.declared_output is None:
             terms["returns"] = StepReport
+        terms["fingerprint"] = [step.objective, *(need.output for need in needs)]
         terms["acceptance"] = [*step.acceptance, *(contract.acceptance if is_last else ())]
         outcome = await ctx.attempt(executor, step.objective, budget=self.step_budget, history=False, **terms)
         output = outcome.output

@@ -90,6 +90,7 @@ class Router(Workflow[Out]):
     async def _choose(self, ctx: Context, contract: Contract) -> Route | None:
         if self.chooser is not None:
             terms = carried(contract, self._cards, *brief(contract))
+            terms["fingerprint"] = None
             question = "Which actor should handle the request?"
             return await ctx.delegate(self.chooser, question, returns=self._choice, history=self.use_history, **terms)  # type: ignore[no-any-return]
         if self.route is None:

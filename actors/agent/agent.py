@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack, overload
 from typing_extensions import TypeForm
 
 from remit.actors.agent.instruction import Template
-from remit.actors.agent.kit import ESCALATE, TRANSFER
+from remit.actors.agent.offer import ESCALATE, TRANSFER
 from remit.actors.agent.options import AgentOptions, HistorySource, HistoryTarget, ResultChars, WindowShare
 from remit.actors.agent.paging import PAGER
 from remit.actors.agent.runner import AgentRunner
@@ -165,7 +165,7 @@ class Agent(Definition[Out]):
         return min(self.max_turns, 1 + self.output_retries)
 
     async def start(self, actor: Actor) -> AgentRunner:
-        return AgentRunner(self, actor)
+        return actor.resource or AgentRunner(self, actor.services)
 
     async def handle(self, ctx: Context, contract: Contract) -> Any:
         return await ctx.resource.handle(ctx)

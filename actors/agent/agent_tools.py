@@ -62,32 +62,33 @@ class AgentTools(Toolset):
         )
 
     async def _call(self, child: Definition, ctx: Context, goal: Any) -> Any:
-        run, parent, key = ctx.task.run, ctx.contract.receiver, ctx.key
+        parent, key = ctx.contract.receiver, ctx.key
         # The parent's history does not grow during a turn, so its length tells one turn from the next.
         turn = len(ctx.history.entries)
-        remembered = f"{ctx.task.history_key}/{PREFIX}{child.name}"
+        remembered = PREFIX + child.name
         context: list[Note] = []
         if self._source == "orchestrator":
             context += notes_of(ctx.history.entries, ctx.contract.sender, parent)
         elif self._source == "child":
             # Calls of this turn are left out, or what a call sees would depend on which of them finished first.
-            earlier = sorted((e for e in run.history(remembered).entries if e[0] < turn), key=lambda e: e[:2])
+            earlier = sorted((e for e in ctx.history_named(remembered).entries if e[0] < turn), key=lambda e: e[:2])
             context += [note for entry in earlier for note in entry[2]]
         files = ctx.contract.attachments if self._source == "orchestrator" else ()
+        # All that it is sent comes from recorded replies, so a replay has nothing to compare.
         outcome = await ctx.attempt(
-            child, goal, context=context, attachments=files, timeout=self._timeout, history=False
+            child, goal, context=context, attachments=files, timeout=self._timeout, history=False, fingerprint=None
         )
         if not outcome.ok:
             ctx.caveat(f"went on without {child.name}: {outcome.error}")
             raise ToolError(f"{child.name} did not complete ({outcome.status}): {outcome.error}")
         if self._target == "none":
             return as_text(outcome.output)
-        turns = [entry for entry in run.history(f"~{outcome.task_id}").entries if is_turn(entry)]
+        turns = [entry for entry in ctx.history_of(outcome).entries if is_turn(entry)]
         working = list(notes_of(turns[1:-1], parent, child.name))
         if self._target == "orchestrator":
             return as_text({"steps": [note.text for note in working], "answer": outcome.output})
         asked, answered = Note(source=parent, text=as_text(goal)), Note(source=child.name, text=as_text(outcome.output))
-        run.history(remembered).entries.append([turn, key, [asked, *working, answered]])
+        ctx.history_named(remembered).entries.append([turn, key, [asked, *working, answered]])
         return answered.text
 
 

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from remit.actors.agent.calls import call_model
-from remit.actors.agent.kit import Kit
+from remit.actors.agent.model_calls import call_model
+from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.paging import COUNT, PAGER
 from remit.actors.agent.transcript import Transcript, notes_of, size_of
+from remit.actors.core.context import Context
 from remit.actors.core.history import History
-from remit.actors.models.base import DEFAULT_MAX_TOKENS, Block, Model, ModelError, Settings, Turn, text_of
+from remit.actors.journal.records import CAVEAT, MODEL_CALL, VALUE, CaveatNoted, ValueKept
+from remit.actors.models.base import DEFAULT_MAX_TOKENS, Model, ModelError, Settings, Turn
+from remit.protocol.content import Block, text_of
 from remit.protocol.framing import frame
 from remit.protocol.messages import Note
 from remit.protocol.roles import EVERYTHING
-
-if TYPE_CHECKING:
-    from remit.actors.core.task import Task
 
 INSTRUCTION = (
     "You condense the record of an assistant's work, so that it can go on without that record. The notes that you are "
@@ -27,69 +26,71 @@ INSTRUCTION = (
     "alone, and keep it short."
 )
 _SUMMARY = "summary of turns left out"
-_KIT = Kit(INSTRUCTION, (), EVERYTHING, None, {}, None)
+_OFFER = AgentOffer(INSTRUCTION, (), EVERYTHING, None, {}, None)
 _TAIL_SHARE = 0.2
 _SHORT_OPENING = 4_000
 _HALVINGS = 6
 
 
 class Compaction:
-    """`goal` is the last block of the turn that must be kept whole.
-
-    Steps are named under the model call that needs the room, so that no other id depends on whether there was one.
-    """
+    """One compaction, as the step `id`. `goal` is the last block of the turn that must be kept whole."""
 
     def __init__(
-        self, task: Task, transcript: Transcript, models: Sequence[Model], settings: Settings, goal: Block | None
+        self,
+        ctx: Context,
+        id: str,
+        transcript: Transcript,
+        models: Sequence[Model],
+        settings: Settings,
+        goal: Block | None,
     ) -> None:
-        self.task, self.transcript, self.models, self.goal = task, transcript, models, goal
+        self.ctx, self.transcript, self.models, self.goal = ctx, transcript, models, goal
+        self.log = ctx.task.run.log
+        self.step = self.log.step(VALUE, id, ctx.task.actor_name)
         self.window = models[0].context_window
         room = max(1, min(DEFAULT_MAX_TOKENS, self.window // 8))
         self.settings = replace(settings, max_tokens=room, thinking=None, cache="off")
-        self.calls: list[str] = []
 
-    async def replay(self, step: str) -> bool:
-        if (recorded := self.task.run.past.get(("value", step))) is None:
+    def replay(self) -> bool:
+        """Apply it as it was recorded. Says whether it was."""
+        if (recorded := self.step.last(ValueKept)) is None:
             return False
-        offer, cut, summary, calls = recorded.value
-        for call in calls:
-            await call_model(self.task, call, Transcript(History()), _KIT, self.models, self.settings)
-        self.transcript.use_offer(offer)
-        self._apply(cut, summary)
+        self.transcript.use_offer(recorded.value["offer"])
+        self._apply(recorded.value["tail"], recorded.value["summary"])
         return True
 
-    async def run(self, step: str, offer: int | None, *, forced: bool) -> bool:
+    async def run(self, offer: int | None, *, forced: bool) -> bool:
         """Whether there was anything to compact. Unless `forced`, it must also be enough to be worth the calls."""
-        task, transcript = self.task, self.transcript
+        transcript = self.transcript
         transcript.use_offer(offer)
-        cut = self._cut()
-        kept = self._kept(cut)
-        dropped = [turn for index, turn in enumerate(transcript.turns[:cut]) if index not in kept]
+        tail = self._start_of_tail()
+        kept = self._kept(tail)
+        dropped = [turn for index, turn in enumerate(transcript.turns[:tail]) if index not in kept]
         if not dropped or not (forced or size_of(dropped) > self.window * 0.3):
             return False
-        task.run.announce("progress", step, task.actor.name, ["compacting the history", None])
-        notes = list(notes_of(transcript.turns[:cut], "user", "assistant"))
-        summary = await self._summarise(f"{step}-{cut}", notes)
-        task.run.write("value", step, task.actor.name, [offer, cut, summary, self.calls])
-        self._apply(cut, summary)
+        self.ctx.progress("compacting the history")
+        notes = list(notes_of(transcript.turns[:tail], "user", "assistant"))
+        summary = await self._summarise(f"{self.step.id}-{tail}", notes)
+        self.step.write(ValueKept, {"offer": offer, "tail": tail, "summary": summary})
+        self._apply(tail, summary)
         return True
 
-    def _cut(self) -> int:
+    def _start_of_tail(self) -> int:
         """Where the newest turns begin, which stay as they are. Never between a call and its result."""
         turns = self.transcript.turns
         sizes = [size_of([turn]) for turn in turns]
-        cut, room = len(turns), min(sum(sizes), self.window * 3) * _TAIL_SHARE
+        tail, room = len(turns), min(sum(sizes), self.window * 3) * _TAIL_SHARE
         for index in range(len(turns) - 1, 0, -1):
             if (room := room - sizes[index]) < 0:
                 break
             goes_on = turns[index]["role"] == turns[index - 1]["role"] == "assistant"
             if not goes_on and turns[index]["content"][0]["type"] != "tool_result":
-                cut = index
-        return cut
+                tail = index
+        return tail
 
-    def _kept(self, cut: int) -> list[int]:
+    def _kept(self, tail: int) -> list[int]:
         """The goal, and the conversation's first message if that is short."""
-        turns = self.transcript.turns[:cut]
+        turns = self.transcript.turns[:tail]
         return [
             index
             for index, turn in enumerate(turns)
@@ -97,13 +98,13 @@ class Compaction:
             or (index == 0 and size_of([turn]) <= _SHORT_OPENING and _SUMMARY not in text_of(turn["content"])[:60])
         ]
 
-    def _apply(self, cut: int, summary: str) -> None:
-        turns, kept = self.transcript.turns, self._kept(cut)
+    def _apply(self, tail: int, summary: str) -> None:
+        turns, kept = self.transcript.turns, self._kept(tail)
         if count := self.transcript.facts.get(COUNT):
             summary += f"\n\nLong results 1 to {count} can still be read with {PAGER.name}."
         note: Turn = {"role": "user", "content": [{"type": "text", "text": frame(_SUMMARY, "assistant", summary)}]}
         opening, goal = [turns[i] for i in kept if i == 0], [turns[i] for i in kept if i > 0]
-        self.transcript.note({"restart": [*opening, note, *goal, *turns[cut:]]})
+        self.transcript.note({"restart": [*opening, note, *goal, *turns[tail:]]})
 
     async def _summarise(self, step: str, notes: list[Note]) -> str:
         """In as many parts as it takes. The window may be smaller than stated, so a part that is refused is halved."""
@@ -121,17 +122,18 @@ class Compaction:
                 size = max(size // 2, 200)
         raise ModelError("the history cannot be compacted: even small parts of it do not fit the context window.")
 
-    async def _ask(self, step: str, notes: list[str]) -> str:
-        task, scratch = self.task, Transcript(History())
+    async def _ask(self, id: str, notes: list[str]) -> str:
+        step, scratch = self.log.step(MODEL_CALL, id, self.step.actor), Transcript(History())
         scratch.say("\n".join([*notes, "Summarise the notes above."]))
-        reply = await call_model(task, step, scratch, _KIT, self.models, self.settings, quiet=True)
-        self.calls.append(step)
+        reply = await call_model(self.ctx, step, scratch, _OFFER, self.models, self.settings, quiet=True)
         summary, reason = text_of(reply.content).strip(), reply.stop_reason
         if not summary or reason not in ("end_turn", "stop_sequence", "max_tokens"):
             problem = f"the history cannot be compacted: the model gave no summary ({reason}). {reply.detail}"
             raise ModelError(problem.strip(), too_long=reason == "model_context_window_exceeded")
         if reason == "max_tokens":
-            task.run.once("caveat", step, task.actor.name, "the summary of its older turns was cut short")
+            self.log.step(CAVEAT, f"{id}.c", step.actor).once(
+                CaveatNoted, "the summary of its older turns was cut short"
+            )
         return summary
 
 

@@ -1,7 +1,7 @@
 """The run behind `System.compact`."""
 
-from remit.actors.agent.agent import Agent
 from remit.actors.agent.compaction import Compaction
+from remit.actors.agent.runner import AgentRunner
 from remit.actors.agent.transcript import Transcript
 from remit.actors.core.context import Context
 from remit.actors.core.definition import Workflow
@@ -13,16 +13,17 @@ class Compactor(Workflow):
 
     async def handle(self, ctx: Context, contract: Contract) -> list[str]:
         task, run, compacted = ctx.task, ctx.task.run, []
-        for place in sorted(run.conversation.places if run.conversation else ()):
-            actor = run.runtime.tree.by_name.get(place.rpartition(":")[2])
-            if actor is None or not isinstance(actor.definition, Agent) or not run.history(place).entries:
+        for key in sorted(run.conversation.history_keys if run.conversation else ()):
+            name = key.rpartition(":")[2]
+            agent = task.actor.tree.named(name).resource if name in ctx.definitions else None
+            if not isinstance(agent, AgentRunner) or not run.history(key).entries:
                 continue
-            models, settings = actor.resource.choose(run, actor)
+            models, settings = agent.models_for(run)
             await models[0].prepare()
-            transcript, step = Transcript.of(run.history(place)), task.next_step()
-            compaction = Compaction(task, transcript, models, settings, None)
-            if await compaction.replay(step) or await compaction.run(step, transcript.offer, forced=True):
-                compacted.append(actor.name)
+            transcript = Transcript.of(run.history(key))
+            compaction = Compaction(ctx, task.next_step(), transcript, models, settings, None)
+            if compaction.replay() or await compaction.run(transcript.offer, forced=True):
+                compacted.append(name)
         return list(dict.fromkeys(compacted))
 
 

@@ -3,8 +3,7 @@
 from base64 import b64encode
 from collections.abc import Sequence
 
-from remit.actors.models.base import Block
-from remit.actors.tools.base import ToolResult
+from remit.protocol.content import Block, ToolResult
 from remit.protocol.framing import inert, prompt
 from remit.protocol.messages import Contract, Media
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from remit.actors.core.effects import digest_of
+from remit.actors.journal.records import VALUE, ValueKept
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import inert
 
@@ -35,7 +36,7 @@ class Template:
         self._found: list[tuple[str, str]] = _PLACEHOLDER.findall(text)
         self.has_placeholders = bool(self._found)
         self._root = Path(root or ".").expanduser().resolve() if self._found else Path()
-        self._digest = digest_of(repr([text, sorted(self._values.items())]))
+        self._digest = zlib.crc32(repr([text, sorted(self._values.items())]).encode())
         for name, argument in self._found:
             if argument and name in _REFUSED:
                 raise owner.fault(f"{{{{{name}:...}}}} is not supported in an instruction. {_REFUSED[name]}")
@@ -47,15 +48,15 @@ class Template:
     ) -> str:
         """`active` says which toolsets offer tools. When one comes or goes the transcript starts anew in any case."""
         task, kept = ctx.task, transcript.facts.get("instruction")
-        step = f"{task.path}.i{self._digest:x}"
-        if (recorded := task.run.past.get(("value", step))) is not None:
+        step = task.run.log.step(VALUE, f"{task.path}.i{self._digest:x}", task.actor_name)
+        if (recorded := step.last(ValueKept)) is not None:
             rendered = recorded.value
         elif kept is not None and kept[:2] == [self._digest, active]:
             return str(kept[2])
         else:
             rendered = [self._digest, active, await self._render(ctx, model, toolsets)]
             if rendered[2] != self._text:
-                task.run.write("value", step, task.actor.name, rendered)
+                step.write(ValueKept, rendered)
         transcript.note({"facts": {"instruction": rendered}})
         return str(rendered[2])
 

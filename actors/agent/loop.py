@@ -6,18 +6,21 @@ from collections.abc import Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from remit.actors.agent.calls import call_model
 from remit.actors.agent.content import goal_blocks, result_blocks
-from remit.actors.agent.kit import ESCALATE, TRANSFER, Kit
+from remit.actors.agent.model_calls import call_model
+from remit.actors.agent.offer import ESCALATE, TRANSFER, AgentOffer
 from remit.actors.agent.paging import COUNT, PAGER, shortened
 from remit.actors.agent.tool_calls import call_tool
 from remit.actors.agent.transcript import THINKING, Transcript
 from remit.actors.core.context import Context
+from remit.actors.core.effects import Effect
 from remit.actors.core.exceptions import Escalate, LimitReached
 from remit.actors.core.output import InvalidOutput
-from remit.actors.core.scope import Scope
-from remit.actors.models.base import Block, Model, ModelError, Reply, Settings, text_of
-from remit.actors.tools.base import ToolResult
+from remit.actors.core.scope import SCOPE
+from remit.actors.journal import records as r
+from remit.actors.journal.steps import Step
+from remit.actors.models.base import Model, ModelError, Settings
+from remit.protocol.content import Block, ToolResult, text_of
 from remit.protocol.errors import RemitError, suggest
 from remit.protocol.framing import as_text, inert
 from remit.protocol.messages import Handoff, Note
@@ -42,19 +45,25 @@ _AGAIN: Any = object()
 class Loop:
     """Whenever it ends, for whatever reason, each tool call in the transcript has its result."""
 
-    __slots__ = ("agent", "ctx", "goal", "kit", "models", "rejections", "settings", "task", "transcript", "warned")
+    __slots__ = ("agent", "ctx", "goal", "models", "offer", "rejections", "settings", "task", "transcript", "warned")
 
     def __init__(
-        self, agent: Agent, ctx: Context, transcript: Transcript, kit: Kit, models: Sequence[Model], settings: Settings
+        self,
+        agent: Agent,
+        ctx: Context,
+        transcript: Transcript,
+        offer: AgentOffer,
+        models: Sequence[Model],
+        settings: Settings,
     ) -> None:
         self.agent, self.ctx, self.task, self.transcript = agent, ctx, ctx.task, transcript
-        self.kit = kit.including(PAGER) if COUNT in transcript.facts else kit
+        self.offer = offer.including(PAGER) if COUNT in transcript.facts else offer
         self.models, self.settings = models, settings
         self.rejections = 0
         self.warned = False
 
     async def run(self) -> Any:
-        task, transcript = self.task, self.transcript
+        task, transcript, log = self.task, self.transcript, self.task.run.log
         if not task.contract.goal.strip():
             raise RemitError(f"the goal from {task.contract.sender!r} is empty, so there is nothing to ask the model")
         # Steering is for the agent in charge, not for those that it calls.
@@ -66,14 +75,15 @@ class Loop:
         full = self.models[0].context_window * (self.agent.compact_at or inf)
         resends, result, reason = 0, _AGAIN, ""
         for _ in range(self.agent.max_turns):
-            step = task.next_step()
-            steered = steerable and task.run.steering and self._hear(step)
+            id = task.next_step()
+            steered = steerable and log.summary.steering and self._hear(id)
             if result is not _AGAIN and not steered:
                 return result
-            if task.run.past or reason == _OVERFLOW or transcript.most_tokens(self.kit.size) > full:
+            step = log.step(r.MODEL_CALL, id, task.actor_name)
+            if log.is_replay or reason == _OVERFLOW or transcript.most_tokens(self.offer.size) > full:
                 await self._make_room(step, full, forced=reason == _OVERFLOW)
             try:
-                reply = await call_model(task, step, transcript, self.kit, self.models, self.settings)
+                reply = await call_model(self.ctx, step, transcript, self.offer, self.models, self.settings)
             except ModelError as error:
                 reply = await self._squeeze(step, error)
             result, reason = _AGAIN, reply.stop_reason
@@ -91,6 +101,9 @@ class Loop:
                 self._keep(reply, with_calls=True)
                 if (handoff := await self._use_tools(reply, calls)) is not None:
                     return handoff
+                if task.run.services.models.switched:  # The agent's model may have been changed meanwhile.
+                    self.models, _ = self.ctx.resource.models_for(task.run)
+                    await self.models[0].prepare()
             elif reason in ("end_turn", "stop_sequence", "tool_use"):
                 self._keep(reply, with_calls=False)
                 result = self._finish(text_of(reply.content))
@@ -102,39 +115,41 @@ class Loop:
             return result
         raise LimitReached(f"no answer after {self.agent.max_turns} model calls. Raise max_turns.", reason="max_turns")
 
-    def _compaction(self) -> Compaction:
+    def _compaction(self, call: Step, number: int) -> Compaction:
+        """It is named under the call that needs the room, so that no other id depends on whether there was one."""
         from remit.actors.agent.compaction import Compaction
 
-        return Compaction(self.task, self.transcript, self.models, self.settings, self.goal)
+        return Compaction(self.ctx, f"{call.id}.k{number}", self.transcript, self.models, self.settings, self.goal)
 
-    async def _make_room(self, step: str, full: float, forced: bool) -> None:
+    def _compacted_before(self, call: Step) -> list[int]:
+        log = self.task.run.log
+        return [n for n in range(MAX_SQUEEZES + 1) if log.step(r.VALUE, f"{call.id}.k{n}", call.actor).records]
+
+    async def _make_room(self, call: Step, full: float, forced: bool) -> None:
         """Compact before this call as the journal says, or else if the history is nearly too long."""
-        past, kit = self.task.run.past, self.kit
-        recorded = [each for number in range(MAX_SQUEEZES + 1) if ("value", each := f"{step}.k{number}") in past]
-        for each in recorded:
-            await self._compaction().replay(each)
-        if recorded or ("model", step) in past:
+        recorded = self._compacted_before(call)
+        for number in recorded:
+            self._compaction(call, number).replay()
+        if recorded or call.last(r.ModelReplied):
             return
-        wanted = self.agent.compact_at and (forced or self.transcript.likely_tokens(kit.size) > full)
-        if not (wanted and await self._compaction().run(f"{step}.k0", kit.digest, forced=forced)) and forced:
+        wanted = self.agent.compact_at and (forced or self.transcript.likely_tokens(self.offer.size) > full)
+        if not (wanted and await self._compaction(call, 0).run(self.offer.digest, forced=forced)) and forced:
             raise ModelError(_TRUNCATED[_OVERFLOW])
 
-    async def _squeeze(self, step: str, error: ModelError) -> Reply:
+    async def _squeeze(self, call: Step, error: ModelError) -> r.ModelReplied:
         """If the request was refused as too long, compact and send it again."""
-        for number in range(1, MAX_SQUEEZES + 1):
-            if ("value", each := f"{step}.k{number}") in self.task.run.past:
-                continue
+        for number in range(max(self._compacted_before(call), default=0) + 1, MAX_SQUEEZES + 1):
             if not (error.too_long and self.agent.compact_at):
                 break
-            if not await self._compaction().run(each, self.kit.digest, forced=True):
+            if not await self._compaction(call, number).run(self.offer.digest, forced=True):
                 break
             try:
-                return await call_model(self.task, step, self.transcript, self.kit, self.models, self.settings)
+                return await call_model(self.ctx, call, self.transcript, self.offer, self.models, self.settings)
             except ModelError as again:
                 error = again
         raise error
 
-    def _keep(self, reply: Reply, with_calls: bool) -> None:
+    def _keep(self, reply: r.ModelReplied, with_calls: bool) -> None:
         """Add the reply to the transcript, less what the API would refuse to take back."""
         content = [
             block
@@ -145,19 +160,19 @@ class Loop:
             self.transcript.add("assistant", content)
         self.transcript.measured(reply.input_tokens + reply.output_tokens)
 
-    def _hear(self, step: str) -> bool:
-        """Add the steering that this agent has not had yet. How much it had by each call is journaled."""
-        task = self.task
-        run, before = task.run, task.run.heard.get(task.history_key, 0)
-        recorded = run.past.get(("heard", step))
-        count = recorded.value if recorded else before
-        live = ("model", step) not in run.past and ("finished", task.path) not in run.past and not task.cut
-        if live and len(run.steering) > count:
-            count = run.write("heard", step, task.actor.name, len(run.steering)).value
-        for text in run.steering[before:count]:
+    def _hear(self, call_id: str) -> bool:
+        """Add the steering that this agent has not had yet. How much it had by each call is recorded."""
+        task, run = self.task, self.task.run
+        steering, before = run.log.summary.steering, run.steering_heard(task.history_key)
+        step = run.log.step(r.STEERING, f"{call_id}.h", task.actor_name)
+        count = heard.count if (heard := step.last(r.SteeringHeard)) else before
+        has_reply = run.log.step(r.MODEL_CALL, call_id, task.actor_name).last(r.ModelReplied)
+        if len(steering) > count and not (has_reply or task.ended_before or task.replay_only):
+            count = step.write(r.SteeringHeard, len(steering)).count
+        for text in steering[before:count]:
             self.transcript.say(inert(text))
-        run.heard[task.history_key] = count
-        return bool(count > before)
+        run.hear_steering(task.history_key, count)
+        return count > before
 
     def _finish(self, text: str) -> Any:
         """The answer, or `_AGAIN` once the model has been told what is wrong with it."""
@@ -178,14 +193,15 @@ class Loop:
             return _AGAIN
         return output
 
-    async def _use_tools(self, reply: Reply, calls: list[Block]) -> Handoff | None:
-        task, kit, seat = self.task, self.kit, self.task.seat
-        scopes = [task.nested() for _ in calls]
+    async def _use_tools(self, reply: r.ModelReplied, calls: list[Block]) -> Handoff | None:
+        task, offer, seat = self.task, self.offer, self.task.seat
+        ids = [task.next_step() for _ in calls]
+        effects: dict[int, Effect] = {}
         results: dict[int, ToolResult] = {}
         exits: list[int] = []
         batches: list[list[int]] = [[]]
         for index, call in enumerate(calls):
-            if (tool := kit.tools.get(call["name"])) is None and self._is_exit(call["name"]):
+            if (tool := offer.tools.get(call["name"])) is None and self._is_exit(call["name"]):
                 exits.append(index)
             elif tool is not None and tool.serial:
                 batches += [[index], []]
@@ -193,7 +209,9 @@ class Loop:
                 batches[-1].append(index)
 
         async def use(index: int) -> None:
-            results[index] = await call_tool(self.ctx, scopes[index], kit, calls[index])
+            call = calls[index]
+            effect = effects[index] = Effect(SCOPE.get(), ids[index], call["name"], call["input"])
+            results[index] = await call_tool(self.ctx, effect, offer, call)
 
         try:
             for batch in batches:
@@ -201,24 +219,24 @@ class Loop:
                     await self.ctx.gather([use(index) for index in batch], limit=self.agent.max_parallel)
                 elif batch:
                     await use(batch[0])
-            return self._leave(calls, exits, scopes, results) if exits else None
+            return self._leave(calls, exits, ids, results) if exits else None
         finally:
-            answers = [results.get(i) or (_CUT_OFF if scope.attempt else _NOT_RUN) for i, scope in enumerate(scopes)]
+            answers = [results.get(index) or _unanswered(effects.get(index)) for index in range(len(calls))]
             has_media, limit = False, self.agent.max_result_chars
             for index, answer in enumerate(answers):
                 has_media |= bool(answer.media)
                 if limit and len(answer.text) > limit:
-                    name, path = calls[index]["name"], scopes[index].path
-                    answers[index] = shortened(task, self.transcript, path, name, answer, limit)
-                    self.kit = kit.including(PAGER)
+                    name = calls[index]["name"]
+                    answers[index] = shortened(self.ctx, self.transcript, ids[index], name, answer, limit)
+                    self.offer = offer.including(PAGER)
             self.transcript.add("user", result_blocks(calls, answers), has_media)
             if seat is not None:
                 if (said := text_of(reply.content)).strip():
-                    seat.notes.append(Note(source=task.actor.name, text=said))
+                    seat.notes.append(Note(source=task.actor_name, text=said))
                 for call, answer in zip(calls, answers, strict=True) if seat.wants_tool_notes else ():
                     if not self._is_exit(call["name"]):
                         text = f"{call['name']}({as_text(call['input'])}) gave: {answer.text}"
-                        seat.notes.append(Note(source=task.actor.name, text=text, kind="tool"))
+                        seat.notes.append(Note(source=task.actor_name, text=text, kind="tool"))
 
     def _is_exit(self, name: str) -> bool:
         if name == ESCALATE:
@@ -226,7 +244,7 @@ class Loop:
         return self.task.seat is not None and name.startswith(TRANSFER)
 
     def _leave(
-        self, calls: list[Block], exits: list[int], scopes: list[Scope], results: dict[int, ToolResult]
+        self, calls: list[Block], exits: list[int], ids: list[str], results: dict[int, ToolResult]
     ) -> Handoff | None:
         """Act on the first handoff or escalation that is allowed. Every other gets an error result."""
         task, warned = self.task, self.warned
@@ -253,7 +271,12 @@ class Loop:
                     )
             results[index] = ToolResult(problem or "Passed on.", problem is not None)
             if problem is not None:
-                task.run.once("tool", scopes[index].path, task.actor.name, [name, *results[index]])
+                step = task.run.log.step(r.EFFECT, ids[index], task.actor_name)
+                step.once(r.ToolReturned, name, problem, True, [], False)
         if isinstance(leaving, Escalate):
             raise leaving
         return leaving
+
+
+def _unanswered(effect: Effect | None) -> ToolResult:
+    return _CUT_OFF if effect is not None and effect.attempt else _NOT_RUN

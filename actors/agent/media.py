@@ -6,15 +6,15 @@ import hashlib
 from base64 import b64decode
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from remit.actors.agent.transcript import MEDIA, THINKING, Transcript
-from remit.actors.models.base import Block, Model, ModelError, Reply, Request, Turn
+from remit.actors.core.context import Context
+from remit.actors.journal.records import ArtifactKept
+from remit.actors.models.base import Model, ModelError, Reply, Request, Turn
+from remit.protocol.content import Block
 from remit.protocol.framing import inert
 from remit.protocol.messages import Media
-
-if TYPE_CHECKING:
-    from remit.actors.core.task import Task
 
 # As base64, which is what the providers' limits count.
 MAX_BYTES = {"image": 10 * 2**20, "document": 30 * 2**20}
@@ -34,14 +34,14 @@ class View:
         """The turn in which each piece of media first appears."""
         self.left_out: dict[str, tuple[Block, str]] = {}
 
-    def of(self, task: Task, transcript: Transcript, request: Request) -> Request:
+    def of(self, ctx: Context, transcript: Transcript, request: Request) -> Request:
         for turn in transcript.turns[len(self.turns) :]:
-            self.turns.append(turn | {"content": [self._fit(task, transcript, block) for block in turn["content"]]})
+            self.turns.append(turn | {"content": [self._fit(ctx, transcript, block) for block in turn["content"]]})
         return replace(request, transcript=self.turns, memo=self.memo)
 
-    def _fit(self, task: Task, transcript: Transcript, block: Block) -> Block:
+    def _fit(self, ctx: Context, transcript: Transcript, block: Block) -> Block:
         if block["type"] == "tool_result" and not isinstance(block["content"], str):
-            return block | {"content": [self._fit(task, transcript, inner) for inner in block["content"]]}
+            return block | {"content": [self._fit(ctx, transcript, inner) for inner in block["content"]]}
         if block["type"] not in MEDIA:
             return block
         media_type, data = block["source"]["media_type"], block["source"]["data"]
@@ -49,7 +49,7 @@ class View:
         # What one vendor refuses, another may take.
         refuser = "" if why else getattr(self.model, "sdk", self.model.name)
         key = hashlib.sha256(f"{refuser} {media_type} {data}".encode()).hexdigest()[:12]
-        if why is None and key not in self.suspects and not _is_reported(task, transcript, key):
+        if why is None and key not in self.suspects and not _is_reported(ctx, transcript, key):
             self.shown.setdefault(key, len(self.turns))
             return block
         note = f"{block.get('title', '')} {media_type} left out: {why or 'the provider refused it'}".strip()
@@ -71,50 +71,53 @@ class View:
         if (unbound := [key for key, index in self.shown.items() if index > thought]) != new:
             yield unbound
 
-    def report(self, task: Task, transcript: Transcript, refusal: str = "") -> None:
+    def report(self, ctx: Context, transcript: Transcript, refusal: str = "") -> None:
         """What is left out for the first time becomes an artifact and a caveat."""
-        run, actor = task.run, task.actor.name
         for key, (block, note) in self.left_out.items():
-            if not _is_reported(task, transcript, key):
-                step, source, name = f"{task.path}.x{key}", block["source"], block.get("title", "")
+            if not _is_reported(ctx, transcript, key):
+                id, source, name = f"{ctx.key}.x{key}", block["source"], block.get("title", "")
                 item = Media(media_type=source["media_type"], data=b64decode(source["data"]), name=name)
-                run.once("caveat", step, actor, f"{note} ({refusal or self.model.name}). It is kept as {run.id}:{step}")
-                run.keep(step, actor, KIND, item, note)
+                ctx.caveat(f"{note} ({refusal or self.model.name}). It is kept as {id}", key=f"left-out-{key}")
+                ctx.publish(KIND, item, note, tool_output=True, key=f"x{key}")
 
 
-async def complete_with_media(task: Task, transcript: Transcript, model: Model, request: Request) -> Reply:
+async def complete_with_media(ctx: Context, transcript: Transcript, model: Model, request: Request) -> Reply:
     """Only the provider can tell a corrupt or encrypted file, and it seldom says which, so that is found by trying."""
-    complete, place = task.run.runtime.models.complete, (View, id(model))
+    complete, place = ctx.task.run.services.models.complete, (View, id(model))
     view: View = transcript.memo.setdefault(place, View(model))
-    fitted = view.of(task, transcript, request)
-    view.report(task, transcript)
+    fitted = view.of(ctx, transcript, request)
+    view.report(ctx, transcript)
     try:
         return await complete(model, fitted)
     except ModelError as refusal:
         for suspects in view.guesses() if refusal.bad_media else ():
             trial = View(model, suspects)
             try:
-                reply = await complete(model, trial.of(task, transcript, request))
+                reply = await complete(model, trial.of(ctx, transcript, request))
             except ModelError as error:
                 if error.bad_media:
                     continue
                 raise
             transcript.memo[place] = trial
-            trial.report(task, transcript, str(refusal))
+            trial.report(ctx, transcript, str(refusal))
             return reply
         raise
 
 
-def _is_reported(task: Task, transcript: Transcript, key: str) -> bool:
-    return f"x{key}" in transcript.facts or ("artifact", f"{task.path}.x{key}") in task.run.past
+def _is_reported(ctx: Context, transcript: Transcript, key: str) -> bool:
+    return f"x{key}" in transcript.facts or f"x{key}" in _reported_in_task(ctx)
 
 
-def remember_left_out(task: Task, transcript: Transcript) -> None:
+def remember_left_out(ctx: Context, transcript: Transcript) -> None:
     """So that later turns neither report it nor try it again. From the journal: a replay builds no views."""
-    prefix = f"{task.path}.x"
-    keys = [record.step[len(prefix) :] for record in task.run.products(task.path) if record.step.startswith(prefix)]
-    if keys:
-        transcript.note({"facts": {f"x{key}": True for key in keys}})
+    if reported := _reported_in_task(ctx):
+        transcript.note({"facts": dict.fromkeys(reported, True)})
+
+
+def _reported_in_task(ctx: Context) -> list[str]:
+    path = ctx.task.path
+    kept = (record for record in ctx.task.run.log.summary.products(path) if isinstance(record, ArtifactKept))
+    return [record.step[len(path) + 1 :] for record in kept if record.step.startswith(f"{path}.x")]
 
 
 def _objection(model: Model, block: Block) -> str | None:

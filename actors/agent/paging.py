@@ -1,26 +1,27 @@
 """A tool result that is too long to send becomes an artifact, of which the model gets a preview and can read pages."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from remit.actors.agent.transcript import Transcript
-from remit.actors.core.context import Context
-from remit.actors.tools.base import Tool, ToolError, ToolResult
-
-if TYPE_CHECKING:
-    from remit.actors.agent.agent import Agent
-    from remit.actors.core.task import Task
+from remit.actors.core.context import Context, leave
+from remit.actors.journal.records import ArtifactKept
+from remit.actors.tools.base import Tool, ToolError
+from remit.protocol.content import ToolResult
+from remit.protocol.messages import Artifact
 
 COUNT = "long results"
 """The fact that counts them. Each is a fact too, so that it can be read in later turns."""
 PREVIEW = 4_000
 
 
-def shortened(task: Task, transcript: Transcript, step: str, name: str, result: ToolResult, limit: int) -> ToolResult:
+def shortened(ctx: Context, transcript: Transcript, step: str, name: str, result: ToolResult, limit: int) -> ToolResult:
     text, number = result.text, transcript.facts.get(COUNT, 0) + 1
     transcript.note({"facts": {COUNT: number, f"long result {number}": text}})
-    task.run.keep(f"{step}.long", task.actor.name, "tool_result", text, f"{len(text):,} characters from {name}")
+    id, summary = f"{step}.long", f"{len(text):,} characters from {name}"
+    whole = Artifact(
+        id=f"{ctx.run_id}:{id}", kind="tool_result", author=ctx.task.actor_name, summary=summary, content=text
+    )
+    leave(ctx.task, id, False, ArtifactKept, whole, False)
     shown = min(PREVIEW, limit // 2)
     head, tail = shown * 3 // 4, shown // 4
     gap = f"{len(text) - head - tail:,} characters left out. Read on with {PAGER.name}(id={number}, offset={head})."
@@ -37,7 +38,7 @@ async def _read(ctx: Context, arguments: dict[str, Any]) -> str:
         raise ToolError(f"There is no long result {id}. The ids are 1 to {facts[COUNT]}.")
     if offset >= len(text):
         raise ToolError(f"Long result {id} has only {len(text)} characters.")
-    size = (cast("Agent", ctx.task.actor.definition).max_result_chars or len(text)) // 2
+    size = (getattr(ctx.definition, "max_result_chars", None) or len(text)) // 2
     if find:
         if (found := text.find(find, offset)) < 0:
             return f"{find[:100]!r} does not occur after offset {offset}."

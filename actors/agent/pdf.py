@@ -6,7 +6,8 @@ from io import BytesIO
 
 from pypdf import PdfReader
 
-from remit.actors.models.base import Block, Model
+from remit.actors.models.base import Model
+from remit.protocol.content import Block
 
 PAGE_TOKENS = 10_000
 

@@ -1,133 +1,138 @@
-"""One tool call: checked, approved, run once and journaled. Whatever goes wrong goes back to the model."""
+"""One tool call: checked, approved, run once and recorded. Whatever goes wrong goes back to the model."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import zlib
+from functools import partial
 from typing import Any
 
-from remit.actors.agent.kit import Kit
-from remit.actors.core import effects as steps
-from remit.actors.core.context import Context
+from remit.actors.agent.offer import AgentOffer
+from remit.actors.core.context import Context, leave
+from remit.actors.core.effects import Effect, EffectTimedOut, NotRepeated
+from remit.actors.core.endings import failure_of
 from remit.actors.core.exceptions import Crash, Escalate
-from remit.actors.core.scope import SCOPE, Scope
-from remit.actors.models.base import Block
-from remit.actors.tools.base import ResultUnknown, Tool, ToolError, ToolResult
+from remit.actors.core.hooks import through
+from remit.actors.core.waiting import ask
+from remit.actors.journal.records import QUESTION, ArtifactKept, EffectBegun, ToolReturned
+from remit.actors.tools.base import ResultUnknown, Tool, ToolError
+from remit.protocol.content import Block, ToolCall, ToolResult
 from remit.protocol.errors import suggest
 from remit.protocol.framing import as_json, as_text
-from remit.protocol.messages import Media
+from remit.protocol.messages import Artifact, Media
 
 logger = logging.getLogger("remit")
-# A history that all agents of a conversation share: the calls whose result is unknown.
+# The key of a history that all agents of a conversation share. It lists the calls whose result is unknown.
 _UNKNOWN = "!unknown"
 
 
-async def call_tool(ctx: Context, scope: Scope, kit: Kit, call: Block) -> ToolResult:
+async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call: Block) -> ToolResult:
+    """`effect` is the step of this call."""
     task, name, arguments = ctx.task, call["name"], call["input"]
-    run, tool = task.run, kit.tools.get(name)
-    digest = zlib.crc32(as_json([name, arguments]))
-    recorded = run.recall("tool", scope.path, task.actor.name, digest) if run.past else None
-    if recorded is not None and not (tool is not None and tool.replayed):
-        result = ToolResult(*recorded.value[1:])
+    tool = offer.tools.get(name)
+    recorded = effect.step.last(ToolReturned) if effect.step.records else None
+    if recorded is not None:
+        if tool is not None and tool.replayed:
+            await _result_of(ctx, effect, offer, tool, arguments)  # For what it adds to histories.
+        result = ToolResult(recorded.text, recorded.is_error, tuple(recorded.media), recorded.unknown)
     else:
-        try:
-            if tool is None and ("intent", scope.path) in run.past:
-                raise ResultUnknown(f"{name} was interrupted and is no longer on offer. Its result is unknown.")
-            if tool is None or tool.native:
-                known = [spec["name"] for spec in kit.offer.tools if "name" in spec]
-                problem = "You may not use the tool" if name in kit.withheld else "There is no tool"
-                raise ToolError(f"{problem} {name!r}. {suggest(name, known)}")
-            work, tracer = _run(ctx, scope, tool, arguments, digest), run.runtime.tracer
-            result = await (work if tracer is None or recorded else tracer.tool(call, work))
-        except ToolError as error:
-            unknown = isinstance(error, ResultUnknown) and not (tool is not None and tool.idempotent)
-            result = ToolResult(str(error), True, (), unknown)
-        except (Escalate, Crash):
-            raise
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if isinstance(error, asyncio.CancelledError) and _is_cancelled(ctx):
-                if scope.attempt and tool is not None and not (tool.idempotent or tool.replayed):
-                    run.history(_UNKNOWN).entries.append(_identity(name, arguments))
-                raise
-            logger.info("run %s: tool %s raised", run.id, name, exc_info=error)
-            result = ToolResult(steps.failure_of(error).message, True)
-        if recorded is None:
-            run.write("tool", scope.path, task.actor.name, [name, *result], digest)
+        if task.hooks.tool:
+            work = partial(_result_of, ctx, effect, offer, tool, arguments)
+            result = await through(task.hooks.tool, work, ctx, ToolCall(name, arguments, call["id"]))
+        else:
+            result = await _result_of(ctx, effect, offer, tool, arguments)
+        effect.step.write(ToolReturned, name, result.text, result.is_error, [*result.media], result.unknown)
     if result.unknown:
-        run.history(_UNKNOWN).entries.append(_identity(name, arguments))
-    if tool is not None and not result.is_error and (kind := tool.evidence or _required_evidence(ctx, name)):
-        token = SCOPE.set(Scope(f"{scope.path}.e", False))
-        ctx.publish(kind, result.text, f"{name}({as_text(arguments)[:200]})", evidence=True)
-        SCOPE.reset(token)
+        task.run.history(_UNKNOWN).entries.append(_identity(name, arguments))
+    if tool is not None and not result.is_error and (tool.evidence or name in task.evidence_wanted):
+        id, summary = f"{effect.path}.e.1", f"{name}({as_text(arguments)[:200]})"
+        evidence = Artifact(
+            id=f"{ctx.run_id}:{id}",
+            kind=tool.evidence or name,
+            author=task.actor_name,
+            summary=summary,
+            content=result.text,
+        )
+        leave(effect.caller, id, False, ArtifactKept, evidence, True)
     return result
 
 
-async def _run(ctx: Context, scope: Scope, tool: Tool, arguments: dict[str, Any], digest: int) -> ToolResult:
-    task = ctx.task
-    run, parsed = task.run, tool.parse(arguments)
-    in_doubt = (
-        (run.conversation or _UNKNOWN in run.histories) and not tool.idempotent and _in_doubt(ctx, tool, arguments)
-    )
-    if tool.approval or in_doubt:
-        prompt = f"Run {tool.name}?" + (" An identical call may already have taken effect." if in_doubt else "")
-        answer = await steps.ask(
-            task, scope, f"{scope.path}.a", kind="approval", prompt=prompt, tool=tool.name, arguments=arguments
-        )
-        if not answer.approve:
-            raise ToolError(f"A person denied this call, and it did not run. {answer.text or ''}".strip())
-    if tool.replayed:
-        if not run.past or not run.recall("intent", scope.path, task.actor.name, digest):
-            steps.check_live(task, scope)
-            run.write("intent", scope.path, task.actor.name, [tool.name, arguments, 1], digest)
-        token = SCOPE.set(scope)
-        try:
-            value = await tool.run(ctx, parsed)
-        finally:
-            SCOPE.reset(token)
-    elif (given := await steps.begin_effect(task, scope, tool.name, arguments, digest, tool.idempotent)) is not None:
-        if given.approve is False:
-            raise ResultUnknown(
-                f"The call was interrupted, and a person chose not to repeat it. {given.text or ''}".strip()
-            )
-        value = given.text
-    elif tool.timeout is None:
-        value = await steps.perform(task, scope, tool.run, ctx, parsed)
-    else:
-        try:
-            async with asyncio.timeout(tool.timeout) as scope.timeout:
-                value = await steps.perform(task, scope, tool.run, ctx, parsed)
-        except TimeoutError:
-            if not (scope.timeout and scope.timeout.expired()):
-                raise
-            doubt = "" if tool.idempotent else " Its result is unknown: it may have taken effect."
-            raise ResultUnknown(f"{tool.name} timed out after {tool.timeout:g} seconds.{doubt}") from None
-    if isinstance(value, ToolResult):
-        return value if isinstance(value.text, str) else value._replace(text=as_text(value.text))
-    return ToolResult("", media=(value,)) if isinstance(value, Media) else ToolResult(as_text(value))
+async def _result_of(
+    ctx: Context, effect: Effect, offer: AgentOffer, tool: Tool | None, arguments: dict[str, Any]
+) -> ToolResult:
+    try:
+        if tool is None or tool.native:
+            raise _not_offered(effect, offer)
+        parsed = tool.parse(arguments)
+        if tool.approval or ctx.task.run.log.is_replay or _is_in_doubt(ctx, tool, arguments):
+            await _get_approval(ctx, effect, tool, arguments)
+        if tool.replayed:
+            value = await effect.replay(tool.run, (ctx, parsed))
+        else:
+            value = await effect.perform(tool.run, (ctx, parsed), tool.idempotent, tool.timeout)
+        if isinstance(value, ToolResult):
+            return value if isinstance(value.text, str) else value._replace(text=as_text(value.text))
+        return ToolResult("", media=(value,)) if isinstance(value, Media) else ToolResult(as_text(value))
+    except (Escalate, Crash):
+        raise
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        may_repeat = tool is not None and (tool.idempotent or tool.replayed)
+        if isinstance(error, asyncio.CancelledError) and _is_cancelled(ctx, effect):
+            if effect.attempt and not may_repeat:
+                ctx.task.run.history(_UNKNOWN).entries.append(_identity(effect.name, arguments))
+            raise
+        return _error_result(ctx, effect, error, may_repeat)
 
 
-def _is_cancelled(ctx: Context) -> bool:
+def _not_offered(effect: Effect, offer: AgentOffer) -> ToolError:
+    name = effect.name
+    if effect.step.last(EffectBegun):
+        return ResultUnknown(f"{name} was interrupted and is no longer on offer. Its result is unknown.")
+    known = [spec["name"] for spec in offer.sent.tools if "name" in spec]
+    problem = "You may not use the tool" if name in offer.withheld else "There is no tool"
+    return ToolError(f"{problem} {name!r}. {suggest(name, known)}")
+
+
+def _error_result(ctx: Context, effect: Effect, error: BaseException, may_repeat: bool) -> ToolResult:
+    text, raised = str(error), type(error).__name__
+    if isinstance(error, EffectTimedOut) and not may_repeat:
+        text += " Its result is unknown: it may have taken effect."
+    if isinstance(error, ResultUnknown | NotRepeated | EffectTimedOut):
+        return ToolResult(text, is_error=True, unknown=not may_repeat, raised=raised)
+    if not isinstance(error, ToolError):
+        logger.info("run %s: tool %s raised", ctx.run_id, effect.name, exc_info=error)
+        text = failure_of(error).message
+    return ToolResult(text, is_error=True, raised=raised)
+
+
+async def _get_approval(ctx: Context, effect: Effect, tool: Tool, arguments: dict[str, Any]) -> None:
+    """Once a person has been asked, their answer decides, whether or not today's code would ask."""
+    step = ctx.task.run.log.step(QUESTION, f"{effect.path}.a", effect.actor_name)
+    is_in_doubt = _is_in_doubt(ctx, tool, arguments)
+    has_result = effect.step.last(ToolReturned) is not None
+    if not step.records and (has_result or effect.step.last(EffectBegun) or not (tool.approval or is_in_doubt)):
+        return
+    prompt = f"Run {tool.name}?" + (" An identical call may already have taken effect." if is_in_doubt else "")
+    answer = await ask(effect.caller, step, kind="approval", prompt=prompt, tool=tool.name, arguments=arguments)
+    if not answer.approve:
+        raise ToolError(f"A person denied this call, and it did not run. {answer.text or ''}".strip())
+
+
+def _is_cancelled(ctx: Context, effect: Effect) -> bool:
     """If not, a `CancelledError` came from something that the tool awaited, and is an error like any other."""
     runner = asyncio.current_task()
-    return bool(ctx.task.cut or SCOPE.get().cut or ctx.interrupted or (runner and runner.cancelling()))
+    return bool(effect.only_replays() or ctx.interrupted or (runner and runner.cancelling()))
 
 
-def _in_doubt(ctx: Context, tool: Tool, arguments: dict[str, Any]) -> bool:
-    unknown = ctx.task.run.history(_UNKNOWN).entries
+def _is_in_doubt(ctx: Context, tool: Tool, arguments: dict[str, Any]) -> bool:
+    """Whether the same call was made before, with an unknown result."""
+    run = ctx.task.run
+    if tool.idempotent or (run.conversation is None and _UNKNOWN not in run.histories):
+        return False
+    unknown = run.history(_UNKNOWN).entries
     return bool(unknown) and _identity(tool.name, arguments) in unknown
 
 
 def _identity(name: str, arguments: dict[str, Any]) -> int:
     return zlib.crc32(as_json([name, sorted(arguments.items())]))
-
-
-def _required_evidence(ctx: Context, name: str) -> str | None:
-    """This actor, or one above it, may name a tool as the evidence that it requires."""
-    task: Any = ctx.task
-    while task is not None:
-        if name in task.actor.definition.evidence_wanted:
-            return name
-        task = task.parent
-    order = ctx.task.run.submission.order  # A pinned contract is told what those above it want.
-    return name if order and name in order["evidence"] else None

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from remit.actors.core.history import History
-from remit.actors.models.base import Block, Turn, text_of
+from remit.actors.models.base import Turn
+from remit.protocol.content import Block, text_of
 from remit.protocol.framing import as_json, as_text
 from remit.protocol.messages import Note
 

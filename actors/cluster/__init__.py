@@ -1,1 +1,1 @@
-"""The same topologies on many machines, over NATS JetStream. Only `settings` may be imported without the extra."""
+"""The same topologies on many machines: pools of workers, and actors that are pinned to one."""

@@ -1,53 +1,56 @@
 """An actor that is pinned to a pool. Each of its contracts is a run of its own there, so it is durable in the same way.
 
-`Proxy` stands in for the actor, and `Host` is the root of that run. Steps have the same paths on both sides, so the
-proxy can copy what happens into the outer run, where usage, artifacts, caveats and questions then are as if local.
+`PinnedProxy` stands in for the actor in the run that sends the contract, and `PoolRoot` is the root of the run in the
+pool. Steps have the same ids on both sides, so the proxy can copy what happens into the sending run, where usage,
+artifacts, caveats and questions then are as if local.
 """
 
 from __future__ import annotations
 
-import asyncio
 import copy
+import sys
 from collections.abc import Sequence
-from contextlib import closing, nullcontext, suppress
 from time import time
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, TypedDict
 
-from remit.actors.cluster.loans import Borrower, Lender
-from remit.actors.cluster.settings import PINNED, checked_name, pool_of
-from remit.actors.cluster.watch import RemoteRun
-from remit.actors.core.budgets import add
+from remit.actors.cluster.crossing import Crossing
+from remit.actors.cluster.names import PINNED, checked_name
+from remit.actors.cluster.pools import Pools
+from remit.actors.cluster.records import PINNED_CONTRACT, PinnedEnded
+from remit.actors.cluster.shared_budget import BorrowingLedger
 from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition
-from remit.actors.core.delegation import Terms, delegate
-from remit.actors.core.effects import check_live, failure_of, snapshot
-from remit.actors.core.exceptions import Suspended, TaskFailed
-from remit.actors.core.handoffs import Seat
-from remit.actors.core.run_state import ROOT
+from remit.actors.core.delegation import delegate
+from remit.actors.core.effects import snapshot
+from remit.actors.core.exceptions import TaskFailed
+from remit.actors.core.history import is_passing
+from remit.actors.core.seat import Seat
 from remit.actors.core.task import Task
-from remit.actors.core.waiting import linger, may_linger
-from remit.actors.journal.store import Record
+from remit.actors.core.terms import Terms
+from remit.actors.journal.records import ARTIFACT, ROOT, ArtifactKept
 from remit.protocol.budget import Budget
-from remit.protocol.errors import (
-    AlreadyAnswered,
-    Busy,
-    Closed,
-    DeadLetter,
-    JournalError,
-    NoWorker,
-    RemitError,
-)
 from remit.protocol.messages import Contract, Outcome, Submission
 from remit.protocol.ownership import Ownership, Rules
 
-if TYPE_CHECKING:
-    from remit.actors.cluster.node import Node
 
-_COPIED = frozenset({"opened", "finished", "owner", "model", "intent", "tool", "artifact", "caveat", "question"})
+class PinnedOrder(TypedDict):
+    """A contract and its place in the sending run. It is stored in the `extras` of the pool's run, as `pinned`."""
+
+    contract: Contract
+    budgets: list[tuple[Budget, str]]
+    """Each budget above it, with the id of the task that has it, the outermost first."""
+    left: Budget
+    evidence: list[str]
+    returns: Any
+    artifacts: dict[str, Any]
+    seat: Any
+    max_depth: int | None
+    depth: int
+    level: int
 
 
-class Host(Definition):
-    """Named `ACTOR@POOL`. It takes the place of the task that sent the contract."""
+class PoolRoot(Definition):
+    """Named `ACTOR@POOL`. In the pool's run it takes the place of the task that sent the contract."""
 
     def __init__(self, pinned: Definition) -> None:
         super().__init__(pinned.name)
@@ -59,18 +62,11 @@ class Host(Definition):
         return [self._actor]
 
     async def handle(self, ctx: Context, contract: Contract) -> Any:
-        task, run = ctx.task, ctx.task.run
-        order: Any = run.submission.order
-        sent: Contract = order["contract"]
-        task.contract = contract.model_copy(update={"receiver": sent.sender, "grant": sent.grant})
-        task.depth, task.level = order["depth"], order["level"] - 1
-        for budget, owner in order["budgets"]:
-            task.ledger = borrower = Borrower(budget, owner, task.ledger)
-            borrower.run = run
-        if order["max_depth"] is not None:
-            task.seat = Seat(Rules({}, {}, (), order["max_depth"]), Ownership(""), False, False)
-        for step, (artifact, is_evidence) in order["artifacts"].items():
-            run.once("artifact", step, artifact.author, [artifact, is_evidence])
+        task, extras = ctx.task, ctx.task.run.submission.extras
+        assert extras is not None
+        order: PinnedOrder = extras["pinned"]
+        sent = order["contract"]
+        _take_senders_place(task, order)
         terms = Terms(
             history="pinned",
             returns=str if order["returns"] == "text" else order["returns"],
@@ -78,196 +74,91 @@ class Host(Definition):
             attachments=sent.attachments,
             artifacts=sent.artifacts,
             acceptance=sent.acceptance,
+            fingerprint=None,
         )
-        seat = order["seat"] and Seat(*order["seat"])
+        seat = Seat(*order["seat"]) if order["seat"] else None
         goal = sent.goal if sent.input is None else sent.input
-        child = await delegate(run, task, f"{sent.task_id}.1", self._actor, goal, terms, seat)
+        child = await delegate(task, f"{sent.task_id}.1", self._actor, goal, terms, seat)
         if child.status != "completed":
             raise TaskFailed(child.outcome())
         return [child.output, child.owner, child.depth, child.transfers, seat.notes if seat else []]
 
 
-class Proxy(Definition):
+def _take_senders_place(task: Task, order: PinnedOrder) -> None:
+    run, sent = task.run, order["contract"]
+    task.contract = task.contract.model_copy(update={"receiver": sent.sender, "grant": sent.grant})
+    task.depth, task.level, task.evidence_wanted = order["depth"], order["level"] - 1, tuple(order["evidence"])
+    task.count = sys.maxsize  # The steps under it were numbered by the sending run.
+    for budget, owner in order["budgets"]:
+        earlier = run.log.model_records_under(ROOT)
+        task.ledger = BorrowingLedger(budget, owner, task.ledger, earlier, run, order["left"])
+    if order["max_depth"] is not None:
+        task.seat = Seat(Rules({}, {}, (), order["max_depth"]), Ownership(""), False, False)
+    for id, (artifact, is_evidence) in order["artifacts"].items():
+        run.log.step(ARTIFACT, id, artifact.author).once(ArtifactKept, artifact, is_evidence)
+
+
+class PinnedProxy(Definition):
     def __init__(self, pinned: Definition) -> None:
         super().__init__(pinned.name, budget=pinned.budget)
-        self.declared_output, self.host = pinned.declared_output, f"{pinned.name}@{pinned.pool}"
+        self.declared_output, self._root_name = pinned.declared_output, f"{pinned.name}@{pinned.pool}"
 
     async def handle(self, ctx: Context, contract: Contract) -> Any:
-        task, run = ctx.task, ctx.task.run
-        if not (recorded := run.past.get(("result", task.path))):
-            with closing((crossing := _Crossing(task, self)).lender):
-                outcome = await crossing.see_through()
-            ended = Outcome(status=outcome.status, output=outcome.output, failure=outcome.failure, error=outcome.error)
-            calls, heard = [call.step for call in task.charges], run.heard.get(task.history_key, 0)
-            recorded = run.write("result", task.path, self.name, [ended, calls, heard])
-        else:
-            run.heard[task.history_key] = recorded.value[2]
-            for step in recorded.value[1]:
-                _charge(task, run.past["model", step], replayed=True)
-        if not (outcome := snapshot(recorded.value[0])).ok:
+        task, run, pools = ctx.task, ctx.task.run, ctx.find(Pools)  # type: ignore[type-abstract]
+        if self.name not in pools.pinned_actors:
+            raise self.fault("it is pinned to a pool, so it must be among the definitions of the System.")
+        task.next_step()  # That is the id which the contract has in the pool.
+        step = run.log.step(PINNED_CONTRACT, f"{task.path}.p", self.name)
+        if (ended := step.last(PinnedEnded)) is None:
+            whole = await Crossing(task, step, pools, lambda id: self._submission(task, id)).see_through()
+            outcome = Outcome(status=whole.status, output=whole.output, failure=whole.failure, error=whole.error)
+            ended = step.write(PinnedEnded, outcome, run.steering_heard(task.history_key))
+        if ended.steering_heard:
+            run.hear_steering(task.history_key, ended.steering_heard)
+        if not (outcome := snapshot(ended.outcome)).ok:
             raise TaskFailed(outcome)
         output, task.owner, task.depth, task.transfers, notes = outcome.output
         if task.seat is not None:
             task.seat.notes += notes
         return output
 
-
-class _Crossing:
-    """One attempt of the outer run at one pinned contract. The inner run's id is fixed, so a replay joins it."""
-
-    def __init__(self, task: Task, proxy: Proxy) -> None:
-        self.task, self.run, self.proxy = task, task.run, proxy
-        self.node, self.id = cast("Node", task.run.runtime), f"{task.run.id}{PINNED}{task.path}"
-        self.copied, self.heard = 0, task.run.heard.get(task.history_key, 0)
-        self.lender = Lender(task, self.id)
-        if ("pinned", task.path) in self.run.past:
-            for call in self.run.charges:
-                if call.step.startswith(f"{task.path}."):
-                    _charge(task, call, replayed=True)
-
-    async def see_through(self) -> Outcome:
-        task, run = self.task, self.run
-        if self.proxy.name not in self.node.hosts:
-            raise self.proxy.fault("it is pinned to a pool, so it must be among the definitions of the System.")
-        was_sent = ("pinned", task.path) in run.past
-        try:
-            check_live(task, task)
-            run.once("pinned", task.path, self.proxy.name, self.id)
-            await run.flush()
-            was_sent = True
-            with self.node.tickets.lend_room(pool_of(run.submission.to)) if run.submission.order else nullcontext():
-                return await self._exchange()
-        except asyncio.CancelledError:
-            # A run that is only being moved or restarted leaves the contract running, and joins it again.
-            if was_sent and not run.abandoned:
-                await self._cancel(wait=True)
-            raise
-        except (NoWorker, DeadLetter, Busy) as error:
-            await self._cancel(wait=False)
-            fate = "The contract had begun, and is cancelled." if self.copied > 1 else "The contract is cancelled."
-            failure = failure_of(error).model_copy(update={"message": f"{fate} Cause: {error}"})
-            return Outcome(status="failed", failure=failure, error=failure.message)
-        except (JournalError, Closed) as error:
-            run.give_up(error)
-
-    async def _exchange(self) -> Outcome:
-        run, engine = self.run, self.node.engine
-        while True:
-            outcome = await self._follow(engine.start(self._submission()))
-            if outcome.status != "waiting":
-                return outcome
-            # It may also be queued behind another contract's questions, which that one's proxy reports.
-            steps = [question.step for question in outcome.waiting if question.run_id == self.id]
-            if steps and may_linger(self.task):
-                await linger(run, steps[0])
-            if not (answered := [step for step in steps if ("answer", step) in run.past]):
-                raise Suspended(tuple(run.past["question", step].value for step in steps))
-            for step in answered:
-                with suppress(AlreadyAnswered):
-                    await engine.request(self.id, "answer", [f"{self.id}:{step}", run.past["answer", step].value])
-
-    async def _follow(self, inner: RemoteRun) -> Outcome:
-        steering = self.node.spawn(self._steer(inner))
-        self.run.calls += 1
-        try:
-            await self._copy_from(inner)
-            return await inner
-        finally:
-            self.run.call_ended()
-            self.node.cancel(steering)
-
-    async def _copy_from(self, inner: RemoteRun) -> None:
-        stored = 0
-        async for batch in inner._batches():
-            for record in batch:
-                if record.kind in ("calling", "delta", "progress"):
-                    self.run.announce(record.kind, record.step, record.actor, record.value)
-                elif record.kind not in ("parked", "ended") and (stored := stored + 1) > self.copied:
-                    self.copied = stored
-                    self._copy(record)
-                    self.lender.see(record)
-
-    def _copy(self, record: Record) -> None:
-        task, run, (kind, step, actor, _, digest, value) = self.task, self.run, record
-        if kind == "heard":
-            run.heard[task.history_key] = self.heard + value
-        if kind not in _COPIED or not step.startswith(f"{task.path}."):
-            return
-        if kind == "question":
-            value = value.model_copy(update={"id": f"{run.id}:{step}"})
-        elif kind == "opened" and value[0] == ROOT:
-            value = [task.path, *value[1:]]
-        elif kind == "owner" and task.parent is None and step.startswith(f"{ROOT}.1.o"):
-            value = [*value[:2], True, *value[3:]]
-        if (kind, step) not in run.past:
-            copied = run.write(kind, step, actor, value, digest)
-            if kind == "model":
-                _charge(task, copied, replayed=False)
-
-    async def _steer(self, inner: RemoteRun) -> None:
-        """Pass on the steering that this actor has not had."""
-        with suppress(RemitError):
-            await inner.accepted()
-            index = self.heard + sum(record.kind == "steer" for record in inner.records)
-            while self.task.steerable:
-                if index < len(self.run.steering):
-                    await self.node.engine.steer(self.id, self.run.steering[index])
-                    index += 1
-                else:
-                    await self.run.changed()
-
-    async def _cancel(self, wait: bool) -> None:
-        """If this fails, the contract is cancelled when the outer run ends."""
-        await self.run.flush()  # A worker that has lost the run must cancel nothing.
-        with suppress(RemitError, TimeoutError):
-            if not wait:
-                await self.node.engine.request(self.id, "cancel", None)
-                return
-            async with asyncio.timeout(self.node.cancel_grace + self.node.cluster.lease):
-                await self._copy_from(RemoteRun(self.node, self.id, "cancel", None))
-
-    def _submission(self) -> Submission:
-        task, outer, contract = self.task, self.run.submission, self.task.contract
-        seat, expected, above = task.seat, task.expected, cast("Task | None", task)
-        limits, evidence = [], [*outer.order["evidence"]] if outer.order else []
-        while above is not None:
-            limits += [above.seat.max_depth] if above.seat else []
-            evidence += above.actor.definition.evidence_wanted
-            above = above.parent
-        passed = (self.run.past.get(("artifact", ref.id.rpartition(":")[2])) for ref in contract.artifacts)
-        order = {
-            "contract": contract,
-            "budgets": [[ledger.budget, ledger.owner] for ledger in reversed(task.ledger.chain)],
-            "left": task.ledger.remaining(),
-            "evidence": evidence,
-            "returns": None
-            if expected is None or expected is self.proxy.declared_output
-            else expected.schema or "text",
-            "artifacts": {record.step: record.value for record in passed if record is not None},
-            "seat": seat and [seat.rules, seat.state, seat.owns_run, seat.wants_tool_notes],
-            "max_depth": min(limits, default=None),
-            "depth": task.depth,
-            "level": task.level,
-        }
+    def _submission(self, task: Task, id: str) -> Submission:
+        outer, due = task.run.submission, task.due
         # The actor's history at this place is a conversation of its own.
         history = f"{outer.conversation or PINNED + outer.run_id}{PINNED}{task.history_key}"
         return outer.model_copy(
             update={
-                "run_id": self.id,
-                "to": self.proxy.host,
-                "goal": contract.goal,
+                "run_id": id,
+                "to": self._root_name,
+                "goal": task.contract.goal,
                 "input": None,
                 "attachments": (),
-                "conversation": history if task.keeps_history and task.history_key[0] != "~" else None,
+                "conversation": history if task.keeps_history and not is_passing(task.history_key) else None,
                 "if_busy": "queue",
-                "budget": Budget(seconds=contract.deadline and max(contract.deadline - time(), 0.001)),
-                "order": order,
+                "budget": Budget(seconds=None if due is None else max(due - task.run.clock.now(), 0.001)),
+                "extras": {"pinned": self._order(task)},
             }
         )
 
-
-def _charge(task: Task, call: Record, replayed: bool) -> None:
-    """The run's own ledger has had a replayed call since the attempt began."""
-    chain = task.ledger.chain
-    add(chain[:-1] if replayed else chain, 1, call.value[3] + call.value[4], call.value[7] or 0.0)
-    task.charges.append(call)
+    def _order(self, task: Task) -> PinnedOrder:
+        contract, seat, expected, summary = task.contract, task.seat, task.expected, task.run.log.summary
+        if task.due is not None:
+            contract = contract.model_copy(update={"deadline": time() + task.due - task.run.clock.now()})
+        depth_limits = []
+        above: Task | None = task
+        while above is not None:
+            depth_limits += [above.seat.max_depth] if above.seat else []
+            above = above.parent
+        passed = (summary.artifact_at(ref.id.rpartition(":")[2]) for ref in contract.artifacts)
+        return PinnedOrder(
+            contract=contract,
+            budgets=[(ledger.budget, ledger.owner) for ledger in reversed(list(task.ledger.chain()))],
+            left=task.ledger.remaining(),
+            evidence=list(task.evidence_wanted),
+            returns=None if expected is None or expected is self.declared_output else expected.schema or "text",
+            artifacts={kept.step: [kept.artifact, kept.is_evidence] for kept in passed if kept is not None},
+            seat=seat and [seat.rules, seat.state, seat.owns_run, seat.wants_tool_notes],
+            max_depth=min(depth_limits, default=None),
+            depth=task.depth,
+            level=task.level,
+        )

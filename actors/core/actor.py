@@ -5,49 +5,86 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic, Protocol
 
 import pykka
 from pykka.messages import _ActorStop
+from typing_extensions import TypeVar
 
-from remit.actors.core.context import Context
-from remit.actors.core.definition import Definition
 from remit.actors.core.exceptions import Crash
-from remit.actors.core.mailbox import LoopFuture, Mailbox
-
-if TYPE_CHECKING:
-    from remit.actors.core.task import Task
-    from remit.actors.models.base import Model
-    from remit.actors.runs.engine import Runtime
-    from remit.actors.tools.base import Toolset
+from remit.actors.core.mailbox import Delivery, LoopFuture, Mailbox
+from remit.actors.core.scope import Scope
+from remit.actors.core.services import Services
+from remit.actors.core.slots import Slot, Slots
+from remit.protocol.messages import Outcome
 
 logger = logging.getLogger("remit")
+RESTART_GRACE = 5.0
+"""How many seconds a restart gives the effects that are under way."""
 
 
-class Actor(pykka.Actor):
+class Startable(Protocol):
+    """What an actor needs of its `Definition`."""
+
+    name: str
+    mailbox_size: int
+    max_concurrency: int | None
+
+    async def start(self, actor: Any) -> Any: ...
+
+    async def stop(self, resource: Any) -> None: ...
+
+
+D = TypeVar("D", bound=Startable, default=Any)
+
+
+class Directory(Protocol[D]):
+    """What an actor and its tasks need of the `ActorTree` that it is in."""
+
+    actors: dict[D, Actor[D]]
+
+    @property
+    def definitions(self) -> Mapping[str, D]: ...
+
+    def named(self, name: str) -> Actor[D]: ...
+
+    def temporary(self, definition: D, parent: Actor[D]) -> AbstractAsyncContextManager[dict[D, Actor[D]]]: ...
+
+    def context_for(self, task: Any) -> Any:
+        """The `Context` that a task's handler is given."""
+
+    def report_crash(self, actor: Actor[D], error: BaseException) -> None: ...
+
+    @property
+    def start_run(self) -> Callable[[str, Any], Awaitable[Outcome]]: ...
+
+
+class Actor(pykka.Actor, Generic[D]):
     """Also the supervisor of its `children`. The mailbox outlives a restart, so no queued contract is lost.
 
-    Through its pykka ref it takes a goal or a `Contract`, which starts a run and is answered with the `Outcome`, and a
-    `Crash`, which has it restarted.
+    Its pykka ref is the only way in. A task is a contract of a run. A `Crash` has the actor restarted. Anything else
+    is a goal or a bare `Contract`, which starts a run, and is answered with that run's `Outcome`.
     """
 
-    def __init__(self, definition: Definition, parent: Actor | None, runtime: Runtime) -> None:
-        self.definition, self.name, self.parent, self.runtime = definition, definition.name, parent, runtime
-        self.mailbox = Mailbox(definition.mailbox_size, runtime.loop, self._receive)
-        self.children: list[Actor] = []
-        self.active: set[Task] = set()
+    def __init__(self, definition: D, parent: Actor[D] | None, tree: Directory[D], services: Services) -> None:
+        self.definition, self.name, self.parent = definition, definition.name, parent
+        self.tree, self.services = tree, services
+        self.mailbox = Mailbox(definition.mailbox_size, services.loop, self._receive)
+        self.children: list[Actor[D]] = []
+        self.in_hand: set[Delivery] = set()
         self.resource: Any = None
-        self.model: Model | None = None
-        self.attached: tuple[Toolset, ...] = ()
         self.is_up = False
         self.restarts = 0
         self.recent_failures: deque[float] = deque()
+        limit = definition.max_concurrency
+        self._slots = None if limit is None else Slots(limit, self._start_actor_loop)
         self._needs_stop = False
         self._stopping: asyncio.Task[None] | None = None
-        self._register()
+        self._make_ref()
 
-    def _register(self) -> None:
+    def _make_ref(self) -> None:
         super().__init__()
         pykka.ActorRegistry.register(self.actor_ref)
 
@@ -61,40 +98,75 @@ class Actor(pykka.Actor):
     def _create_future() -> LoopFuture:
         return LoopFuture()
 
-    def _start_actor_loop(self) -> None:
-        """Start queued contracts while there is room. It runs whenever that may have changed, not in a thread."""
-        limit, mailbox = self.definition.max_concurrency, self.mailbox
-        while self.is_up and mailbox.queue and (limit is None or len(self.active) < limit):
-            self._begin(mailbox.take())
+    def _receive(self, envelope: Any) -> None:
+        message, reply = envelope.message, envelope.reply_to
+        if isinstance(message, Scope):
+            self._take_task(message)  # type: ignore[arg-type]
+        elif isinstance(message, Crash | _ActorStop):
+            self._take_crash(message)
+            if reply is not None:
+                reply.set(None)
+        else:
+            if reply is not None:
+                reply.loop = self.services.loop
+            self.services.spawn(self._serve(message, reply))
 
-    def post(self, task: Task) -> None:
-        if task.cut:
-            # It only replays up to a recorded end, and an end overtakes both work and a restart.
+    def _take_task(self, task: Delivery) -> None:
+        # One that only replays up to a recorded end does no work, so it overtakes both the queue and a restart.
+        if task.replay_only or (self.is_up and self._slots is None):
             self._begin(task)
         else:
-            self.mailbox.post(task)
+            self.mailbox.enqueue(task)
             self._start_actor_loop()
 
-    def _begin(self, task: Task) -> None:
-        self.active.add(task)
-        work = task.perform() if (tracer := self.runtime.tracer) is None else tracer.task(task)
-        # Not `create_task`, here or elsewhere in the core: an eager task factory would start it before it is set up.
-        task.runner = asyncio.Task(work, loop=self.runtime.loop, context=task.variables)
+    def _start_actor_loop(self) -> None:
+        """Begin queued contracts while there is room. It runs whenever that may have changed, not in a thread."""
+        slots = self._slots
+        while self.is_up and self.mailbox.queue and (slots is None or slots.try_take()):
+            task = self.mailbox.take()
+            if slots is not None:
+                task.slot = Slot(slots, is_held=True)
+            self._begin(task)
 
-    def handle(self, task: Task) -> Awaitable[Any]:
-        return self.definition.handle(Context(task), task.contract)
+    def _begin(self, task: Delivery) -> None:
+        self.in_hand.add(task)
+        task.begin()
 
-    def forget(self, task: Task) -> None:
-        if task in self.active:
-            self.active.remove(task)
-            self._start_actor_loop()
+    def forget(self, task: Delivery) -> None:
+        if task in self.in_hand:
+            self.in_hand.remove(task)
+            if task.slot is not None:
+                task.slot.give_back()
         else:
             self.mailbox.withdraw(task)
 
+    def _take_crash(self, message: Crash | _ActorStop) -> None:
+        if isinstance(message, _ActorStop):
+            # A stopped ref takes no more messages, and contracts must be able to queue during the restart.
+            self._stop()
+            self._make_ref()
+            message = Crash(f"{self.name!r} was stopped through its ref")
+        self.crash(message)
+
+    async def _serve(self, goal: Any, reply: LoopFuture | None) -> None:
+        try:
+            outcome = await self.tree.start_run(self.name, goal)
+        except (Exception, asyncio.CancelledError):
+            if reply is None:
+                raise
+            reply.set_exception()
+        else:
+            if reply is not None:
+                reply.set(outcome)
+
+    def crash(self, error: BaseException) -> None:
+        """Report this actor as broken. Contracts queue until its supervisor has restarted it."""
+        if self.is_up:
+            self.is_up = False
+            self.tree.report_crash(self, error)
+
     async def launch(self) -> None:
         """Start the children, then this actor."""
-        if self.actor_stopped.is_set():
-            self._register()
         for child in self.children:
             await child.launch()
         self.recent_failures.clear()
@@ -105,13 +177,13 @@ class Actor(pykka.Actor):
     async def halt(self) -> None:
         """Stop this actor, then its children. Runs with a contract in hand here are interrupted, to be replayed."""
         self.is_up = False
-        for task in list(self.active):
-            task.run.interrupt(self.runtime.restart_grace)
-        while self.active:
-            await next(iter(self.active)).when_closed()
+        for task in list(self.in_hand):
+            task.interrupt(RESTART_GRACE)
+        while self.in_hand:
+            await next(iter(self.in_hand)).when_closed()
         if self._needs_stop:
             self._needs_stop = False
-            self._stopping = asyncio.Task(self._close_resource(), loop=self.runtime.loop)
+            self._stopping = asyncio.Task(self._close_resource(), loop=self.services.loop)
         if self._stopping is not None:
             # Shutdown cancels a restart that is under way, and must still see this through.
             await asyncio.shield(self._stopping)
@@ -129,34 +201,3 @@ class Actor(pykka.Actor):
         self._stop()
         for child in self.children:
             child.retire()
-
-    def crash(self, error: BaseException) -> None:
-        """Report this actor as broken. Contracts queue until its supervisor has restarted it."""
-        if self.is_up:
-            self.is_up = False
-            self.runtime.tree.report(self, error)
-
-    def _receive(self, envelope: Any) -> None:
-        message, reply = envelope.message, envelope.reply_to
-        if isinstance(message, _ActorStop):
-            self._stop()
-            message = Crash(f"{self.name!r} was stopped through its ref")
-        if not isinstance(message, Crash):
-            if reply is not None:
-                reply.loop = self.runtime.loop
-            self.runtime.spawn(self._serve(message, reply))
-            return
-        self.crash(message)
-        if reply is not None:
-            reply.set(None)
-
-    async def _serve(self, message: Any, reply: LoopFuture | None) -> None:
-        try:
-            outcome = await self.runtime.ask(self.name, message)
-        except (Exception, asyncio.CancelledError):
-            if reply is None:
-                raise
-            reply.set_exception()
-        else:
-            if reply is not None:
-                reply.set(outcome)

@@ -1,20 +1,19 @@
-"""Concurrent branches of one task. The order in which they finish is journaled, so a race replays as it ran."""
+"""Concurrent branches of one task. The order in which they finish is recorded, so a race replays as it ran."""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
 from collections import OrderedDict
-from collections.abc import Awaitable, Iterable
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Self
 
-from remit.actors.core.exceptions import Suspended
-from remit.actors.core.scope import SCOPE, Scope
+from remit.actors.core.scope import SCOPE, Scope, Wait
+from remit.actors.core.slots import Slot, Slots
+from remit.actors.journal.records import BRANCHES, FINISHING_ORDER, BranchesCancelled, BranchTaken
+from remit.protocol.lifecycle import DROPPED
 
-if TYPE_CHECKING:
-    from remit.actors.core.task import Task
-
-# A cut branch replays its recorded steps and stops. This bounds the wait for one that blocks on something else.
+# A branch that was cancelled replays its recorded steps and stops. This bounds the wait for one that blocks instead.
 _REPLAY_SECONDS = 2.0
 
 
@@ -23,10 +22,9 @@ class Branch(Scope):
 
     error: BaseException | None = None
     value: Any = None
-    runner: asyncio.Task[None]
 
-    def __init__(self, path: str, cut: bool, index: int, key: Any) -> None:
-        Scope.__init__(self, path, cut)
+    def __init__(self, owner: Scope, path: str, index: int, key: Any) -> None:
+        Scope.__init__(self, owner.run, path, owner.actor_name, owner)
         self.index, self.key = index, key
 
     def result(self) -> Any:
@@ -41,19 +39,18 @@ class Branches:
     Leaving the block cancels what still runs. When all that is left waits for a person, the task waits.
     """
 
-    def __init__(self, task: Task, scope: Scope, limit: int | None = None) -> None:
-        self._task, self._scope = task, scope
-        self._slots = asyncio.Semaphore(limit) if limit else None
+    _fail_fast = False
+    _wait: Wait | None = None
+
+    def __init__(self, owner: Scope, path: str, limit: int | None = None) -> None:
+        self._owner, self._path, self._log = owner, path, owner.run.log
+        self._slots = Slots(limit) if limit else None
         self._running: dict[int, Branch] = {}
         self._finished: OrderedDict[int, Branch] = OrderedDict()
-        self._waiting: dict[int, Branch] = {}
         self._started = self._taken = self._failed = 0
-        self._wakeup: asyncio.Future[None] | None = None
-        recorded = task.run.past.get(("cut", scope.path))
-        self._was_cut = frozenset(recorded.value) if recorded else None
-        if self._was_cut:
-            task.cut_branches = task.cut_branches or set()
-            task.cut_branches.update(f"{scope.path}.{index + 1}" for index in self._was_cut)
+        self._step = self._log.step(BRANCHES, path, owner.actor_name)
+        cancelled = self._step.last(BranchesCancelled)
+        self._cancelled_before = frozenset(cancelled.indexes if cancelled else ())
 
     def __len__(self) -> int:
         """How many branches have been started and not yet taken."""
@@ -61,62 +58,79 @@ class Branches:
 
     def start(self, work: Awaitable[Any], key: Any = None) -> None:
         """Run `work` as a branch. `key` comes back with it; by default it is the branch's number, from 0."""
-        index, self._started = self._started, self._started + 1
-        cut = self._scope.cut or (self._was_cut is not None and index in self._was_cut)
-        branch = self._running[index] = Branch(self._scope.next_step(), cut, index, index if key is None else key)
-        branch.runner = asyncio.Task(self._run(branch, work), loop=self._task.run.runtime.loop)
+        index, owner = self._started, self._owner
+        self._started += 1
+        branch = Branch(owner, f"{self._path}.{self._started}", index, index if key is None else key)
+        if index in self._cancelled_before:
+            branch.replay_only = branch.ended_before = True
+        elif owner.ended_before:
+            branch.ended_before = True
+        self._running[index] = branch
+        owner.count_branch(1)
+        branch.runner = asyncio.Task(self._run(branch, work), loop=owner.run.services.loop)
 
     async def _run(self, branch: Branch, work: Awaitable[Any]) -> None:
         SCOPE.set(branch)
         try:
-            if self._slots is None:
-                branch.value = await work
-            else:
-                async with self._slots:
-                    if self._failed and self._fail_fast and not self._task.run.past:
-                        # It waits to be cancelled with the rest, so that a replay does not start it either.
-                        await asyncio.Event().wait()
-                    branch.value = await work
+            if self._slots is not None:
+                await self._take_slot(branch, self._slots)
+            branch.value = await work
         except BaseException as error:
             branch.error = error
             self._failed += isinstance(error, Exception)
             if inspect.iscoroutine(work):
                 work.close()
-        del self._running[branch.index], branch.runner
-        (self._waiting if isinstance(branch.error, Suspended) else self._finished)[branch.index] = branch
-        if self._wakeup is not None and not self._wakeup.done():
-            self._wakeup.set_result(None)
+        if self._log.is_replay and not branch.only_replays():
+            self._refuse_if_left_out(branch.path, branch.count)
+        self._finished[branch.index] = self._running.pop(branch.index)
+        # The owner is woken first, so that it never looks as if only waiting branches were left to it.
+        if self._wait is not None:
+            self._wait.end()
+        branch.runner = None
+        branch.stop_waiting()
+        self._owner.count_branch(-1)
+        if branch.slot is not None:
+            branch.slot.give_back()
 
-    _fail_fast = False
+    async def _take_slot(self, branch: Branch, slots: Slots) -> None:
+        await slots.take()
+        branch.slot = Slot(slots, is_held=True)
+        if self._failed and self._fail_fast and not self._log.has_steps_under(branch.path):
+            # Another has failed, so this one is not started. It waits to be cancelled with the rest.
+            await asyncio.Event().wait()
 
-    async def _change(self) -> None:
-        self._wakeup = self._task.run.runtime.loop.create_future()
-        await self._wakeup
+    def _refuse_if_left_out(self, path: str, count: int) -> None:
+        if left_out := self._log.left_out(path, count):
+            self._owner.run.abort(self._log.refusal(left_out))
+
+    async def _until_one_finishes(self) -> None:
+        self._wait = Wait(self._owner)
+        await self._wait.until_ended()
 
     async def next(self) -> Branch:
         """The next branch to finish."""
         if not len(self):
             raise LookupError("no branch is left. Check `len(branches)` first.")
-        return await self._take(lambda: next(iter(self._finished), None))  # type: ignore[return-value]
+        branch = await self._take(lambda: next(iter(self._finished), None))
+        assert branch is not None
+        return branch
 
-    async def _take(self, choose: Any) -> Branch | None:
+    async def _take(self, choose: Callable[[], int | None]) -> Branch | None:
         """The finished branch that `choose` names, now or on record. `None` if all have finished and it names none."""
-        run, step = self._task.run, f"{self._scope.path}.n{self._taken}"
-        recorded = run.past.get(("order", step))
-        while (index := recorded.value if recorded else choose()) not in self._finished:
+        owner = self._owner
+        step = self._log.step(FINISHING_ORDER, f"{self._path}.n{self._taken}", owner.actor_name)
+        recorded = step.last(BranchTaken)
+        while (index := recorded.index if recorded else choose()) is None or index not in self._finished:
             if self._running:
-                await self._change()
-            elif self._waiting:
-                raise Suspended
+                await self._until_one_finishes()
             elif recorded:
-                run.diverged(f"branch {index} of step {self._scope.path} had finished, and now does not exist")
-                raise asyncio.CancelledError
+                self._log.refuse(f"branch {index} of step {self._path} had finished, and now does not exist")
             else:
                 return None
         if not recorded:
-            if self._scope.cut or self._task.cut or run.abandoned:
+            if owner.only_replays() or owner.run.phase is DROPPED:
                 raise asyncio.CancelledError
-            run.write("order", step, self._task.actor.name, index)
+            step.write(BranchTaken, index)
         self._taken += 1
         return self._finished.pop(index)
 
@@ -125,47 +139,47 @@ class Branches:
         self._fail_fast = True
         for awaitable in work:
             self.start(awaitable)
-
-        def first_failed() -> int | None:
-            failed = (index for index, branch in self._finished.items() if isinstance(branch.error, Exception))
-            return next(failed) if self._failed else None
-
-        if (failed := await self._take(first_failed)) is not None:
+        if (failed := await self._take(self._first_failed)) is not None:
             failed.result()
         return [self._finished[index].result() for index in range(self._started)]
 
+    def _first_failed(self) -> int | None:
+        failed = (index for index, branch in self._finished.items() if isinstance(branch.error, Exception))
+        return next(failed) if self._failed else None
+
     async def __aenter__(self) -> Self:
-        # It may have been asked for outside the branch that now runs it.
-        self._scope.cut |= SCOPE.get().cut
+        if not self._started:
+            self._owner = SCOPE.get()  # It may have been made outside the branch that now runs it.
         return self
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        is_cancelled = isinstance(error, asyncio.CancelledError) or self._owner.only_replays()
         try:
-            if isinstance(error, Suspended):
-                while self._running:
-                    await self._change()
-                waiting = [branch.error for _, branch in sorted(self._waiting.items())]
-                error.questions += tuple(q for wait in waiting if isinstance(wait, Suspended) for q in wait.questions)
-                return
-            if self._running and self._was_cut is not None and not isinstance(error, asyncio.CancelledError):
-                await asyncio.wait([branch.runner for branch in self._running.values()], timeout=_REPLAY_SECONDS)
+            if self._running and self._cancelled_before and not isinstance(error, asyncio.CancelledError):
+                await asyncio.wait(
+                    [each.runner for each in self._running.values() if each.runner], timeout=_REPLAY_SECONDS
+                )
         finally:
-            if self._running or (self._waiting and not isinstance(error, Suspended)):
+            if self._running:
                 await self._cancel()
+        if not is_cancelled:
+            self._refuse_if_left_out(self._path, self._started)
 
     async def _cancel(self) -> None:
-        run = self._task.run
-        if not run.abandoned:
-            run.once("cut", self._scope.path, self._task.actor.name, [*self._running, *self._waiting])
+        run = self._owner.run
+        if run.phase is not DROPPED:
+            self._step.once(BranchesCancelled, list(self._running))
         for branch in self._running.values():
-            branch.cut = True
+            branch.replay_only = True
+            branch.stop_waiting()
+            assert branch.runner is not None
             # A runner that has not begun would never reach its clean-up, so the cancellation queues behind it.
-            run.runtime.loop.call_soon(run.runtime.cancel, branch.runner)
-        interrupted = False
+            run.services.loop.call_soon(run.services.cancel, branch.runner)
+        was_cancelled = False
         while self._running:
             try:
-                await self._change()
+                await self._until_one_finishes()
             except asyncio.CancelledError:
-                interrupted = True
-        if interrupted:
+                was_cancelled = True
+        if was_cancelled:
             raise asyncio.CancelledError

@@ -1,91 +1,143 @@
-"""Budgets at work. A model call reserves against every ancestor's budget before it starts, and settles after."""
+"""Budgets at work. A model call reserves room in every budget above it before it starts, and settles after.
+
+A call that was started counts, however it ended. A ledger begins with what the log says was spent under its task, so
+nothing is forgotten across a wait or a crash.
+"""
 
 from __future__ import annotations
 
 import asyncio
 from bisect import bisect_right
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from remit.actors.core.exceptions import OutOfBudget
-from remit.actors.journal.store import Record
-from remit.actors.models.base import Model
-from remit.protocol.budget import Budget, Usage
+from remit.actors.journal.records import ModelCalled, ModelFailed, ModelReplied, Record
+from remit.actors.journal.steps import Step
+from remit.protocol.budget import Budget
 from remit.protocol.errors import DefinitionError
 from remit.protocol.messages import Failure
 
 
-class Ledger:
-    """What the task `owner` and its subtree have spent or reserved. `chain` is this ledger and its ancestors."""
-
-    __slots__ = ("above", "budget", "calls", "cost", "holds", "metered", "owner", "refund", "tokens", "turnstile")
-
-    def __init__(self, budget: Budget, owner: str, parent: Ledger | None = None) -> None:
-        self.budget, self.owner = budget, owner
-        self.above: tuple[Ledger, ...] = parent.chain if parent else ()
-        self.metered: bool = budget.tokens is not None or budget.cost is not None or bool(parent and parent.metered)
-        self.calls = self.tokens = self.holds = 0
-        self.cost = 0.0
-        self.turnstile: asyncio.Lock | None = None
-        self.refund: asyncio.Event | None = None
+class Priced(Protocol):
+    """What a budget needs to know of a model."""
 
     @property
-    def chain(self) -> tuple[Ledger, ...]:
-        return (self, *self.above)
+    def name(self) -> str: ...
+
+    def worst_cost(self, input_tokens: int, output_tokens: int) -> float | None: ...
+
+
+class Reservation:
+    """The room that is held for a model call. `lowered_by` is the task whose budget lowered `max_tokens`."""
+
+    __slots__ = ("cost", "lowered_by", "max_tokens", "tokens")
+
+    def __init__(self, max_tokens: int, tokens: int, cost: float, lowered_by: str) -> None:
+        self.max_tokens, self.tokens, self.cost, self.lowered_by = max_tokens, tokens, cost, lowered_by
+
+
+class Ledger:
+    """What the task `owner` and all below it have spent or reserved. `above` is the ledger of the next budget up."""
+
+    __slots__ = (
+        "_queue",
+        "_refunded",
+        "above",
+        "budget",
+        "calls",
+        "cost",
+        "in_flight",
+        "is_metered",
+        "owner",
+        "tokens",
+    )
+
+    def __init__(self, budget: Budget, owner: str, above: Ledger | None, earlier: Sequence[Record] = ()) -> None:
+        self.budget, self.owner, self.above = budget, owner, above
+        self.is_metered: bool = budget.tokens is not None or budget.cost is not None or bool(above and above.is_metered)
+        self.calls, self.tokens, self.cost = spent_in(earlier) if earlier else (0, 0, 0.0)
+        self.in_flight = 0
+        self._queue: asyncio.Lock | None = None
+        self._refunded: asyncio.Event | None = None
+
+    def below(self, budget: Budget, owner: str, earlier: Sequence[Record]) -> Ledger:
+        """The ledger of a task under this one that has a budget of its own."""
+        return Ledger(budget, owner, self, earlier)
+
+    def chain(self) -> Iterator[Ledger]:
+        """This ledger, then those above it."""
+        ledger: Ledger | None = self
+        while ledger is not None:
+            yield ledger
+            ledger = ledger.above
 
     def remaining(self) -> Budget:
         left = Budget()
-        for ledger in self.chain:
+        for ledger in self.chain():
             spent = {"model_calls": ledger.calls, "tokens": ledger.tokens, "cost": ledger.cost}
             limits = {name: limit for name in spent if (limit := getattr(ledger.budget, name)) is not None}
             left = left.within(Budget(**{name: max(0, limit - spent[name]) for name, limit in limits.items()}))
         return left
 
-    async def reserve(self, model: Model, input_tokens: int, max_tokens: int) -> tuple[int, float, str]:
-        """Hold room for one call. Gives the `max_tokens` that fit, the money held, and whose budget lowered them."""
+    async def reserve(self, call: Step, model: Priced, input_tokens: int, max_tokens: int) -> Reservation:
+        """Hold room for one call, with a lower `max_tokens` if need be. Raises `OutOfBudget` if there is none."""
         lowered_by = ""
-        for ledger in (chain := self.chain):
+        ledger: Ledger | None = self
+        while ledger is not None:
             if ledger._room(model, input_tokens, max_tokens) < max_tokens:
-                max_tokens, lowered_by = await ledger._wait_for_room(chain, model, input_tokens, max_tokens)
+                max_tokens, lowered_by = await ledger._wait_for_room(self, model, input_tokens, max_tokens)
                 break
-        cost = (model.worst_cost(input_tokens, max_tokens) or 0.0) if self.metered else 0.0
-        add(chain, 1, input_tokens + max_tokens, cost, holds=1)
-        return max_tokens, cost, lowered_by
+            ledger = ledger.above
+        cost = (model.worst_cost(input_tokens, max_tokens) or 0.0) if self.is_metered else 0.0
+        self.add(1, input_tokens + max_tokens, cost, in_flight=1)
+        return Reservation(max_tokens, input_tokens + max_tokens, cost, lowered_by)
 
-    def settle(self, tokens: int, cost: float) -> None:
-        """End a reservation, changing the amounts by the difference between what was used and what was held."""
-        add(chain := self.chain, 0, tokens, cost, holds=-1)
-        if refund := chain[-1].refund:
-            refund.set()
+    def settle(self, held: Reservation, tokens: int, cost: float) -> None:
+        """The call has ended, and used this much. The rest of what was held is refunded."""
+        self.add(0, tokens - held.tokens, cost - held.cost, in_flight=-1)
 
-    async def _wait_for_room(
-        self, chain: tuple[Ledger, ...], model: Model, input_tokens: int, wanted: int
-    ) -> tuple[int, str]:
-        # Calls in flight hold more than they will use, so a call that does not fit waits for them before it is cut
-        # short or refused. The turnstile lets one waiter look at a time, or each refund would wake them all.
-        self.turnstile = self.turnstile or asyncio.Lock()
-        refund = chain[-1].refund = chain[-1].refund or asyncio.Event()
-        async with self.turnstile:
+    def add(self, calls: int, tokens: int, cost: float, in_flight: int = 0) -> None:
+        """Change this ledger and those above it."""
+        ledger: Ledger | None = self
+        while ledger is not None:
+            ledger.calls += calls
+            ledger.tokens += tokens
+            ledger.cost += cost
+            ledger.in_flight += in_flight
+            if ledger._refunded is not None and in_flight < 0:
+                ledger._refunded.set()
+            ledger = ledger.above
+
+    async def _wait_for_room(self, caller: Ledger, model: Priced, input_tokens: int, wanted: int) -> tuple[int, str]:
+        """Calls in flight hold more than they will use. So a call that does not fit waits for their refunds first."""
+        *_, outermost = chain = list(caller.chain())
+        refunded = outermost._refunded = outermost._refunded or asyncio.Event()
+        # One waiter looks at a time, or each refund would wake them all.
+        self._queue = self._queue or asyncio.Lock()
+        async with self._queue:
             while True:
                 rooms = [(ledger._room(model, input_tokens, wanted), ledger) for ledger in chain]
-                if not any(room < wanted and ledger.holds for room, ledger in rooms):
+                if not any(room < wanted and ledger.in_flight for room, ledger in rooms):
                     break
-                refund.clear()
-                await refund.wait()
+                refunded.clear()
+                await refunded.wait()
         # Of several that are spent, the outermost is named, since that one ends the most.
         room, tightest = min(reversed(rooms), key=lambda pair: max(0, pair[0]))
         if room <= 0:
-            limits = tightest.budget.model_dump(exclude_none=True, exclude={"seconds"})
-            problem = (
-                f"the budget ({', '.join(f'{name}={limit}' for name, limit in limits.items())}) has no room for "
-                f"another model call, after {tightest.calls} calls, {tightest.tokens} tokens and ${tightest.cost:.4f}. "
-                + (f"Its input could be up to {input_tokens} tokens. " if tightest.metered else "")
-                + "Raise it with budget=Budget(...)."
-            )
-            raise out_of_budget(tightest.owner, problem)
+            raise out_of_budget(tightest.owner, tightest._why_no_room(input_tokens))
         return room, tightest.owner if room < wanted else ""
 
-    def _room(self, model: Model, input_tokens: int, wanted: int) -> int:
+    def _why_no_room(self, input_tokens: int) -> str:
+        limits = self.budget.model_dump(exclude_none=True, exclude={"seconds"})
+        return (
+            f"the budget ({', '.join(f'{name}={limit}' for name, limit in limits.items())}) has no room for "
+            f"another model call, after {self.calls} calls, {self.tokens} tokens and ${self.cost:.4f}. "
+            + (f"Its input could be up to {input_tokens} tokens. " if self.is_metered else "")
+            + "Raise it with budget=Budget(...)."
+        )
+
+    def _room(self, model: Priced, input_tokens: int, wanted: int) -> int:
         """How many of the `wanted` output tokens fit."""
         budget = self.budget
         if budget.model_calls is not None and self.calls >= budget.model_calls:
@@ -101,46 +153,22 @@ class Ledger:
         return bisect_right(range(1, wanted), left, key=lambda output: model.worst_cost(input_tokens, output) or 0.0)
 
 
+def spent_in(records: Sequence[Record]) -> tuple[int, int, float]:
+    """The calls, tokens and dollars in these records of model calls. A call with no end costs what its start says."""
+    calls, tokens, cost = 0, 0, 0.0
+    started: dict[str, ModelCalled] = {}
+    for record in records:
+        if isinstance(record, ModelCalled):
+            started[record.step] = record
+            calls, tokens, cost = calls + 1, tokens + record.tokens, cost + record.cost
+        elif (start := started.pop(record.step, None)) is not None:
+            tokens, cost = tokens - start.tokens, cost - start.cost
+        if isinstance(record, ModelFailed):
+            tokens, cost = tokens + record.tokens, cost + record.cost
+        elif isinstance(record, ModelReplied):
+            tokens, cost = tokens + record.input_tokens + record.output_tokens, cost + (record.cost or 0.0)
+    return calls, tokens, cost
+
+
 def out_of_budget(owner: str, problem: str) -> OutOfBudget:
     return OutOfBudget(Failure(kind="budget", message=problem, budget_of=owner))
-
-
-def add(ledgers: Iterable[Ledger], calls: int, tokens: int, cost: float, holds: int = 0) -> None:
-    for ledger in ledgers:
-        ledger.calls += calls
-        ledger.tokens += tokens
-        ledger.cost += cost
-        ledger.holds += holds
-
-
-def usage_of(calls: Iterable[Record]) -> Usage:
-    """The sum of `model` records, whole and by actor."""
-    by_actor: dict[str, list[Record]] = {}
-    for call in (calls := list(calls)):
-        by_actor.setdefault(call.actor, []).append(call)
-    fields = _sum(calls)
-    fields["by_actor"] = {actor: Usage.of(_sum(own)) for actor, own in by_actor.items()}
-    return Usage.of(fields)
-
-
-def _sum(calls: list[Record]) -> dict[str, Any]:
-    read = written = from_cache = to_cache = unpriced = 0
-    cost = 0.0
-    for call in calls:
-        value = call.value
-        read, written, from_cache, to_cache = (
-            read + value[3],
-            written + value[4],
-            from_cache + value[5],
-            to_cache + value[6],
-        )
-        cost, unpriced = cost + (value[7] or 0.0), unpriced + (value[7] is None)
-    return {
-        "model_calls": len(calls),
-        "input_tokens": read,
-        "output_tokens": written,
-        "cache_read_tokens": from_cache,
-        "cache_write_tokens": to_cache,
-        "cost": cost,
-        "unpriced_calls": unpriced,
-    }

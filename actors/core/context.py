@@ -1,31 +1,39 @@
-"""What a handler or a tool can do. Every topology is written on this alone."""
+"""What a handler or a tool can do. Every topology and toolset is written on this alone."""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
+import re
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping
+from functools import partial
+from numbers import Number
+from time import time
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, TypeVarTuple, Unpack, overload
 
 from typing_extensions import TypeForm
 
-from remit.actors.core import effects as steps
+from remit.actors.core import threads
 from remit.actors.core.branches import Branches
-from remit.actors.core.delegation import CommonTerms, Terms, delegate
+from remit.actors.core.delegation import delegate
+from remit.actors.core.effects import Effect, run_step, snapshot
 from remit.actors.core.exceptions import OutOfBudget, TaskFailed
+from remit.actors.core.history import History, passing_key
 from remit.actors.core.mailbox import on_loop
 from remit.actors.core.scope import SCOPE, Scope
+from remit.actors.core.task import Task
+from remit.actors.core.terms import CommonTerms, Terms
+from remit.actors.core.waiting import ask, question_at, wait_to_be_cancelled
+from remit.actors.journal import records as r
+from remit.protocol.budget import Budget
 from remit.protocol.errors import DefinitionError, NotFound, RemitError
 from remit.protocol.generics import Deps, Out, OutputType
-from remit.protocol.messages import Answer, Artifact, ArtifactRef, Outcome
+from remit.protocol.lifecycle import DROPPED
+from remit.protocol.messages import Answer, Artifact, ArtifactRef, Contract, Failure, Outcome
+from remit.protocol.roles import Grant
 
 if TYPE_CHECKING:
     from remit.actors.core.definition import Definition
-    from remit.actors.core.history import History
-    from remit.actors.core.task import Task
-    from remit.protocol.budget import Budget
-    from remit.protocol.messages import Contract
-    from remit.protocol.roles import Grant
 
 T = TypeVar("T")
 T2 = TypeVar("T2")
@@ -39,14 +47,24 @@ if TYPE_CHECKING:
         """At run time a plain list. It is also a tuple to a checker, which then knows each item's type."""
 
 
+# A lone letter, with or without digits, is how the runtime names steps of its own.
+_KEY = r"(?![a-z]\d{0,9}$)[a-zA-Z][a-zA-Z0-9_-]{1,199}"
+
+
 class Context(Generic[Deps]):
-    """A handler is run again on resume, and recorded steps return at once. So it must reach the world, the clock and
-    randomness only through this object."""
+    """A handler is run again when its run is replayed, and recorded steps return at once. So it must reach the world,
+    the clock and randomness only through this object.
+
+    Steps are numbered in the order in which they are asked for. `record`, `ask`, `publish` and `caveat` also take a
+    `key`, which names the step in place of a number. Such a step moves no other, and happens once for each key.
+    """
 
     __slots__ = ("task",)
 
     def __init__(self, task: Task) -> None:
         self.task = task
+
+    # What the task has to work with.
 
     @property
     def contract(self) -> Contract:
@@ -71,11 +89,6 @@ class Context(Generic[Deps]):
         return f"{self.task.run.id}:{SCOPE.get().path}"
 
     @property
-    def interrupted(self) -> bool:
-        """Whether the handler is being unwound only to be replayed later. Its clean-up should then record nothing."""
-        return self.task.run.abandoned
-
-    @property
     def returns(self) -> Any:
         """The type or JSON schema that this contract's output must have, if any."""
         return self.task.expected and self.task.expected.type
@@ -86,8 +99,31 @@ class Context(Generic[Deps]):
         return self.task.grant
 
     @property
+    def definition(self) -> Definition:
+        """The actor that has this contract."""
+        return self.task.actor.definition
+
+    @property
+    def definitions(self) -> Mapping[str, Definition]:
+        """Every actor that the system defines, by name."""
+        return self.task.actor.tree.definitions
+
+    @property
+    def current_owner(self) -> str:
+        """Who has this contract: this actor or, if it is a group, one of its peers."""
+        return self.task.owner or self.task.actor_name
+
+    @property
     def history(self) -> History:
         return self.task.run.history(self.task.history_key)
+
+    def history_named(self, name: str) -> History:
+        """A further history of this actor, kept as its own is."""
+        return self.task.run.history(f"{self.task.history_key}/{name}")
+
+    def history_of(self, outcome: Outcome) -> History:
+        """What an actor remembered while it did a contract that was sent to it with `history=False`."""
+        return self.task.run.history(passing_key(outcome.task_id))
 
     @property
     def resource(self) -> Any:
@@ -96,14 +132,49 @@ class Context(Generic[Deps]):
 
     def resource_of(self, member: Definition) -> Any:
         """What a member's `start` returned."""
-        return (self.task.run.runtime.tree.actors.get(member) or (self.task.visitors or {})[member]).resource
+        task = self.task
+        return (task.actor.tree.actors.get(member) or (task.temporary_actors or {})[member]).resource
 
     def shared(self, key: Hashable, factory: Callable[[], T]) -> T:
         """One object for each system and key. Its `aclose()`, if it has one, is awaited at shutdown."""
-        shared = self.task.run.runtime.shared
+        shared = self.task.run.services.shared
         if key not in shared:
             shared[key] = factory()
         return shared[key]  # type: ignore[no-any-return]
+
+    def find(self, kind: type[T]) -> T:
+        """A part of the running system, by its class, as in `ctx.find(System)`."""
+        part: T = self.task.run.services.parts[kind]
+        return part
+
+    def at_end(self, release: Callable[[], Awaitable[object]]) -> None:
+        """Have `release` awaited when the run ends for good, if that is in this process."""
+        run = self.task.run
+        run.services.at_end.setdefault(run.id, []).append(release)
+
+    # The state of this attempt.
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the handler is being cancelled only to be replayed later. Its clean-up should then record nothing."""
+        return self.task.run.phase is DROPPED
+
+    @property
+    def replayed(self) -> bool:
+        """Whether this contract had ended in an earlier attempt, so that its handler only goes through the record."""
+        return self.task.ended_before
+
+    @property
+    def stopped_by(self) -> Failure | None:
+        """Why the handler is being cancelled, if it is: a deadline, say."""
+        return self.task.failure
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether anyone could read this run's progress."""
+        return self.task.run.log.feed.is_watched
+
+    # Other actors.
 
     @overload
     def delegate(
@@ -119,7 +190,7 @@ class Context(Generic[Deps]):
     ) -> Coroutine[Any, Any, Any]: ...
     def delegate(self, to: Definition | str, goal: Any, **terms: Unpack[Terms]) -> Coroutine[Any, Any, Any]:
         """Have another actor do `goal`, and give its output. Raises `TaskFailed` if it does not complete."""
-        return self._send(SCOPE.get().next_step(), to, goal, terms, False)
+        return self._send(SCOPE.get().next_step(), to, goal, terms, whole_outcome=False)
 
     @overload
     def attempt(
@@ -135,20 +206,16 @@ class Context(Generic[Deps]):
     ) -> Coroutine[Any, Any, Outcome[Any]]: ...
     def attempt(self, to: Definition | str, goal: Any, **terms: Unpack[Terms]) -> Coroutine[Any, Any, Outcome]:
         """Like `delegate`, but gives the `Outcome`, unless a budget of this task or above it has run out."""
-        return self._send(SCOPE.get().next_step(), to, goal, terms, True)
+        return self._send(SCOPE.get().next_step(), to, goal, terms, whole_outcome=True)
 
-    async def _send(self, step: str, to: Definition | str, goal: Any, terms: Terms, whole: bool) -> Any:
-        child = await delegate(self.task.run, self.task, step, to, goal, terms)
-        if child.status == "cancelled":
-            if self.task.cut or SCOPE.get().cut:
-                raise asyncio.CancelledError
-            if ("stopped", child.path) in self.task.run.past:
-                # The handler had cancelled this call, as `asyncio.timeout` does, and its replay will again.
-                await self.task.when_closed()
-                raise asyncio.CancelledError
-        if child.failure is not None and 0 < len(child.failure.budget_of) < len(step):
+    async def _send(self, id: str, to: Definition | str, goal: Any, terms: Terms, whole_outcome: bool) -> Any:
+        child = await delegate(self.task, id, to, goal, terms)
+        if child.status == "cancelled" and (SCOPE.get().only_replays() or child.step.last(r.TaskStopped)):
+            await wait_to_be_cancelled(SCOPE.get())
+        # A shorter id than the child's is that of this task, or of one above it.
+        if child.failure is not None and 0 < len(child.failure.budget_of) < len(id):
             raise OutOfBudget(child.failure)
-        if whole:
+        if whole_outcome:
             return child.outcome()
         if child.status != "completed":
             raise TaskFailed(child.outcome())
@@ -190,30 +257,60 @@ class Context(Generic[Deps]):
         return _gather(self.branches(limit=limit), list(awaitables))
 
     def branches(self, *, limit: int | None = None) -> Branches:
-        """For work that is started and taken bit by bit, with at most `limit` branches running."""
+        """For work that is started and taken bit by bit, with at most `limit` branches working."""
         if limit is not None and limit < 1:
             raise DefinitionError(f"limit must be at least 1, or None for no limit, not {limit!r}.")
-        return Branches(self.task, SCOPE.get().nested(), limit)
+        scope = SCOPE.get()
+        return Branches(scope, scope.next_step(), limit)
+
+    # The world.
 
     @overload
     def step(
-        self, fn: Callable[[*Ts], Awaitable[T]], *args: *Ts, idempotent: bool = False, name: str | None = None
+        self,
+        fn: Callable[[*Ts], Awaitable[T]],
+        *args: *Ts,
+        idempotent: bool = False,
+        name: str | None = None,
+        fingerprint: Any = ...,
     ) -> Coroutine[Any, Any, T]: ...
     @overload
     def step(
-        self, fn: Callable[[*Ts], Awaitable[T] | T], *args: *Ts, idempotent: bool = False, name: str | None = None
+        self,
+        fn: Callable[[*Ts], Awaitable[T] | T],
+        *args: *Ts,
+        idempotent: bool = False,
+        name: str | None = None,
+        fingerprint: Any = ...,
     ) -> Coroutine[Any, Any, T]: ...
     def step(
-        self, fn: Callable[[*Ts], Any], *args: *Ts, idempotent: bool = False, name: str | None = None
+        self,
+        fn: Callable[[*Ts], Any],
+        *args: *Ts,
+        idempotent: bool = False,
+        name: str | None = None,
+        fingerprint: Any = ...,
     ) -> Coroutine[Any, Any, Any]:
-        """Call `fn`, sync or async, and journal its result. After a crash in it, only an idempotent one runs again."""
-        return steps.step(self.task, self._ordered().nested(), name or steps.name_of(fn), fn, args, idempotent)
+        """Call `fn`, sync or async, and journal its result. After a crash in it, only an idempotent one runs again.
 
-    def record(self, value: T) -> T:
-        """Journal a value, as in `ctx.record(time.time())`. A replay gets the first one back."""
-        task, step = self.task, self._ordered().next_step()
-        recorded = self._on_loop(task.run.once, "value", step, task.actor.name, steps.snapshot(value))
-        return steps.snapshot(recorded)  # type: ignore[no-any-return]
+        A replay must ask for it with the same name and arguments. Give a `fingerprint` to compare in their place.
+        """
+        name = name or threads.name_of(fn)
+        inputs = self._inputs_of_step(name, fn, args) if fingerprint is ... else {"name": name, "chosen": fingerprint}
+        return run_step(self._numbered_in_order(), name, inputs, fn, args, idempotent)
+
+    def _inputs_of_step(self, name: str, fn: Callable[..., Any], args: Iterable[Any]) -> list[Any]:
+        inputs = [name, *map(self._as_input, args)]
+        if isinstance(fn, partial):
+            keywords = {keyword: self._as_input(value) for keyword, value in fn.keywords.items()}
+            inputs.append([[*map(self._as_input, fn.args)], keywords])
+        return inputs
+
+    def _as_input(self, argument: Any) -> Any:
+        """The contract has been compared already, and deps are made anew in each process."""
+        if isinstance(argument, Contract) and argument.task_id == self.task.path:
+            return None
+        return None if argument is self.deps and not isinstance(argument, str | Number) else argument
 
     @overload
     def call(self, fn: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> Coroutine[Any, Any, T]: ...
@@ -221,11 +318,35 @@ class Context(Generic[Deps]):
     def call(self, fn: Callable[[*Ts], Awaitable[T] | T], *args: *Ts) -> Coroutine[Any, Any, T]: ...
     def call(self, fn: Callable[[*Ts], Any], *args: *Ts) -> Coroutine[Any, Any, Any]:
         """Call a function without blocking the loop, and without journaling it."""
-        return steps.call(self.task, fn, *args)
+        return threads.call(fn, *args)
+
+    def record(self, value: T, *, key: str | None = None) -> T:
+        """Journal a value, as in `ctx.record(time.time())`. A replay gets the first one back.
+
+        Without a `key`, a replay must record the same kind of value: a number for a number, a text for a text.
+        """
+        id = self._numbered_in_order() if key is None else _keyed(key)
+
+        def keep() -> Any:
+            log = self.task.run.log
+            kept = log.step(r.VALUE, id, self.task.actor_name, keyed=key is not None).once(r.ValueKept, snapshot(value))
+            was, now = _kind_of(kept.value), _kind_of(value)
+            if key is None and was and now and was != now:
+                log.refuse(f"step {id} recorded {was}, and ctx.record is now given {now}")
+            return snapshot(kept.value)
+
+        return self._on_loop(keep, value)  # type: ignore[no-any-return]
+
+    def recall(self, key: str) -> Any:
+        """What `record` was given under this key, or `None` if it has not been called yet."""
+        step = self.task.run.log.step(r.VALUE, _keyed(key), self.task.actor_name)
+        return None if (kept := step.last(r.ValueKept)) is None else snapshot(kept.value)
 
     def remaining(self) -> Budget:
         """The calls, tokens and money that this task may still spend."""
         return self.record(self.task.ledger.remaining())
+
+    # People.
 
     async def ask(
         self,
@@ -233,76 +354,120 @@ class Context(Generic[Deps]):
         *,
         kind: Literal["question", "approval", "review"] = "question",
         answer_schema: dict[str, Any] | None = None,
+        fingerprint: Any = ...,
+        reenter: bool = False,
+        key: str | None = None,
     ) -> Answer:
-        """Ask a person. The run waits, holding no task; a tool that asks is run again from its start once answered."""
-        scope = self._ordered()
-        return await steps.ask(
-            self.task, scope, scope.next_step(), kind=kind, prompt=prompt, answer_schema=answer_schema
-        )
+        """Ask a person, and wait for the answer, however long that takes.
 
-    def publish(self, kind: str, content: Any, summary: str = "", *, evidence: bool = False) -> ArtifactRef:
-        """Keep a product of work. It is in the outcome even if the task fails later."""
-        if not evidence and not self.task.grant.may_write(kind):
-            raise RemitError(f"{self.task.actor.name!r} may not write artifacts of kind {kind!r}. See may_write.")
-        step, task = SCOPE.get().next_step(), self.task
+        The answer is for this prompt alone. Give a `fingerprint` to compare in its place, if its wording may change.
+        In a tool or step, `reenter` says that it has done nothing yet that may not be done twice. If the process is
+        restarted meanwhile, it is then entered again from its start, with no `unknown_effect` question.
+        """
+        scope, id = SCOPE.get(), self._numbered_in_order() if key is None else _keyed(key)
+        inputs = (kind, prompt, answer_schema) if fingerprint is ... else {"kind": kind, "chosen": fingerprint}
+        step = question_at(scope, id, inputs)
+        if not (reenter and isinstance(scope, Effect) and scope.attempt):
+            return await ask(scope, step, kind=kind, prompt=prompt, answer_schema=answer_schema)
+        async with scope.paused():
+            return await ask(scope, step, kind=kind, prompt=prompt, answer_schema=answer_schema)
+
+    # What the task leaves behind.
+
+    def publish(
+        self,
+        kind: str,
+        content: Any,
+        summary: str = "",
+        *,
+        evidence: bool = False,
+        tool_output: bool = False,
+        key: str | None = None,
+    ) -> ArtifactRef:
+        """Keep a product of work. It is in the outcome even if the task fails later.
+
+        A role's `may_write` does not bind `evidence`, nor `tool_output`: a part of a result that a model is not sent.
+        """
+        task = self.task
+        if not (evidence or tool_output or task.grant.may_write(kind)):
+            raise RemitError(f"{task.actor_name!r} may not write artifacts of kind {kind!r}. See may_write.")
+        id = SCOPE.get().next_step() if key is None else _keyed(key)
         artifact = Artifact(
-            id=f"{task.run.id}:{step}", kind=kind, author=task.actor.name, summary=summary, content=content
+            id=f"{task.run.id}:{id}", kind=kind, author=task.actor_name, summary=summary, content=content
         )
-        self._leave("artifact", step, [artifact, evidence])
+        self._on_loop(partial(leave, SCOPE.get(), id, key is not None, r.ArtifactKept, artifact, evidence))
         return artifact.ref
 
     def open(self, ref: ArtifactRef | str) -> Artifact:
         """Read an artifact that came with the contract, or was made under it."""
         task, id = self.task, ref if isinstance(ref, str) else ref.id
-        record = task.run.past.get(("artifact", id.rpartition(":")[2]))
-        given = any(passed.id == id for passed in task.contract.artifacts)
-        if record is None or record.value[0].id != id or not (given or record.step.startswith(f"{task.path}.")):
+        kept = task.run.log.summary.artifact_at(id.rpartition(":")[2])
+        is_given = any(passed.id == id for passed in task.contract.artifacts)
+        if kept is None or kept.artifact.id != id or not (is_given or kept.step.startswith(f"{task.path}.")):
             raise NotFound(f"no artifact {id!r} was passed to this task or made under it")
-        artifact: Artifact = record.value[0]
-        if artifact.author != task.actor.name and not task.grant.may_read(artifact.kind):
-            raise RemitError(f"{task.actor.name!r} may not read artifacts of kind {artifact.kind!r}. See may_read.")
+        artifact = kept.artifact
+        if artifact.author != task.actor_name and not task.grant.may_read(artifact.kind):
+            raise RemitError(f"{task.actor_name!r} may not read artifacts of kind {artifact.kind!r}. See may_read.")
         return artifact
 
-    def caveat(self, text: str) -> None:
+    def caveat(self, text: str, *, key: str | None = None) -> None:
         """Say that the result is less than was asked for. It shows in every outcome above, the run's included."""
-        self._leave("caveat", SCOPE.get().next_step(), text)
+        id = SCOPE.get().next_step() if key is None else _keyed(key)
+        self._on_loop(partial(leave, SCOPE.get(), id, key is not None, r.CaveatNoted, text))
 
     def progress(self, message: str, fraction: float | None = None) -> None:
-        self._on_loop(self.task.run.announce, "progress", SCOPE.get().path, self.task.actor.name, [message, fraction])
+        made = r.ProgressMade(SCOPE.get().path, self.task.actor_name, time(), message, fraction)
+        self._on_loop(partial(self.task.run.log.announce, made))
 
-    def _leave(self, kind: str, step: str, value: Any) -> None:
-        """Work that was cancelled as a step finished gets further in a replay, and must leave nothing more behind."""
-        task, path = self.task, step
-        while task.cut_branches and path and path not in task.cut_branches:
-            path = path.rpartition(".")[0]
-        if path not in (task.cut_branches or ()) and ("finished", task.path) not in task.run.past:
-            self._on_loop(task.run.once, kind, step, task.actor.name, value)
-
-    def _ordered(self) -> Scope:
-        """The scope, for a step that a replay knows only by its number. In a task of the handler's own making that
-        would depend on timing, and one step could be given another's result."""
+    def _numbered_in_order(self) -> str:
+        """The id of a step that a replay knows only by its number. In an asyncio task of the handler's own making that
+        number would depend on timing, and one step could be given another's result."""
         scope = SCOPE.get()
-        runner = getattr(scope, "runner", False)
-        if runner is not False and on_loop(self.task.run.runtime.loop) and runner is not asyncio.current_task():
+        if scope.runner is not None and on_loop(scope.run.services.loop) and scope.runner is not asyncio.current_task():
             raise RemitError(
                 "ctx.step, ctx.record and ctx.ask cannot be replayed from an asyncio task of your own. "
                 "Use ctx.gather or ctx.branches in place of asyncio.gather, TaskGroup and create_task, "
                 "and asyncio.timeout in place of wait_for."
             )
-        return scope
+        return scope.next_step()
 
-    def _on_loop(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """Synchronous tools call from their threads, and may outlast their task. Then `args[-1]` comes back."""
+    def _on_loop(self, fn: Callable[[], Any], if_closed: Any = None) -> Any:
+        """Synchronous tools call from their threads, and may outlast their task."""
 
         def unless_closed() -> Any:
-            return args[-1] if self.task.closed else fn(*args)
+            return if_closed if self.task.closed else fn()
 
-        async def hop() -> Any:
+        async def from_thread() -> Any:
             return unless_closed()
 
-        if self.task.closed or on_loop(loop := self.task.run.runtime.loop):
+        loop = self.task.run.services.loop
+        if self.task.closed or on_loop(loop):
             return unless_closed()
-        return asyncio.run_coroutine_threadsafe(hop(), loop).result()
+        return asyncio.run_coroutine_threadsafe(from_thread(), loop).result()
+
+
+def leave(scope: Scope, id: str, keyed: bool, kind: Any, *fields: Any) -> None:
+    """Record an artifact or a caveat.
+
+    A branch that was cancelled just as its step finished gets further in a replay. It must leave nothing more behind.
+    """
+    step = scope.run.log.step(kind.sort, id, scope.actor_name, keyed=keyed)
+    if not scope.ended_before:
+        step.once(kind, *fields)
+
+
+def _keyed(key: str) -> str:
+    if not (isinstance(key, str) and re.fullmatch(_KEY, key)):
+        raise DefinitionError(f"{key!r:.80} cannot be a key: use a word of ASCII letters, digits, '_' or '-'.")
+    return f"{SCOPE.get().path}.{key}"
+
+
+def _kind_of(value: Any) -> str:
+    """Empty for `None`, which may stand for a value of any kind."""
+    for kind, name in ((bool, "a truth value"), (Number, "a number"), (str, "a text"), (list | tuple, "a list")):
+        if isinstance(value, kind):
+            return name
+    return "" if value is None else "an object"
 
 
 async def _gather(branches: Branches, work: list[Awaitable[Any]]) -> list[Any]:

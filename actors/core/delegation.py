@@ -3,161 +3,174 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
 from time import time
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
-from remit.actors.core.definition import Definition
-from remit.actors.core.exceptions import LimitReached, Suspended
+from remit.actors.core.actor import Actor
+from remit.actors.core.exceptions import LimitReached
+from remit.actors.core.history import passing_key
+from remit.actors.core.hooks import HookChain
 from remit.actors.core.output import output_for
-from remit.actors.core.scope import SCOPE
+from remit.actors.core.run_state import RunState
+from remit.actors.core.scope import SCOPE, Scope
+from remit.actors.core.seat import Seat
 from remit.actors.core.task import Task
+from remit.actors.core.terms import Terms
+from remit.actors.core.waiting import wait_to_start
+from remit.actors.journal.records import CAVEAT, CONTRACT, ROOT, VALUE, CaveatNoted, ValueKept
 from remit.protocol.budget import Budget
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.framing import as_text
-from remit.protocol.messages import Artifact, ArtifactRef, Contract, Failure, Media, Note, Status
-from remit.protocol.roles import Permit, Role
+from remit.protocol.messages import Artifact, Contract, Failure, Status
+from remit.protocol.roles import Role
 
 if TYPE_CHECKING:
-    from remit.actors.core.actor import Actor
-    from remit.actors.core.handoffs import Seat
-    from remit.actors.core.run_state import Execution
+    from remit.actors.core.definition import Definition
 
-
-class CommonTerms(TypedDict, total=False):
-    """What a delegator may add to a goal.
-
-    `returns` is a type or a JSON schema. `permit` narrows the grant. `timeout` fails the contract, where running out of
-    `budget` escalates it. `history` says what the actor remembers: by default, what it did at this place in earlier
-    turns of the conversation; with a name, all contracts given to it under that name; with `False`, nothing.
-    """
-
-    context: Sequence[Note]
-    attachments: Sequence[Media]
-    artifacts: Sequence[ArtifactRef]
-    acceptance: Sequence[str]
-    permit: Permit | None
-    budget: Budget | None
-    timeout: float | None
-    history: bool | str
-
-
-class Terms(CommonTerms, total=False):
-    """`returns` stands apart, since the type of `ctx.delegate` depends on whether it is given."""
-
-    returns: Any
-
-
+_TERMS = frozenset(Terms.__annotations__)
 _CARRIED = ("context", "attachments", "artifacts", "acceptance")
+# A task that had timed out gets this long to replay its steps, in case it then blocks on something of its own.
+_REPLAY_SECONDS = 1.0
 
 
 async def delegate(
-    run: Execution,
-    parent: Task | None,
-    step: str,
+    parent: Task,
+    id: str,
     to: Definition | str,
     goal: Any,
     terms: Terms,
     seat: Seat | None = None,
-    visitors: dict[Definition, Actor] | None = None,
+    temporary_actors: dict[Definition, Actor[Definition]] | None = None,
 ) -> Task:
-    """Send a contract and return its closed task. If that is waiting, so is the caller."""
-    tree = run.runtime.tree
-    if parent is not None and parent.level >= (limit := run.runtime.max_delegation_depth):
+    """Send a contract, and again while it fails and has retries left. Gives its closed task."""
+    run, tree, caller = parent.run, parent.actor.tree, SCOPE.get()
+    if parent.level >= (limit := run.services.max_delegation_depth):
         raise LimitReached(f"delegation is {limit} deep, which is max_delegation_depth", reason="delegation_depth")
-    visitors = visitors or (parent.visitors if parent else None)
-    actor = tree.named(to) if isinstance(to, str) else tree.actors.get(to) or (visitors or {}).get(to)
+    temporary_actors = temporary_actors or parent.temporary_actors
+    actor = tree.named(to) if isinstance(to, str) else tree.actors.get(to) or (temporary_actors or {}).get(to)
     if actor is None:
         assert not isinstance(to, str)
-        async with tree.temporary(to, parent.actor if parent else tree.root) as grown:
-            return await delegate(run, parent, step, to, goal, terms, seat, (visitors or {}) | grown)
-    first = task = _draw_up(run, parent, step, actor, goal, terms)
-    for retry in range(1, actor.definition.retries + 2):
+        async with tree.temporary(to, parent.actor) as started:
+            return await delegate(parent, id, to, goal, terms, seat, (temporary_actors or {}) | started)
+    failed = None
+    while True:
+        task = _draw_up(run, parent, caller, _next_id(id, failed), actor, goal, terms)
+        if not task.step.records and not caller.may_start():
+            await wait_to_start(caller, task.step)
         if seat is not None:
             task.seat = seat
-        if visitors is not None:
-            task.visitors = visitors
-        if parent is None:
-            run.root = task
-        task.open(parent is not None and (parent.cut or SCOPE.get().cut))
-        if task.contract.deadline is not None:
-            _set_timer(task, terms)
+        if temporary_actors is not None:
+            task.temporary_actors = temporary_actors
+        caller.begin_call()
         try:
+            _open(task, terms, failed)
             await task.when_closed()
         except asyncio.CancelledError:
-            await task.wind_down()
+            await task.cancel_and_wait()
             raise
-        if task.status != "failed" or retry > actor.definition.retries:
-            break
-        # A retry lies under the first try's path and ledger, so it cannot reset the budget.
-        task = _draw_up(run, parent, f"{step}.r{retry}", actor, goal, terms)
-        task.ledger = first.ledger
-    if parent is not None and task.status == "waiting":
-        parent.must_wait |= SCOPE.get() is parent
-        raise Suspended(task.questions)
+        finally:
+            caller.end_call()
+        if task.status == "completed":
+            return task
+        if not caller.only_replays():
+            await caller.retake_slots()  # It may have been stopped while it waited.
+        if not has_retry_left(task):
+            return task
+        failed = task
+
+
+def open_root(
+    run: RunState, actor: Actor[Definition], goal: Any, terms: Terms, hooks: HookChain, failed: Task | None = None
+) -> Task:
+    """Send a run's first contract, or send it again after the try that `failed`."""
+    task = _draw_up(run, None, None, _next_id(ROOT, failed), actor, goal, terms)
+    task.hooks, task.ledger, run.root = hooks, run.ledger, task
+    _open(task, terms, failed)
     return task
 
 
-def _draw_up(run: Execution, parent: Task | None, step: str, actor: Actor, goal: Any, terms: Terms) -> Task:
+def has_retry_left(task: Task) -> bool:
+    return task.status == "failed" and task.retries_used < task.actor.definition.retries
+
+
+def _next_id(id: str, failed: Task | None) -> str:
+    """A retry lies under the first try's path, so what both spend is counted together."""
+    return id if failed is None else f"{id}.r{failed.retries_used + 1}"
+
+
+def _draw_up(
+    run: RunState, parent: Task | None, caller: Scope | None, id: str, actor: Actor[Definition], goal: Any, terms: Terms
+) -> Task:
+    """Make the contract and its task. Nothing is recorded yet."""
     definition, name = actor.definition, actor.name
-    fields: dict[str, Any] = {"run_id": run.id, "task_id": step, "sender": "user", "receiver": name, "goal": goal}
+    fields: dict[str, Any] = {"run_id": run.id, "task_id": id, "sender": "user", "receiver": name, "goal": goal}
     if not isinstance(goal, str):
         fields["input"], fields["goal"] = goal, as_text(goal)
-    expected, budget, timeout, permit = definition.declared_output, definition.budget, None, None
-    history: bool | str = True
-    value: Any
-    for term, value in terms.items():
-        if term in _CARRIED:
-            if value:
-                fields[term] = (
-                    [ref.ref if isinstance(ref, Artifact) else ref for ref in value] if term == "artifacts" else value
-                )
-        elif term == "history":
-            history = value
-        elif term == "returns":
-            expected = output_for(value) or expected
-        elif term == "budget":
-            budget = value.within(budget) if value else budget
-        elif term == "timeout":
-            timeout = value
-        elif term == "permit":
-            permit = value
-        else:
-            raise DefinitionError(f"a contract has no term {term!r}. {suggest(term, Terms.__annotations__)}")
-    if definition.max_concurrency is not None:
-        _refuse_cycle(parent, actor)
-    if definition.role is not None:
-        _withhold(run, step, name, definition.role, fields)
+    expected, budget, history = definition.declared_output, definition.budget, terms.get("history", True)
+    if terms:
+        _add_carried(fields, terms)
+        expected = output_for(terms.get("returns")) or expected
+        if asked := terms.get("budget"):
+            budget = asked.within(budget)
+    withheld = None if definition.role is None else _withhold(definition.role, fields)
     if expected is not None:
         fields["output_schema"] = expected.schema
-    deadline = parent.contract.deadline if parent else None
-    if budget is not None or timeout is not None:
+    if budget is not None:
         fields["budget"] = budget
-        if (seconds := _seconds(budget, terms)) is not None:
-            left = run.once("value", f"{step}.t", name, run.clock() + seconds) - run.clock()
-            deadline = min(deadline or float("inf"), time() + left)
-    if deadline is not None:
-        fields["deadline"] = deadline
-
-    key = name
+    history_key, inputs = name, None
     if parent is not None:
-        role, grant = parent.actor.definition.role, parent.contract.grant
+        if definition.max_concurrency is not None:
+            _refuse_cycle(parent, actor)
+        role, grant, permit = parent.actor.definition.role, parent.contract.grant, terms.get("permit")
         if role is not None or permit is not None or grant.permits:
             fields["grant"] = (role.delegated_grant(grant) if role else grant).narrowed(permit)
         fields["sender"], fields["parent_id"] = parent.contract.receiver, parent.path
-        place = history if isinstance(history, str) else step[len(parent.path) + 1 :].partition(".r")[0]
-        key = f"{parent.history_key}/{place}:{name}" if history else f"~{step}"
-    if not definition.remembers:
-        key = f"~{step}"
-    task = Task(run, parent, actor, Contract.of(fields), expected, key)
+        # By default a history is named by the contract's place under its parent, which a retry does not change.
+        place = history if isinstance(history, str) else id[len(parent.path) + 1 :].partition(".r")[0]
+        history_key = f"{parent.history_key}/{place}:{name}"
+    if not history or not definition.remembers:
+        history_key = passing_key(id)
+    contract = Contract.of(fields)
+    if parent is not None:
+        inputs = _inputs_of(contract, terms, parent)
+    task = Task(run, parent, caller, actor, contract, run.log.step(CONTRACT, id, name, inputs), expected, history_key)
     if history is not True or definition.retries or (parent.keeps_history if parent else run.conversation):
         task.keeps_history = True
-    if budget is not None and (parent is not None or definition.budget is not None):
-        task.ledger = type(task.ledger)(budget, step, task.ledger)
+    if parent is not None and (inputs is None or type(inputs) is dict):
+        task.has_free_wording = True
+    if withheld:
+        task.withheld = withheld
     return task
 
 
-def _refuse_cycle(task: Task | None, actor: Actor) -> None:
+def _add_carried(fields: dict[str, Any], terms: Any) -> None:
+    for term, value in terms.items():
+        if term not in _TERMS:
+            raise DefinitionError(f"a contract has no term {term!r}. {suggest(term, Terms.__annotations__)}")
+        if term == "artifacts" and value:
+            fields[term] = [ref.ref if isinstance(ref, Artifact) else ref for ref in value]
+        elif term in _CARRIED and value:
+            fields[term] = value
+
+
+def _inputs_of(contract: Contract, terms: Terms, parent: Task) -> Any:
+    """What a replay must send again. It is a dict or `None` if some of the contract's text is left out of it."""
+    if "fingerprint" in terms:
+        return None if terms["fingerprint"] is None else {"chosen": terms["fingerprint"]}
+    is_bare = contract.input is None and not (contract.context or contract.attachments or contract.artifacts)
+    if is_bare and not parent.has_free_wording:
+        return contract.goal
+    goal = contract.goal if contract.input is None else contract.input
+    texts = [goal, *[note.text for note in contract.context]]
+    files = [*contract.attachments, *(ref.id for ref in contract.artifacts)]
+    if not parent.has_free_wording:
+        return [*texts, files]
+    # Wording that is free to change in the parent's contract stays so when it is passed on.
+    free = {parent.contract.goal, *(note.text for note in parent.contract.context)}
+    return {"own": [None if type(text) is str and text in free else text for text in texts], "files": files}
+
+
+def _refuse_cycle(task: Task | None, actor: Actor[Definition]) -> None:
     while task is not None:
         if task.actor is actor:
             raise actor.definition.fault(
@@ -166,34 +179,47 @@ def _refuse_cycle(task: Task | None, actor: Actor) -> None:
         task = task.parent
 
 
-def _withhold(run: Execution, step: str, name: str, role: Role, fields: dict[str, Any]) -> None:
-    """Take out what the role does not receive, and say so."""
+def _withhold(role: Role, fields: dict[str, Any]) -> set[str]:
+    """Take out what the role does not receive. Gives the kinds that were taken out."""
     withheld = set()
     for field in ("context", "artifacts", "attachments"):
         kinds = [(getattr(item, "kind", "attachment"), item) for item in fields.get(field, ())]
         fields[field] = [item for kind, item in kinds if role.takes(kind)]
         withheld |= {kind for kind, _ in kinds if not role.takes(kind)}
-    if withheld:
-        run.once(
-            "caveat", f"{step}.w", name, f"its role does not receive {', '.join(sorted(withheld))}; that was withheld"
-        )
+    return withheld
 
 
-def _seconds(budget: Budget | None, terms: Terms) -> float | None:
-    seconds, timeout = budget.seconds if budget else None, terms.get("timeout")
-    return seconds if timeout is None else min(timeout, seconds or timeout)
+def _open(task: Task, terms: Terms, failed: Task | None) -> None:
+    """Set the task's limits, and send it."""
+    log, parent, budget = task.run.log, task.parent, task.contract.budget
+    if task.withheld:
+        text = f"its role does not receive {', '.join(sorted(task.withheld))}; that was withheld"
+        log.step(CAVEAT, f"{task.path}.w", task.actor_name).once(CaveatNoted, text)
+    if failed is not None:
+        task.ledger, task.retries_used = failed.ledger, failed.retries_used + 1
+    elif budget is not None and (parent is not None or task.actor.definition.budget is not None):
+        task.ledger = task.ledger.below(budget, task.path, log.model_records_under(task.path))
+    if budget is not None or "timeout" in terms or (parent is not None and parent.due is not None):
+        _set_deadline(task, budget, terms.get("timeout"))
+    task.open()
 
 
-def _set_timer(task: Task, terms: Terms) -> None:
-    """Only a task with a limit of its own has a timer. An ancestor's timer stops the rest."""
-    run = task.run
-    if (seconds := _seconds(task.contract.budget, terms)) is None or task.closed:
+def _set_deadline(task: Task, budget: Budget | None, timeout: float | None) -> None:
+    run, inherited = task.run, task.parent.due if task.parent else None
+    limits = [limit for limit in (timeout, budget.seconds if budget else None) if limit is not None]
+    task.due = inherited
+    if limits:
+        own = run.log.step(VALUE, f"{task.path}.t", task.actor_name).once(ValueKept, run.clock.now() + min(limits))
+        task.due = own.value if inherited is None else min(inherited, own.value)
+    if (due := task.due) is None:
         return
-    if task.contract.deadline == (task.parent.contract.deadline if task.parent else None):
-        return
-    status: Status = "failed" if seconds == terms.get("timeout") else "escalated"
+    task.contract = task.contract.model_copy(update={"deadline": time() + due - run.clock.now()})
+    if due == inherited:
+        return  # The alarm of the task above stops this one too.
+    status: Status = "failed" if min(limits) == timeout else "escalated"
     kind, limit = ("timeout", "timeout") if status == "failed" else ("deadline", "Budget(seconds=)")
-    failure = Failure(kind=kind, message=f"timed out after {seconds:g} seconds, the deadline set by {limit}")
-    # A replay passes through finished work at once, and must not be stopped there by a deadline that it had met.
-    if ("finished", task.path) not in run.past or task.cut:
-        task.stop_after(max(0.0, (task.contract.deadline or 0.0) - time()) + task.cut, status, failure)
+    failure = Failure(kind=kind, message=f"timed out after {min(limits):g} seconds, the deadline set by {limit}")
+    if task.replay_only:
+        task.stop_at(max(due, run.clock.now()) + _REPLAY_SECONDS, status, failure)
+    elif not task.ended_before:  # A replay passes through finished work, which had met its deadline.
+        task.stop_at(due, status, failure)

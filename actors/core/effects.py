@@ -1,163 +1,215 @@
-"""Effects and questions: the points where a run touches the world, each journaled so that it happens once."""
+"""Effects: tool calls, workers and `ctx.step`. They touch the world, so their intent is on disk before they start.
+
+If an effect's intent is recorded and its result is not, nobody knows how far it got. It is then entered again only if
+it is idempotent, or a person says so.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import copy
-import inspect
-import traceback
-import zlib
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
 
-from remit.actors.core.exceptions import Crash, Escalate, LimitReached, OutOfBudget, StepFailed, Suspended
+from remit.actors.core.endings import CANCELLED, failure_of
+from remit.actors.core.exceptions import Crash, Escalate, LimitReached, OutOfBudget, StepFailed
 from remit.actors.core.scope import SCOPE, Scope
-from remit.actors.core.waiting import IN_EFFECT, linger, may_linger
+from remit.actors.core.threads import call
+from remit.actors.core.waiting import ask, question_at, wait_for_an_answer, wait_to_be_cancelled, wait_to_start
+from remit.actors.journal import records as r
 from remit.protocol.errors import CodecError, RemitError
-from remit.protocol.messages import Answer, Failure, Question
-
-if TYPE_CHECKING:
-    from remit.actors.core.task import Task
+from remit.protocol.messages import Answer, Failure
 
 
-def digest_of(text: str, before: int = 0) -> int:
-    return zlib.crc32(text.encode(errors="surrogatepass"), before)
+class NotRepeated(RemitError):
+    """An effect was interrupted, and a person's word keeps it from being entered again."""
 
 
-def first_of(error: BaseException) -> BaseException:
-    """The error itself, or the first in a group, whose own text says nothing."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-        if isinstance(error, Suspended):
-            return RemitError("a task in an asyncio.TaskGroup has to wait, which cancels the others. Use ctx.gather.")
-    return error
+class EffectTimedOut(RemitError):
+    """An effect was cancelled because its time was up."""
 
 
-def failure_of(error: BaseException) -> Failure:
-    kind = type(cause := first_of(error)).__name__
-    message = str(cause) if isinstance(cause, RemitError) else f"{kind}: {cause}" if str(cause) else kind
-    return Failure(kind=kind, message=message, traceback="".join(traceback.format_exception(error)))
+class Effect(Scope):
+    """One effect. Steps that it takes itself are numbered under it."""
 
+    attempt = 0
+    """Which try has been entered, from 1. It is 0 if the effect has not been entered."""
+    timeout: asyncio.Timeout | None = None
+    _seconds_left = 0.0
 
-def check_live(task: Task, scope: Scope) -> None:
-    """Call before starting anything that is not in the journal."""
-    if scope.cut or task.cut or task.run.abandoned:
-        raise asyncio.CancelledError
-    if task.run.halting:
-        raise Suspended
+    def __init__(self, caller: Scope, id: str, name: str, arguments: dict[str, Any] | None, inputs: Any = None) -> None:
+        Scope.__init__(self, caller.run, id, caller.actor_name, caller)
+        self.caller, self.name, self.arguments = caller, name, arguments
+        if caller.ended_before:
+            self.ended_before = True
+        self.step = caller.run.log.step(r.EFFECT, id, caller.actor_name, inputs)
 
-
-async def ask(task: Task, scope: Scope, step: str, **question: Any) -> Answer:
-    """The recorded answer to a question. Without one, the task waits."""
-    run, name = task.run, task.actor.name
-    if ("answer", step) not in run.past:
-        check_live(task, scope)
-        asked = run.once("question", step, name, Question(id=f"{run.id}:{step}", actor=name, **question))
-        if may_linger(task):
-            await linger(run, step)
-        if ("answer", step) not in run.past:
-            raise Suspended((asked,))
-    return run.past["answer", step].value  # type: ignore[no-any-return]
-
-
-async def begin_effect(
-    task: Task, scope: Scope, name: str, arguments: dict[str, Any] | None, digest: int, idempotent: bool
-) -> Answer | None:
-    """Put the intent on disk. If an earlier try left no result, a person's answer may stand in for the effect."""
-    run, attempt = task.run, 1
-    if run.past and (earlier := run.recall("intent", scope.path, task.actor.name, digest)):
-        attempt = earlier.value[2] + 1
-        if not idempotent and ("paused", f"{scope.path}.p{attempt - 1}") not in run.past:
-            scope.attempt = attempt - 1
-            prompt = (
-                f"{name} started, and the process stopped before its result was recorded. Check whether it took "
-                "effect. Approve to run it again, give its result as text, or decline to treat it as failed."
-            )
-            step = f"{scope.path}.u{attempt - 1}"
-            answer = await ask(task, scope, step, kind="unknown_effect", prompt=prompt, tool=name, arguments=arguments)
-            if not answer.approve:
-                return answer
-    check_live(task, scope)
-    run.write("intent", scope.path, task.actor.name, [name, arguments, attempt], digest)
-    run.calls += 1
-    try:
-        await run.flush()
-        check_live(task, scope)
-    except BaseException:
-        _pause(task, scope, attempt)
-        raise
-    finally:
-        run.call_ended()
-    scope.attempt = attempt
-    return None
-
-
-async def perform(task: Task, scope: Scope, fn: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-    """Run an effect whose intent is on disk. Steps that it takes are numbered under it."""
-    token, flag = SCOPE.set(scope), IN_EFFECT.set(True)
-    task.run.effects += 1
-    try:
-        return await fn(*args)
-    except Suspended as wait:
-        # One that asks is written to be entered again. One that a restart or shutdown stopped half-way is not.
-        if wait.questions:
-            _pause(task, scope, scope.attempt)
-        raise
-    finally:
-        SCOPE.reset(token)
-        IN_EFFECT.reset(flag)
-        task.run.effect_ended()
-
-
-def _pause(task: Task, scope: Scope, attempt: int) -> None:
-    task.run.write("paused", f"{scope.path}.p{attempt}", task.actor.name, None)
-
-
-async def step(task: Task, scope: Scope, name: str, fn: Callable[..., Any], args: Any, idempotent: bool) -> Any:
-    """`fn(*args)`, once. An exception is recorded too, and raised as `StepFailed`."""
-    run, actor, digest = task.run, task.actor.name, digest_of(name)
-    for argument in args:
-        # Other values have no form that is sure to be the same in another process.
-        if type(argument) in (str, int, float, bool):
-            digest = digest_of(str(argument), digest)
-    if run.past:
-        if recorded := run.recall("result", scope.path, actor, digest):
-            return snapshot(recorded.value)
-        if recorded := run.recall("fault", scope.path, actor, digest):
-            raise _raised(recorded.value)
-        # It may have been asked for outside the branch that now runs it.
-        scope.cut |= SCOPE.get().cut
-    answer = await begin_effect(task, scope, name, None, digest, idempotent)
-    try:
-        if answer is None:
-            value = await perform(task, scope, call, task, fn, *args)
-        elif (value := answer.text) is None or answer.approve is False:
-            raise RemitError(f"{name} was interrupted, and a person chose not to run it again. {answer.text or ''}")
+    async def perform(
+        self, fn: Callable[..., Awaitable[Any]], args: Sequence[Any], idempotent: bool, timeout: float | None = None
+    ) -> Any:
+        """Await `fn(*args)`, or give the text that a person gave in its place. The caller records the result."""
+        if self.step.records and (answer := await self._look_into_earlier_try(idempotent)) is not None:
+            return answer.text
+        await self._begin(self.caller)
+        self.in_effect = True
+        self.run.effects += 1
+        token = self._enter()
         try:
-            _conclude(task, "result", scope, snapshot(value), digest)
+            return await (fn(*args) if timeout is None else self._within(timeout, fn(*args)))
+        finally:
+            self._leave(token)
+            self.run.leave_effect()
+
+    async def replay(self, fn: Callable[..., Awaitable[Any]], args: Sequence[Any]) -> Any:
+        """For code that reaches the world only through its context. Like a handler, it runs in every attempt."""
+        if not self.step.records:
+            if not self.caller.may_start():
+                await wait_to_start(self.caller, self.step)
+            self.step.write(r.EffectBegun, self.step.fingerprint, self.name, self.arguments, 1)
+        if self.step.last(r.ToolReturned):
+            self.ended_before = True
+        token = self._enter()
+        try:
+            return await fn(*args)
+        finally:
+            self._leave(token)
+            if not self.only_replays() and (left_out := self.run.log.left_out(self.path, self.count)):
+                self.run.log.refuse(left_out)
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Nothing of the effect is under way inside this block, so a crash there lets it be entered again unasked."""
+        self.step.write(r.EffectPaused)
+        yield
+        await self._begin(self)
+
+    @property
+    def has_timed_out(self) -> bool:
+        return self.timeout is not None and self.timeout.expired()
+
+    def on_waiting_changed(self) -> None:
+        """A timeout is for the effect's own work, so it stands still while a person is awaited."""
+        if self.timeout is None or self.timeout.expired():
+            return
+        now = self.run.services.loop.time()
+        if self.is_waiting:
+            self._seconds_left = (self.timeout.when() or now) - now
+        self.timeout.reschedule(None if self.is_waiting else now + self._seconds_left)
+
+    async def _within(self, seconds: float, work: Awaitable[Any]) -> Any:
+        try:
+            async with asyncio.timeout(seconds) as self.timeout:
+                return await work
+        except TimeoutError:
+            if self.has_timed_out:
+                raise EffectTimedOut(f"{self.name} timed out after {seconds:g} seconds.") from None
+            raise
+        finally:
+            self.timeout = None
+
+    def _enter(self) -> Any:
+        self.caller.begin_call()
+        return SCOPE.set(self)
+
+    def _leave(self, token: Any) -> None:
+        SCOPE.reset(token)
+        self.stop_waiting()
+        self.caller.end_call()
+
+    async def _begin(self, scope: Scope) -> None:
+        if not scope.may_start():
+            await wait_to_start(scope, self.step)
+        earlier = self.step.last(r.EffectBegun) if self.step.records else None
+        attempt = max(self.attempt, earlier.attempt if earlier else 0) + 1
+        self.step.write(r.EffectBegun, self.step.fingerprint, self.name, self.arguments, attempt)
+        try:
+            await self.run.log.flush()
+            if not scope.may_start():
+                await wait_to_start(scope, self.step)
+        except BaseException:
+            self.step.write(r.EffectPaused)
+            raise
+        self.attempt = attempt
+
+    async def _look_into_earlier_try(self, idempotent: bool) -> Answer | None:
+        """Gives the answer that stands in for the effect, or `None` if it is to be entered again."""
+        begun, caller, log = self.step.last(r.EffectBegun), self.caller, self.run.log
+        if begun is None:
+            return None
+        is_in_doubt = not idempotent and not isinstance(self.step.records[-1], r.EffectPaused)
+        self.attempt = begun.attempt if is_in_doubt else 0
+        if caller.ended_before:
+            await wait_to_be_cancelled(caller)
+        # The questions that it had asked were shown to someone, so they stay open, and their answers are kept for it.
+        asked = [record for step in log.steps_under(self.path) if (record := step.last(r.Asked))]
+        while still_open := [record.step for record in asked if record.step in log.summary.open_questions]:
+            await wait_for_an_answer(caller, still_open)
+        answer = self._own_denial(asked)
+        if answer is not None:
+            refusal = f"A person denied what {self.name} had asked, and it was interrupted, so it was not run again."
+        elif not is_in_doubt or (answer := await self._ask_about(begun)).approve:
+            return None
+        else:
+            refusal = f"{self.name} was interrupted, and a person chose not to repeat it."
+        self.run.close_unfinished_tasks(self.path, "cancelled", CANCELLED)
+        if answer.approve is False:
+            raise NotRepeated(f"{refusal} {answer.text or ''}".strip())
+        return answer
+
+    def _own_denial(self, asked: list[r.Asked]) -> Answer | None:
+        """Its own code is not replayed step by step. Entered again, it might not ask, and do what was denied."""
+        for record in asked:
+            answer = self.run.log.summary.answers.get(record.step)
+            is_own = record.actor == self.actor_name and record.question.kind in ("approval", "review")
+            if is_own and answer is not None and answer.approve is False:
+                return answer
+        return None
+
+    async def _ask_about(self, begun: r.EffectBegun) -> Answer:
+        prompt = (
+            f"{self.name} started, and was interrupted before its result was recorded. Check whether it took "
+            "effect. Approve to run it again, give its result as text, or decline to treat it as failed."
+        )
+        step = question_at(self.caller, f"{self.path}.u{begun.attempt}", None)
+        shown = {"kind": "unknown_effect", "prompt": prompt, "tool": self.name, "arguments": self.arguments}
+        return await ask(self.caller, step, **shown)
+
+
+async def run_step(
+    id: str, name: str, inputs: Any, fn: Callable[..., Any], args: Sequence[Any], idempotent: bool
+) -> Any:
+    """`fn(*args)`, once. An exception is recorded too, and raised as `StepFailed`."""
+    effect = Effect(SCOPE.get(), id, name, None, inputs)
+    if effect.step.records:
+        if returned := effect.step.last(r.StepReturned):
+            return snapshot(returned.value)
+        if raised := effect.step.last(r.StepRaised):
+            raise _error_for(raised.failure)
+    try:
+        value = await effect.perform(call, (fn, *args), idempotent)
+        try:
+            effect.step.write(r.StepReturned, snapshot(value))
         except CodecError as error:
             raise CodecError(f"the result of {name} cannot be journaled: {error}") from error
     except Crash:
         raise
     except Exception as error:
-        failure = failure_of(error)
-        if isinstance(error, OutOfBudget):
-            failure = error.failure
-        elif isinstance(error, Escalate):
-            failure = failure.model_copy(update={"kind": f"{type(error).__name__}:{error.reason}"})
-        _conclude(task, "fault", scope, failure, digest)
-        raise _raised(failure) from error
+        raise _error_for(effect.step.write(r.StepRaised, _failure_for(error)).failure) from error
     return value
 
 
-def _conclude(task: Task, kind: str, scope: Scope, value: Any, digest: int) -> None:
-    """A step that its handler left behind may end after the run has, and must add nothing to a finished log."""
-    if not task.closed:
-        task.run.write(kind, scope.path, task.actor.name, value, digest)
+def _failure_for(error: Exception) -> Failure:
+    """An escalation is recorded with its reason, so that a replay can raise it again."""
+    if isinstance(error, OutOfBudget):
+        return error.failure
+    failure = failure_of(error)
+    if isinstance(error, Escalate):
+        return failure.model_copy(update={"kind": f"{type(error).__name__}:{error.reason}"})
+    return failure
 
 
-def _raised(failure: Failure) -> Exception:
+def _error_for(failure: Failure) -> Exception:
     if failure.budget_of:
         return OutOfBudget(failure)
     kind, escalated, reason = failure.kind.partition(":")
@@ -172,40 +224,3 @@ def snapshot(value: Any) -> Any:
         return value if isinstance(value, str) else copy.deepcopy(value)
     except (TypeError, copy.Error):
         return value
-
-
-async def call(task: Task, fn: Callable[..., Any], *args: Any) -> Any:
-    """Call the user's code: on the loop if it is async, else on a thread."""
-    if inspect.iscoroutinefunction(fn):
-        return await fn(*args)
-    runtime = task.run.runtime
-    work = runtime.threads.submit(contextvars.copy_context().run, _guarded, fn, *args)
-    waited = asyncio.wrap_future(work)
-    try:
-        result = await asyncio.shield(waited)
-    except asyncio.CancelledError:
-        scope = SCOPE.get()
-        if not work.cancel() and not (scope.timeout and scope.timeout.expired()):
-            await asyncio.wait([waited], timeout=runtime.cancel_grace)
-            if waited.done() and not waited.exception() and not inspect.isawaitable(waited.result()):
-                # It did run, so its result is recorded. The cancellation lands at the next wait.
-                asyncio.current_task().cancel()  # type: ignore[union-attr]
-                return waited.result()
-            if not waited.done() and not task.run.abandoned:
-                still = f"{name_of(fn)} is still running on a thread, {runtime.cancel_grace:g} s after being cancelled"
-                task.run.once("caveat", f"{scope.path}.c", task.actor.name, still)
-        waited.cancel()
-        raise
-    return await result if inspect.isawaitable(result) else result
-
-
-def _guarded(fn: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return fn(*args)
-    except (StopIteration, SystemExit) as error:
-        # asyncio cannot carry the first, and would stop the loop for the second.
-        raise RuntimeError(f"{name_of(fn)} raised {error!r}") from error
-
-
-def name_of(fn: Any) -> str:
-    return getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)

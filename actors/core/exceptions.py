@@ -1,7 +1,7 @@
 """Exceptions that steer a task rather than report a bug."""
 
 from remit.protocol.errors import RemitError
-from remit.protocol.messages import Failure, Outcome, Question
+from remit.protocol.messages import Failure, Outcome
 
 
 class Escalate(RemitError):
@@ -42,10 +42,3 @@ class StepFailed(RemitError):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.failure = failure
-
-
-class Suspended(BaseException):
-    """Unwinds a task that must wait. It is replayed later, so like a cancellation it must not be caught."""
-
-    def __init__(self, questions: tuple[Question, ...] = ()) -> None:
-        self.questions = questions

@@ -1,43 +1,21 @@
 """The supervisor of a group of peers. It applies the ownership rules, whatever the peers say."""
 
-from __future__ import annotations
-
 import asyncio
-from collections.abc import Mapping
 from itertools import groupby
 from typing import Any, Unpack
 
 from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition
-from remit.actors.core.delegation import Terms, delegate
+from remit.actors.core.delegation import delegate
 from remit.actors.core.exceptions import LimitReached, TaskFailed
 from remit.actors.core.scope import SCOPE
+from remit.actors.core.seat import Seat
 from remit.actors.core.task import Task
+from remit.actors.core.terms import Terms
+from remit.actors.journal.records import OWNER, OwnerSet
 from remit.protocol.errors import RemitError
 from remit.protocol.messages import Handoff, Note
-from remit.protocol.ownership import Answered, HandedOff, Ownership, Refusal, Rules, reduce, refuse_handoff, targets_of
-
-
-class Seat:
-    """A peer's view of its supervisor for one turn. An agent adds to `notes` what it said and did on the way."""
-
-    __slots__ = ("notes", "owns_run", "rules", "state", "wants_tool_notes")
-
-    def __init__(self, rules: Rules, state: Ownership, owns_run: bool, wants_tool_notes: bool) -> None:
-        self.rules, self.state = rules, state
-        self.owns_run, self.wants_tool_notes = owns_run, wants_tool_notes
-        self.notes: list[Note] = []
-
-    @property
-    def targets(self) -> Mapping[str, str]:
-        return targets_of(self.rules, self.state.owner)
-
-    @property
-    def max_depth(self) -> int:
-        return self.rules.max_depth
-
-    def refusal(self, target: str) -> Refusal | None:
-        return refuse_handoff(self.rules, self.state, target)
+from remit.protocol.ownership import Answered, HandedOff, Ownership, Refusal, Rules, reduce
 
 
 class HandoffSupervisor:
@@ -65,13 +43,15 @@ class HandoffSupervisor:
             raise RemitError(f"{state.owner!r} is the owner, not {owner.name!r}")
         seat = Seat(self._rules, state, self._owns_run, self._tool_notes)
         self.notes = seat.notes
-        child = await delegate(task.run, task, SCOPE.get().next_step(), owner, goal, terms, seat)
+        child = await delegate(task, SCOPE.get().next_step(), owner, goal, terms, seat)
         if child.owner is not None:
             # The peer is a group itself, and its handoffs lie on this path.
             state = state._replace(depth=child.depth)
             task.owner, task.depth, task.transfers = child.owner, child.depth, task.transfers + child.transfers
         if child.status != "completed":
-            raise asyncio.CancelledError if child.status == "cancelled" and task.cut else TaskFailed(child.outcome())
+            if child.status == "cancelled" and task.replay_only:
+                raise asyncio.CancelledError
+            raise TaskFailed(child.outcome())
         result = child.output
         event = (
             HandedOff(state.epoch, result.target, result.reason)
@@ -82,7 +62,7 @@ class HandoffSupervisor:
         if isinstance(moved, Refusal):
             if moved.code != "depth":
                 raise RemitError(moved.message)
-            moves = task.run.transfers if self._owns_run else task.transfers
+            moves = task.run.log.summary.transfers if self._owns_run else task.transfers
             stops = [name for move in moves for name in (move.source, move.target)] + [state.owner]
             path = " > ".join(name for name, _ in groupby(stops))
             raise LimitReached(
@@ -97,10 +77,12 @@ class HandoffSupervisor:
 
     def _move_to(self, state: Ownership) -> None:
         task, self.state = self._task, state
-        step = f"{task.path}.o{state.epoch}"
-        if task.cut and ("owner", step) not in task.run.past:
+        step = task.run.log.step(OWNER, f"{task.path}.o{state.epoch}", task.actor_name)
+        if task.replay_only and not step.records:
             raise asyncio.CancelledError
-        task.run.once("owner", step, task.actor.name, [state.owner, state.transfer, self._owns_run, state.depth])
+        recorded = step.once(OwnerSet, state.owner, state.transfer, self._owns_run, state.depth)
+        if recorded.owner != state.owner:
+            task.run.log.refuse(f"step {step.id} made {recorded.owner!r} the owner, and now {state.owner!r}")
         task.owner, task.depth = state.owner, state.depth
         if state.transfer is not None:
             task.transfers += (state.transfer,)

@@ -7,36 +7,51 @@ import concurrent.futures
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import pykka
 
+from remit.actors.core.slots import Slot
 from remit.protocol.errors import RemitError
 
-if TYPE_CHECKING:
-    from remit.actors.core.task import Task
+
+class Delivery(Protocol):
+    """A contract on its way to an actor, with the state of working on it. `Task` is the one that there is."""
+
+    slot: Slot | None
+    replay_only: bool
+    is_waiting: bool
+
+    def begin(self) -> None:
+        """Start the handler."""
+
+    def interrupt(self, grace: float) -> None:
+        """The actor is stopping, so the run is to be halted and replayed."""
+
+    def when_closed(self) -> asyncio.Future[None]: ...
 
 
 class Mailbox:
-    """Holds up to `capacity` contracts. Further senders wait outside, in order, until there is room.
+    """The inbox behind an actor's pykka ref. Each message is given to `receive`, on the loop.
 
-    What arrives through a pykka ref goes to `receive` on the loop and is never queued, so control overtakes work.
+    Contracts that cannot begin yet are queued here, up to `capacity`. Further senders wait outside, in order. Other
+    messages are never queued, so control overtakes work.
     """
 
     def __init__(self, capacity: int, loop: asyncio.AbstractEventLoop, receive: Callable[[Any], None]) -> None:
         self._capacity, self._loop, self._receive = capacity, loop, receive
-        self.queue: OrderedDict[Task, None] = OrderedDict()
-        self.senders: OrderedDict[Task, None] = OrderedDict()
+        self.queue: OrderedDict[Delivery, None] = OrderedDict()
+        self.senders: OrderedDict[Delivery, None] = OrderedDict()
 
-    def post(self, task: Task) -> None:
+    def enqueue(self, task: Delivery) -> None:
         (self.queue if len(self.queue) < self._capacity else self.senders)[task] = None
 
-    def take(self) -> Task:
+    def take(self) -> Delivery:
         task = next(iter(self.queue))
         self.withdraw(task)
         return task
 
-    def withdraw(self, task: Task) -> None:
+    def withdraw(self, task: Delivery) -> None:
         if task not in self.queue:
             self.senders.pop(task, None)
             return

@@ -1,308 +1,202 @@
-"""One run while it is live in this process: its log, and all that is derived from the log."""
+"""What the tasks of one run share during one attempt. The run's driver moves it from phase to phase."""
 
 from __future__ import annotations
 
 import asyncio
-from collections import deque
 from time import time
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, Protocol
 
-from remit.actors.core.budgets import Ledger, add
-from remit.actors.core.history import History
-from remit.actors.journal.store import Log, Record
-from remit.actors.models.base import Settings
-from remit.protocol.errors import JournalError, ReplayError
-from remit.protocol.messages import Artifact, Failure, Outcome, Status, Submission, Transfer
+from remit.actors.core.budgets import Ledger
+from remit.actors.core.clock import RunClock, seconds_worked
+from remit.actors.core.history import History, SavedHistories, is_passing
+from remit.actors.core.services import Services
+from remit.actors.journal.feed import EventFeed
+from remit.actors.journal.records import CONTRACT, ROOT, Record, Resumed, TaskClosed
+from remit.actors.journal.steps import StepLog
+from remit.actors.journal.store import Log
+from remit.protocol.lifecycle import DROPPED, HALTING, PARKED, PHASES, READY, WORKING, PhaseMove, after
+from remit.protocol.messages import Failure, Status
 
 if TYPE_CHECKING:
-    from remit.actors.core.task import Task
-    from remit.actors.runs.conversation import Conversation
-    from remit.actors.runs.engine import Runtime
+    from remit.actors.core.scope import Wait
 
-ROOT = "0"
-TRANSIENT_EVENTS = 2_048
-_new_record = tuple.__new__
+_INTERRUPTED = Failure.model_construct(kind="interrupted", message="interrupted")
+_NOTHING: Any = {}
 
 
-class Execution:
-    """A run goes through one or more attempts. Each runs the handlers from the top; `past` answers recorded steps."""
+class RootTask(Protocol):
+    closed: bool
 
-    # Most runs never touch these, and many runs may be in flight, so they start as shared defaults.
+    def stop(self, status: Status, failure: Failure, *, record: bool = True) -> None: ...
+
+
+class RunState:
+    """An attempt starts the handlers from the top. One that is dropped is not used again: a new one reads the log."""
+
+    phase = READY
     deps: Any = None
-    settings: Settings | None = None
-    conversation: Conversation | None = None
-    root: Task | None = None
-    outcome: Outcome | None = None
+    conversation: SavedHistories | None = None
+    root: RootTask | None = None
     error: BaseException | None = None
-    cancelling = False
-    """The run was revived only to be cancelled, so it needs neither its deps nor its old definitions."""
-    unsafe = False
-    """Its handlers kill the process, so it is ended without a replay."""
-    accepting = False
-    """Answers, steering and cancellation can be written to the log now."""
-    done = False
-    readable = False
-    """Someone holds a handle through which they could read its events."""
-    halting = False
-    """No new effect may start; the attempt is abandoned when the running ones end."""
-    abandoned = False
-    """The attempt is being torn down. How its tasks end is not recorded, since they will be replayed."""
-    effects = calls = 0
-    """Effects under way; and model calls, with effects whose intent is being stored."""
-    depth = 0
-    first_event = last_event = 0
-    transfers: tuple[Transfer, ...] = ()
-    steering: tuple[str, ...] = ()
-    transient: deque[tuple[int, Record]] | None = None
-    transient_count = 0
-    recalled: set[tuple[str, str]] | None = None
-    """If it is given a set, the steps that the handlers have looked up."""
-    _products: dict[str, list[Record]] | None = None
-    _watchers: list[asyncio.Future[None]] | None = None
-    _followers: list[asyncio.Future[None]] | None = None
-    _lull: asyncio.Event | None = None
-    _grace: asyncio.TimerHandle | None = None
-    driver: asyncio.Task[None]
-    log: Log
-    submission: Submission
+    """Why the attempt was dropped, if another attempt would not help. The run's caller gets it."""
+    effects = 0
+    """How many effects have been entered and not left."""
     ledger: Ledger
-    heard: dict[str, int]
-    _clock_zero: float
+    clock: RunClock
+    # Most runs never wait or are steered, and very many may be in flight, so these start as shared defaults.
+    _waits_for_answers: dict[str, list[Wait]] = _NOTHING
+    _waits_to_start: list[Wait] | None = None
+    _steering_heard: dict[str, int] = _NOTHING
+    _driver: asyncio.Future[None] | None = None
 
-    def __init__(self, runtime: Runtime, run_id: str) -> None:
-        self.runtime, self.id = runtime, run_id
-        self.owner = ""
-        self.past: dict[tuple[str, str], Record] = {}
-        self.charges: list[Record] = []
+    def __init__(self, services: Services, stored: Log, feed: EventFeed) -> None:
+        self.services, self.log = services, StepLog(stored, feed, self)
+        self.submission = self.log.summary.submission
+        self.id = self.submission.run_id
         self.histories: dict[str, History] = {}
 
-    def load(self) -> None:
-        """Take in the records of earlier processes."""
-        self.submission = self.log.records[0].value[0]
-        self.owner, self.first_event = self.submission.to, len(self.log.records)
-        for record in self.log.records:
-            self._absorb(record)
+    def _move(self, move: PhaseMove) -> None:
+        self.phase = after(PHASES, self.phase, move)
 
-    def begin_attempt(self, replay: bool) -> None:
-        self.halting = self.abandoned = False
-        self.roll_back()
-        self.histories, self.heard, self.ledger = {}, {}, Ledger(self.submission.budget, ROOT)
-        self._clock_zero = self.runtime.loop.time()
+    def start(self, replay: bool) -> None:
+        """Call before the root task is opened."""
+        log = self.log
+        self._move("replay" if replay else "start")
         if replay:
-            self.past = {(record.kind, record.step): record for record in self.log.records}
-            self._clock_zero -= _active_seconds(self.log.records)
-            # Charged here and not step by step, so that the total never depends on how far a replay gets.
-            for call in self.charges:
-                add([self.ledger], 1, call.value[3] + call.value[4], call.value[7] or 0.0)
-            self.write("resumed", ROOT, self.owner, None)
+            log.read_past()
+            log.hold_writes()
+            log.write(Resumed(ROOT, log.summary.owner, time()))
+        self.clock = RunClock(self.services.loop, seconds_worked(log.stored.records) if replay else 0.0)
+        self.ledger = Ledger(self.submission.budget, ROOT, None, log.model_records_under(ROOT))
 
-    def roll_back(self) -> None:
-        for history in self.histories.values():
-            history.roll_back()
+    def catch_up(self) -> None:
+        """The replay has contradicted nothing, so new steps may start."""
+        self._move("catch up")
+        self.log.release_writes()
+        waits, self._waits_to_start = self._waits_to_start or (), None
+        for wait in waits:
+            wait.end()
 
-    def end_attempt(self) -> None:
-        self.root = None
-        if self._grace is not None:
-            self._grace.cancel()
+    def park(self) -> None:
+        self._move("park")
+        self.clock.pause()
+        self.log.seal()
 
-    def clock(self) -> float:
-        """Seconds of work so far. It stands still while the run is parked or its process is dead."""
-        return self.runtime.loop.time() - self._clock_zero
+    def wake(self) -> None:
+        self._move("wake")
+        self.clock.resume()
+        self.log.unseal()
+        self._pass_on_requests(list(self._waits_for_answers))
 
-    def write(self, kind: str, step: str, actor: str, value: Any, digest: int = 0) -> Record:
-        record = _new_record(Record, (kind, step, actor, time(), digest, value))
-        try:
-            self.log.append(record)
-        except JournalError as error:
-            self.abort(error)
-        if kind in _ABSORBED:
-            self._absorb(record)
-        if self.runtime.observer is not None:
-            self.runtime.observer(self, record)
-        if self._watchers:
-            self.notify()
-        return record
+    def halt(self, grace: float) -> None:
+        """End the attempt at a point from which it can be replayed, giving running effects `grace` seconds."""
+        was_working = self.phase is WORKING
+        self._move("halt")
+        if self.phase is not HALTING or not self.effects or not grace:
+            self.drop()
+        elif was_working:
+            self.services.loop.call_later(grace, self.drop)
+            self.call_driver()
 
-    @property
-    def is_watched(self) -> bool:
-        return self.readable or self.runtime.observer is not None
-
-    def announce(self, kind: str, step: str, actor: str, value: Any) -> None:
-        """Tell readers something that is not worth storing. Only the newest of these are kept."""
-        if not self.is_watched:
-            return
-        record = _new_record(Record, (kind, step, actor, time(), 0, value))
-        if self.transient is None:
-            self.transient = deque(maxlen=TRANSIENT_EVENTS)
-        self.transient.append((len(self.log.records), record))
-        self.transient_count += 1
-        if self.runtime.observer is not None:
-            self.runtime.observer(self, record)
-        if self._watchers:
-            self.notify()
-
-    def recall(self, kind: str, step: str, actor: str, digest: int = 0) -> Record | None:
-        """The record of this step, if it has one. The run is refused if the step was about something else."""
-        record = self.past.get((kind, step))
-        if self.recalled is not None:
-            self.recalled.add((kind, step))
-        if record is not None and (record.actor != actor or record.digest != digest):
-            change = "other input" if record.actor == actor else f"{actor!r}"
-            self.diverged(f"step {step} was recorded for {record.actor!r} and is now asked for with {change}")
-            raise asyncio.CancelledError
-        return record
-
-    def diverged(self, how: str) -> None:
-        self.abort(
-            ReplayError(
-                f"run {self.id} cannot be resumed: {how}. Restore the code, or cancel the run. "
-                "A handler must take time, randomness and outside data through ctx.step or ctx.record."
-            )
-        )
-
-    def once(self, kind: str, step: str, actor: str, value: Any) -> Any:
-        """Record `value`, unless the step has a record already; give the recorded one."""
-        return (self.past.get((kind, step)) or self.write(kind, step, actor, value)).value
-
-    def keep(self, step: str, actor: str, kind: str, content: Any, summary: str) -> None:
-        """Publish what the runtime withheld from a model. No role has to allow that."""
-        artifact = Artifact(id=f"{self.id}:{step}", kind=kind, author=actor, summary=summary, content=content)
-        self.once("artifact", step, actor, [artifact, False])
-
-    async def flush(self) -> None:
-        try:
-            await self.log.flush()
-        except JournalError as error:
-            self.give_up(error)
-
-    def give_up(self, error: BaseException) -> NoReturn:
-        self.abort(error)
-        raise asyncio.CancelledError
+    def drop(self) -> None:
+        """Cancel the handlers, and record nothing of how their tasks end."""
+        self._move("drop")
+        if self.phase is DROPPED and self.root is not None:
+            self.root.stop("cancelled", _INTERRUPTED, record=False)
+        self.call_driver()
 
     def abort(self, error: BaseException) -> None:
-        """End the attempt and raise `error` to the caller. No handler sees it, and the run stays resumable."""
+        """Drop the attempt, and have `error` raised to the run's caller. The run stays as its log has it."""
         self.error = self.error or error
-        self._abandon()
+        self.drop()
 
-    def interrupt(self, grace: float) -> None:
-        """End the attempt at a point from which it can be replayed, giving running effects `grace` seconds."""
-        if not self.halting:
-            self.halting = True
-            self._grace = self.runtime.loop.call_later(grace, self._abandon) if self.effects else None
-        if not self.effects or not grace:
-            self._abandon()
+    def end(self) -> None:
+        """The handlers are over. Any that still runs, as when the loop is stopping, is cancelled."""
+        if self.root is not None and not self.root.closed:
+            self.drop()
+        self._move("end")
+        self.log.seal()
+        self.root = None
 
-    def effect_ended(self) -> None:
+    def leave_effect(self) -> None:
         self.effects -= 1
-        if self.halting and not self.effects:
-            self._abandon()
-        self._note_lull()
+        if self.phase is HALTING and not self.effects:
+            self.drop()
 
-    def call_ended(self) -> None:
-        self.calls -= 1
-        self._note_lull()
+    # Requests from outside, and the branches that wait for them.
 
-    def _note_lull(self) -> None:
-        if self._lull is not None and not (self.calls or self.effects):
-            self._lull.set()
+    def accept(self, record: Record) -> None:
+        """Record an answer, steering or a cancellation. A parked attempt acts on it when it is woken."""
+        self.log.append(record)
+        if self.phase is not PARKED:
+            self._pass_on_requests([record.step])
 
-    async def lull(self) -> None:
-        """Wait until nothing is under way, or an answer comes."""
-        self._lull = self._lull or asyncio.Event()
-        self._lull.clear()
-        await self._lull.wait()
+    def _pass_on_requests(self, steps: list[str]) -> None:
+        summary = self.log.summary
+        if summary.stop is not None and self.root is not None:
+            self.root.stop(summary.stop.status, summary.stop.failure, record=False)
+        for step in steps:
+            if step in summary.answers:
+                self.end_waits_for(step)
 
-    def _abandon(self) -> None:
-        self.halting = self.abandoned = True
-        if self.root is not None:
-            self.root.stop("cancelled", Failure(kind="interrupted", message="interrupted"))
+    def end_waits_for(self, step: str) -> None:
+        for wait in self._waits_for_answers.get(step, ()):
+            wait.end()
 
-    def stop(self, status: Status, failure: Failure) -> None:
-        """End the run for good, whether or not an attempt is under way."""
-        if self.root is not None and self.root.status is None and not self.abandoned:
-            self.root.stop(status, failure)
-        elif ("stopped", ROOT) not in self.past:
-            self.write("stopped", ROOT, self.submission.to, [status, failure])
+    def await_answer(self, step: str, wait: Wait) -> None:
+        if self._waits_for_answers is _NOTHING:
+            self._waits_for_answers = {}
+        self._waits_for_answers.setdefault(step, []).append(wait)
 
-    def finish_abandoned_tasks(self, under: str, status: Status, failure: Failure | None) -> None:
-        """Give an end to tasks that waited or were interrupted, and that will now never be replayed."""
-        finished = set()
-        for record in self.log.records[::-1]:
-            if record.kind == "finished":
-                finished.add(record.step)
-            elif record.kind == "opened" and record.step not in finished and record.step.startswith(under):
-                self.write("finished", record.step, record.actor, [status, failure])
+    def stop_awaiting(self, step: str, wait: Wait) -> None:
+        self._waits_for_answers[step].remove(wait)
+        if not self._waits_for_answers[step]:
+            del self._waits_for_answers[step]
+
+    def is_awaited(self, step: str) -> bool:
+        return step in self._waits_for_answers
+
+    def await_start(self, wait: Wait) -> None:
+        """Hold a new step until the replay has caught up. While the run halts, that is for good."""
+        self._waits_to_start = self._waits_to_start or []
+        self._waits_to_start.append(wait)
+
+    @property
+    def holds_new_steps(self) -> bool:
+        return bool(self._waits_to_start)
+
+    def call_driver(self) -> None:
+        """Have the driver look at the run: its root has closed or waits, or its phase has changed."""
+        if self._driver is not None and not self._driver.done():
+            self._driver.set_result(None)
+
+    def driver_called(self) -> asyncio.Future[None]:
+        self._driver = self.services.loop.create_future()
+        return self._driver
+
+    # What tasks keep.
 
     def history(self, key: str) -> History:
-        """The history under this key: the conversation's, unless the key starts with `~` or there is none."""
         if (history := self.histories.get(key)) is None:
-            history = self.conversation.history(key) if self.conversation and key[0] != "~" else History()
-            self.histories[key] = history
+            is_saved = self.conversation is not None and not is_passing(key)
+            history = self.histories[key] = self.conversation.check_out(key) if is_saved else History()  # type: ignore[union-attr]
         return history
 
-    def products(self, path: str) -> list[Record]:
-        """The artifacts and caveats recorded at or below `path`."""
-        return self._products.get(path, []) if self._products else []
+    def steering_heard(self, history_key: str) -> int:
+        """How many steering messages have been added to this history."""
+        return self._steering_heard.get(history_key, 0)
 
-    def _absorb(self, record: Record) -> None:
-        kind = record.kind
-        if kind == "model":
-            self.charges.append(record)
-        elif kind == "owner" and record.value[2]:
-            self.owner, transfer, _, self.depth = record.value
-            self.transfers += (transfer,) if transfer else ()
-        elif kind == "steer":
-            self.steering += (record.value,)
-        elif kind in ("question", "answer", "stopped", "artifact"):
-            self.past[kind, record.step] = record
-            if kind == "answer" and self._lull is not None:
-                self._lull.set()
-        if kind in ("artifact", "caveat"):
-            products = self._products = self._products or {}
-            path = record.step
-            while path:
-                products.setdefault(path, []).append(record)
-                path = path.rpartition(".")[0]
+    def hear_steering(self, history_key: str, count: int) -> None:
+        if self._steering_heard is _NOTHING:
+            self._steering_heard = {}
+        self._steering_heard[history_key] = count
 
-    def changed(self) -> asyncio.Future[None]:
-        """Resolves at the next record, or the next change of `accepting` or `done`."""
-        self._watchers = self._pending(self._watchers)
-        return self._watchers[-1]
+    @property
+    def has_unheard_steering(self) -> bool:
+        return len(self.log.summary.steering) > max(self._steering_heard.values(), default=0)
 
-    def ended(self) -> asyncio.Future[None]:
-        self._followers = self._pending(self._followers)
-        if self.done:
-            self._followers[-1].set_result(None)
-        return self._followers[-1]
-
-    def _pending(self, futures: list[asyncio.Future[None]] | None) -> list[asyncio.Future[None]]:
-        return [*(future for future in futures or () if not future.done()), self.runtime.loop.create_future()]
-
-    def notify(self) -> None:
-        waking, self._watchers = self._watchers or [], None
-        if self.done and self._followers:
-            waking, self._followers = waking + self._followers, None
-        for future in waking:
-            if not future.done():
-                future.set_result(None)
-
-    async def result(self) -> Outcome:
-        if not self.done:
-            await self.ended()
-        if self.outcome is None:
-            raise self.error or RuntimeError(f"run {self.id} ended without an outcome")
-        return self.outcome
-
-
-_ABSORBED = frozenset({"model", "owner", "steer", "question", "answer", "stopped", "artifact", "caveat"})
-_FROM_OUTSIDE = frozenset({"submitted", "answer", "stopped", "steer", "allowance", "dead_letter"})
-
-
-def _active_seconds(records: list[Record]) -> float:
-    seconds, last = 0.0, None
-    for record in records:
-        if record.kind not in _FROM_OUTSIDE:
-            if last is not None and record.kind != "resumed":
-                seconds += max(0.0, record.time - last)
-            last = None if record.kind == "parked" else record.time
-    return seconds
+    def close_unfinished_tasks(self, under: str, status: Status, failure: Failure | None) -> None:
+        """Record an end for the tasks below `under` that an earlier attempt opened, and that will never be replayed."""
+        for step in reversed(list(self.log.steps_under(under))):
+            if step.sort == CONTRACT and step.last(TaskClosed) is None:
+                step.write(TaskClosed, status, failure)

@@ -1,30 +1,134 @@
-"""How steps get their ids."""
+"""Scopes: the tasks, branches and effects of a run, as a tree.
+
+Each scope numbers its own steps, so that ids do not depend on timing. Each also knows whether it is waiting, which is
+when all that it has under way waits for a person. When the root is waiting, the run can park.
+"""
 
 from __future__ import annotations
 
 import asyncio
 from contextvars import ContextVar
 
+from remit.actors.core.run_state import RunState
+from remit.actors.core.slots import Slot
+from remit.protocol.lifecycle import WORKING
+
 
 class Scope:
-    """A task, a branch or a tool call. Each numbers its own steps, so that ids do not depend on timing.
+    count = 0
+    """How many steps it has numbered."""
+    replay_only = False
+    """It was cancelled, now or when it was recorded. It may replay recorded steps, and starts none."""
+    ended_before = False
+    """An earlier attempt recorded its end, so it has nothing new to add."""
+    in_effect = False
+    """It is an effect, or lies under one."""
+    is_waiting = False
+    slot: Slot | None = None
+    runner: asyncio.Task[None] | None = None
+    """The asyncio task in which its code runs, if it has one of its own."""
+    # What it has under way: calls that its code awaits, and branches. `_stalled` of these wait for a person.
+    _calls = _branches = _stalled = 0
 
-    A scope is `cut` once it is cancelled, or if it was when recorded: it may replay steps but start none.
-    """
-
-    timeout: asyncio.Timeout | None = None
-    attempt = 0
-    """Which try of its effect has started, if any."""
-
-    def __init__(self, path: str, cut: bool) -> None:
-        self.path, self.cut, self.count = path, cut, 0
+    def __init__(self, run: RunState, path: str, actor_name: str, above: Scope | None) -> None:
+        self.run, self.path, self.actor_name, self.above = run, path, actor_name, above
+        if above is not None and above.in_effect:
+            self.in_effect = True
 
     def next_step(self) -> str:
         self.count += 1
         return f"{self.path}.{self.count}"
 
-    def nested(self) -> Scope:
-        return Scope(self.next_step(), self.cut)
+    def only_replays(self) -> bool:
+        return self.replay_only or (self.above is not None and self.above.only_replays())
+
+    @property
+    def has_timed_out(self) -> bool:
+        return False
+
+    def may_start(self) -> bool:
+        """Whether a new step can start now. If not, await `wait_to_start` first."""
+        return self.run.phase is WORKING and not self.ended_before and not self.only_replays()
+
+    def begin_call(self) -> None:
+        """Its code now awaits a contract, an effect or a `Wait`."""
+        self._calls += 1
+        if self._stalled:
+            self._review()
+
+    def end_call(self) -> None:
+        self._calls -= 1
+        if self._stalled:
+            self._review()
+
+    def count_branch(self, change: int) -> None:
+        self._branches += change
+        if self._stalled:
+            self._review()
+
+    def count_stalled(self, change: int) -> None:
+        self._stalled += change
+        self._review()
+
+    def stop_waiting(self) -> None:
+        """It is ending or being cancelled, so it counts as working from now on."""
+        self.count_branch(1)
+
+    def _review(self) -> None:
+        # With no call under way, its own code is working. With some, its code is taken to be awaiting them.
+        is_waiting = self._stalled >= max(1, self._calls) + self._branches
+        if is_waiting == self.is_waiting:
+            return
+        self.is_waiting = is_waiting
+        self.on_waiting_changed()
+        if self.above is None:
+            self.run.call_driver()
+        else:
+            self.above.count_stalled(1 if is_waiting else -1)
+
+    def on_waiting_changed(self) -> None:
+        if self.is_waiting and self.slot is not None:
+            self.slot.give_back()
+
+    async def retake_slots(self) -> None:
+        """Before its code goes on after a wait. The outermost comes first, as for new work, or two could deadlock."""
+        slots, scope = [], self.above
+        while scope is not None:
+            slots.append(scope.slot)
+            scope = scope.above
+        for slot in [*reversed(slots), self.slot]:
+            if slot is not None:
+                await slot.take()
+
+
+class Wait:
+    """A pause in a scope's code. Until `end`, that code counts as waiting."""
+
+    __slots__ = ("_future", "_scope")
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope: Scope | None = scope
+        self._future = scope.run.services.loop.create_future()
+
+    async def until_ended(self) -> None:
+        if (scope := self._scope) is None:
+            return
+        scope.begin_call()
+        scope.count_stalled(1)
+        try:
+            await self._future
+        finally:
+            self.end()
+
+    def end(self) -> None:
+        """The scope counts as working from here, and not from when it wakes, so that its run cannot park in between."""
+        if (scope := self._scope) is not None:
+            self._scope = None
+            scope.count_stalled(-1)
+            scope.end_call()
+            if not self._future.done():
+                self._future.set_result(None)
 
 
 SCOPE: ContextVar[Scope] = ContextVar("remit_scope")
+"""The scope whose code is running."""

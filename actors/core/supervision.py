@@ -1,38 +1,53 @@
 """The supervision tree: which actors exist, and what happens when one crashes."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import Any
 
 from remit.actors.core.actor import Actor
+from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.options import Supervision
+from remit.actors.core.services import Services
 from remit.actors.core.wiring import collect
 from remit.protocol.errors import DefinitionError, suggest
-
-if TYPE_CHECKING:
-    from remit.actors.runs.engine import Runtime
+from remit.protocol.messages import Outcome
 
 logger = logging.getLogger("remit")
 
 
-class Tree:
-    """One actor for each definition. A definition that several parents share is supervised by the first."""
+class ActorTree:
+    """One actor for each definition. A definition that several parents share is supervised by the first.
 
-    def __init__(self, runtime: Runtime, roots: Sequence[Definition], supervision: Supervision) -> None:
-        self._runtime = runtime
-        self.actors: dict[Definition, Actor] = {}
+    `stand_in` gives what runs in this process for a definition. `start_run` serves a goal that was sent to an actor's
+    ref. `give_up` is called when a failure has moved up past the root.
+    """
+
+    context_for: Any = Context
+
+    def __init__(
+        self,
+        roots: Sequence[Definition],
+        definitions: Mapping[str, Definition],
+        supervision: Supervision,
+        services: Services,
+        *,
+        stand_in: Callable[[Definition], Definition],
+        start_run: Callable[[str, Any], Awaitable[Outcome]],
+        give_up: Callable[[BaseException], None],
+    ) -> None:
+        self.definitions, self._services = definitions, services
+        self._stand_in, self.start_run, self._give_up = stand_in, start_run, give_up
+        self.actors: dict[Definition, Actor[Definition]] = {}
         self.root = self._grow(Workflow("system", roots, supervision=supervision), None, self.actors)
         self.by_name = {actor.name: actor for actor in self.actors.values() if actor is not self.root}
         # One recovery at a time, so that a parent never restarts a subtree that is half-way through its own restart.
         self._recovering = asyncio.Lock()
 
     def _grow(self, definition: Definition, parent: Actor | None, grown: dict[Definition, Actor]) -> Actor:
-        actor = grown[definition] = Actor(self._runtime.place(definition), parent, self._runtime)
+        actor = grown[definition] = Actor(self._stand_in(definition), parent, self, self._services)
         for member in actor.definition.members():
             if member not in grown and member not in self.actors:
                 actor.children.append(self._grow(member, actor, grown))
@@ -43,11 +58,14 @@ class Tree:
             raise DefinitionError(f"no actor is named {name!r}. {suggest(name, self.by_name)}")
         return self.by_name[name]
 
-    async def adopt(self, definition: Definition) -> None:
-        """Add an actor under the root of a running system."""
-        actor = self.by_name[definition.name] = self._grow(definition, self.root, self.actors)
+    async def adopt(self, definition: Definition, *, listed: bool = True) -> Actor:
+        """Add an actor under the root of a running system. One that is not `listed` cannot be found by its name."""
+        actor = self._grow(definition, self.root, self.actors)
         self.root.children.append(actor)
+        if listed:
+            self.by_name[definition.name] = actor
         await actor.launch()
+        return actor
 
     async def dismiss(self, definition: Definition) -> None:
         """Undo `adopt`."""
@@ -71,16 +89,16 @@ class Tree:
             actor.parent = None
             await actor.halt()
 
-    def report(self, actor: Actor, error: BaseException) -> None:
-        self._runtime.spawn(self._recover(actor, error))
+    def report_crash(self, actor: Actor, error: BaseException) -> None:
+        self._services.spawn(self._recover(actor, error))
 
     async def _recover(self, failed: Actor, error: BaseException) -> None:
         async with self._recovering:
-            while not failed.is_up and not self._runtime.closing:
+            while not failed.is_up and not self._services.closing:
                 logger.warning("%r crashed: %s", failed.definition, error)
                 if (supervisor := failed.parent) is None:
                     if failed is self.root:
-                        self._runtime.fail(error)
+                        self._give_up(error)
                     return
                 policy, recent, now = supervisor.definition.supervision, supervisor.recent_failures, self._now()
                 recent.append(now)
@@ -96,7 +114,7 @@ class Tree:
                     error, failed.is_up = again, False
 
     def _now(self) -> float:
-        return self._runtime.loop.time()
+        return self._services.loop.time()
 
 
 def _affected(supervisor: Actor, failed: Actor) -> list[Actor]:

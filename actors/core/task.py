@@ -1,4 +1,4 @@
-"""The life of one contract: opened, queued, handled, closed with exactly one outcome."""
+"""The life of one contract: opened, queued, handled, and closed with exactly one outcome."""
 
 from __future__ import annotations
 
@@ -6,141 +6,185 @@ import asyncio
 import contextvars
 import logging
 import traceback
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from remit.actors.core.budgets import Ledger, usage_of
-from remit.actors.core.effects import digest_of, failure_of, first_of
-from remit.actors.core.exceptions import Crash, Escalate, LimitReached, OutOfBudget, StepFailed, Suspended, TaskFailed
+from remit.actors.core.actor import Actor
+from remit.actors.core.budgets import Ledger
+from remit.actors.core.endings import CANCELLED, ending_for, first_of
+from remit.actors.core.exceptions import Crash, TaskFailed
+from remit.actors.core.hooks import HookChain, through
 from remit.actors.core.output import InvalidOutput, Output
+from remit.actors.core.run_state import RunState
 from remit.actors.core.scope import SCOPE, Scope
-from remit.protocol.errors import RemitError, suggest
-from remit.protocol.messages import Contract, Failure, Handoff, Outcome, Question, Status, Transfer
+from remit.actors.core.seat import Seat
+from remit.actors.journal.records import ArtifactKept, ModelReplied, TaskClosed, TaskOpened, TaskStopped
+from remit.actors.journal.steps import Step
+from remit.actors.journal.usage import usage_of
+from remit.protocol.errors import RemitError
+from remit.protocol.lifecycle import DROPPED
+from remit.protocol.messages import Contract, Failure, Handoff, Outcome, Status, Transfer
 
 if TYPE_CHECKING:
-    from remit.actors.core.actor import Actor
+    from remit.actors.core.context import Context
     from remit.actors.core.definition import Definition
-    from remit.actors.core.handoffs import Seat
-    from remit.actors.core.run_state import Execution
-    from remit.actors.journal.store import Record
 
 logger = logging.getLogger("remit")
-_TRACED_GOAL = 2_000
+_KEPT_OF_GOAL = 2_000
 _NOT_OUTPUTS = (Handoff, CoroutineType)
 
 
 class Task(Scope):
     """A contract and all the state of working on it. Nothing of a run lives on an actor.
 
-    How a task ended is recorded. If it did not complete, its replay is cut and ends the same way.
+    How a task ended is recorded. If it did not complete, its replay goes as far as its records and ends the same way.
     """
 
+    hooks: HookChain
+    ledger: Ledger
     status: Status | None = None
     output: Any = None
     failure: Failure | None = None
-    questions: tuple[Question, ...] = ()
     closed = False
-    must_wait = False
-    """A contract that it sent, outside any branch, is waiting."""
+    level = 0
+    """How many delegations deep it is."""
+    due: float | None = None
+    """Its deadline, on the run's clock."""
     keeps_history = False
     """Whether a later task may go on with this one's history."""
+    steerable = True
+    """Whether steering is for this task. It is for the agent in charge, and not for those that it calls."""
+    evidence_wanted: tuple[str, ...] = ()
+    """The kinds of evidence that it, or a task above it, asks for."""
     seat: Seat | None = None
     """Set on a peer: its view of the supervisor."""
     owner: str | None = None
+    """Set on a group of peers: who has its contract now. `depth` and `transfers` say how that came about."""
+    depth = 0
     transfers: tuple[Transfer, ...] = ()
-    visitors: dict[Definition, Actor] | None = None
-    """Actors that were started at run time for this task or an ancestor."""
-    children: set[Task] | None = None
-    cut_branches: set[str] | None = None
-    """In a replay, the paths of its branches that were cancelled."""
-    runner: asyncio.Task[None] | None = None
-    _started = _cancelled = False
-    _timer: asyncio.TimerHandle | None = None
+    temporary_actors: dict[Definition, Actor[Definition]] | None = None
+    """Actors that were started for this task or one above it, since the system did not define them."""
+    withheld: Collection[str] = ()
+    """The kinds of note and artifact that were taken out of its contract, since its role does not receive them."""
+    has_free_wording = False
+    """Whether a replay may word its goal and context otherwise, since its sender gave a fingerprint in their place."""
+    retries_used = 0
+    _replies: Sequence[ModelReplied] = ()
+    _children: set[Task] | None = None
+    _alarm: Callable[[], None] | None = None
+    _has_begun = _is_cancelled = False
     _waiters: tuple[asyncio.Future[None], ...] = ()
 
     def __init__(
-        self, run: Execution, parent: Task | None, actor: Actor, contract: Contract, expected: Output | None, key: str
+        self,
+        run: RunState,
+        parent: Task | None,
+        caller: Scope | None,
+        actor: Actor[Definition],
+        contract: Contract,
+        step: Step,
+        expected: Output | None,
+        history_key: str,
     ) -> None:
-        Scope.__init__(self, contract.task_id, False)
-        self.run, self.parent, self.actor, self.contract, self.expected = run, parent, actor, contract, expected
-        self.history_key = key
-        self.charges: list[Record] = []
-        self.variables: contextvars.Context | None = contextvars.copy_context()
-        role = actor.definition.role
-        self.grant = contract.grant if role is None else role.own_grant(contract.grant)
-        self.level: int = parent.level + 1 if parent else 0
-        self.depth: int = parent.depth if parent else 0
-        self.ledger: Ledger = parent.ledger if parent else run.ledger
-        self.steerable: bool = parent.steerable if parent else True
+        Scope.__init__(self, run, step.id, actor.name, caller)
+        self.parent, self.actor, self.contract, self.step = parent, actor, contract, step
+        self.expected, self.history_key = expected, history_key
+        self._variables: contextvars.Context | None = contextvars.copy_context()
+        definition = actor.definition
+        self.grant = contract.grant if definition.role is None else definition.role.own_grant(contract.grant)
+        if parent is not None:
+            self.hooks, self.ledger, self.level = parent.hooks, parent.ledger, parent.level + 1
+            self.depth, self.steerable, self.evidence_wanted = parent.depth, parent.steerable, parent.evidence_wanted
+        if definition.evidence_wanted:
+            self.evidence_wanted += definition.evidence_wanted
+        if step.records:
+            self._take_recorded_end()
 
-    def open(self, cut: bool) -> None:
-        """Record the contract and put it in the actor's mailbox."""
-        run, contract, name = self.run, self.contract, self.actor.name
-        digest = digest_of(contract.goal)
-        for note in contract.context:
-            digest = digest_of(note.text, digest)
-        if run.past and run.recall("opened", self.path, name, digest):
-            ended = run.past.get(("stopped", self.path)) or run.past.get(("finished", self.path))
-            if ended is not None and ended.value[0] != "completed":
-                self.status, self.failure = ended.value
-            self.cut = cut or self.status is not None
-        elif cut:
-            raise asyncio.CancelledError
-        else:
-            traced = [contract.parent_id, contract.sender, contract.goal[:_TRACED_GOAL], [*contract.acceptance]]
-            run.write("opened", self.path, name, traced, digest)
+    def only_replays(self) -> bool:
+        # A task is stopped by its own `stop`, and not by a mark on a scope above it.
+        return self.replay_only
+
+    def open(self) -> None:
+        """Record the contract, and send it to the actor's mailbox."""
+        step, contract = self.step, self.contract
+        if not step.records:
+            goal, acceptance = contract.goal[:_KEPT_OF_GOAL], [*contract.acceptance]
+            step.write(TaskOpened, step.fingerprint, contract.parent_id, contract.sender, goal, acceptance)
         if (parent := self.parent) is not None:
-            if parent.children is None:
-                parent.children = set()
-            parent.children.add(self)
-        self.actor.post(self)
+            if parent._children is None:
+                parent._children = set()
+            parent._children.add(self)
+        self.actor.actor_ref.tell(self)
 
-    def stop_after(self, seconds: float, status: Status, failure: Failure) -> None:
-        self._timer = self.run.runtime.loop.call_later(seconds, self.stop, status, failure)
+    def _take_recorded_end(self) -> None:
+        closed = self.step.last(TaskClosed)
+        self.ended_before = closed is not None
+        end = self.step.last(TaskStopped) or closed
+        if end is not None and end.status != "completed":
+            self.status, self.failure = end.status, end.failure
+        self.replay_only = self.status is not None or (self.above is not None and self.above.only_replays())
 
-    def stop(self, status: Status, failure: Failure) -> None:
+    def begin(self) -> None:
+        self.runner = asyncio.Task(self._perform(), loop=self.run.services.loop, context=self._variables)
+
+    def interrupt(self, grace: float) -> None:
+        self.run.halt(grace)
+
+    def stop_at(self, due: float, status: Status, failure: Failure) -> None:
+        self._alarm = lambda: self.stop(status, failure)
+        self.run.clock.set_alarm(due, self._alarm)
+
+    def stop(self, status: Status, failure: Failure, *, record: bool = True) -> None:
         """End the task from outside. It closes once its handler and all its descendants have unwound."""
         if self.closed:
             return
-        if self.status is None or self.status == "waiting":
+        if self.status is None:
             self.status, self.failure = status, self._placed(failure)
-            # Recorded ahead of the children's ends, so that a crash in between cannot hide their cause.
-            if not self.run.abandoned and ("finished", self.path) not in self.run.past:
-                self.run.write("stopped", self.path, self.actor.name, [status, self.failure])
-        self.cut = True
+            if record and self.run.phase is not DROPPED and not self.ended_before:
+                self.step.write(TaskStopped, status, self.failure)
+        self.replay_only = True
+        self.stop_waiting()
         if self.runner is None:
             self._close()
-        elif not self._started:
-            self._started = self._cancelled = True
-        elif not self._cancelled:
-            self._cancelled = True
-            self.run.runtime.cancel(self.runner)
+        elif not self._is_cancelled:
+            self._is_cancelled = True
+            # A runner that has not begun would never reach its clean-up if it were cancelled. It skips the handler.
+            if self._has_begun:
+                self.run.services.cancel(self.runner)
 
-    async def perform(self) -> None:
-        stopped_early, self._started = self._started, True
+    async def _perform(self) -> None:
+        self._has_begun = True
         SCOPE.set(self)
         crash = None
         try:
-            if not stopped_early:
-                output = await self.actor.handle(self)
+            if not self._is_cancelled:
+                ctx = self.actor.tree.context_for(self)
+                if self.hooks.contract:
+                    output = await through(self.hooks.contract, partial(self._handle, ctx), ctx, self.contract)
+                else:
+                    output = self._accept(await self.actor.definition.handle(ctx, self.contract))
                 if self.status is None:
-                    self.output, self.status = self._accept(output), "completed"
-        except BaseException as error:
+                    self.output, self.status = output, "completed"
+        except BaseException as raised:
             if self.status is None:
-                crash = first_of(error) if isinstance(first_of(error), Crash) else None
-                self._end_with(first_of(error))
-        if self.children:
-            await self._outlive_children()
+                error = first_of(raised)
+                crash = error if isinstance(error, Crash) else None
+                self._end_with(error)
+        if self.step.records and not self.replay_only:
+            self._compare_with_record()
+        if self._children:
+            await self._cancel_children()
         self._close()
         if crash is not None:
             self.actor.crash(crash)
 
+    async def _handle(self, ctx: Context) -> Any:
+        return self._accept(await self.actor.definition.handle(ctx, self.contract))
+
     def _accept(self, output: Any) -> Any:
-        if self.must_wait:
-            raise RemitError(
-                "it answered while a contract that it sent is waiting. In place of return_exceptions=True or "
-                "`except BaseException`, use ctx.gather and ctx.attempt."
-            )
+        """What the handler returned, as the output that its contract asks for."""
         if isinstance(output, _NOT_OUTPUTS):
             if not isinstance(output, Handoff):
                 output.close()
@@ -162,139 +206,108 @@ class Task(Scope):
         role = self.actor.definition.role
         if role is None or role.completion is None:
             return []
-        made = {record.value[0].kind for record in self.run.products(self.path) if record.kind == "artifact"}
+        products = self.run.log.summary.products(self.path)
+        made = {record.artifact.kind for record in products if isinstance(record, ArtifactKept)}
         return [kind for kind in role.completion.required_evidence if kind not in made]
 
     def _end_with(self, error: BaseException) -> None:
-        role = self.actor.definition.role
-        if isinstance(error, Suspended):
-            self.status, self.questions = "waiting", error.questions
-        elif isinstance(error, TaskFailed):
-            self.status, self.failure = error.outcome.status, error.outcome.failure
-        elif isinstance(error, asyncio.CancelledError) and (self.cut or (self.runner and self.runner.cancelling())):
-            self.status, self.failure = "cancelled", self._placed(CANCELLED)
-        elif isinstance(error, OutOfBudget):
-            self.status = "escalated"
-            self.failure = error.failure if error.failure.path else self._placed(error.failure)
-        elif isinstance(error, Escalate):
-            if isinstance(error, LimitReached) or role is None or error.reason in role.escalates_when:
-                self.status, failure = "escalated", Failure(kind=error.reason, message=str(error))
-            else:
-                problem = (
-                    f"its role may not escalate for {error.reason!r}. {suggest(error.reason, role.escalates_when)}"
-                )
-                self.status, failure = "failed", Failure(kind="role", message=f"{problem} It said: {error}")
-            self.failure = self._placed(failure)
+        is_cancelled = self.replay_only or self.run.phase is DROPPED or (self.runner and self.runner.cancelling())
+        if isinstance(error, asyncio.CancelledError) and is_cancelled:
+            self.status, failure = "cancelled", CANCELLED
         else:
-            self.status = "failed"
-            self.failure = self._placed(error.failure if isinstance(error, StepFailed) else failure_of(error))
+            self.status, failure = ending_for(error, self.actor.definition.role)
+        self.failure = failure if failure.path else self._placed(failure)
+        if self.status == "failed" and not isinstance(error, TaskFailed):
             logger.info("run %s: %s", self.run.id, self.failure, exc_info=error)
         # The frames hold this task, and the task would hold them.
         traceback.clear_frames(error.__traceback__)
 
     def _placed(self, failure: Failure) -> Failure:
-        names, task = [self.actor.name], self.parent
+        names, task = [self.actor_name], self.parent
         while task is not None:
-            names.append(task.actor.name)
+            names.append(task.actor_name)
             task = task.parent
         return failure.model_copy(update={"task_id": self.path, "path": "/".join(reversed(names))})
 
-    async def _outlive_children(self) -> None:
-        """Deal with children that the handler started and left: cancel them, or let them reach a stop if waiting."""
-        children = list(self.children or ())
-        while self.children:
-            if self.status != "waiting":
-                for child in list(self.children):
-                    child.stop("cancelled", CANCELLED)
-            if self.children:
-                await next(iter(self.children)).wind_down(stop=False)
-        self.questions += tuple(question for child in children for question in child.questions)
+    def _compare_with_record(self) -> None:
+        """Code that ends early would pass over recorded steps, such as a question that a person denied."""
+        log = self.run.log
+        if self.ended_before and self.status != "completed":
+            self.run.abort(log.refusal(f"task {self.path} had completed, and now ends with: {self.failure}"))
+        elif left_out := log.left_out(self.path, self.count):
+            ending = "" if self.failure is None else f", since its task now ends with: {self.failure}"
+            self.run.abort(log.refusal(left_out + ending))
+
+    async def _cancel_children(self) -> None:
+        """These were started in asyncio tasks of the handler's own, and left behind."""
+        self.stop_waiting()
+        while self._children:
+            for child in list(self._children):
+                child.stop("cancelled", CANCELLED)
+            if self._children:
+                await next(iter(self._children)).cancel_and_wait()
 
     def _close(self) -> None:
-        self.closed, self.runner, self.variables = True, None, None
+        self.closed, self.runner, self._variables = True, None, None
+        self.replay_only = True  # An asyncio task that the handler left behind may start nothing.
         run, parent = self.run, self.parent
-        if self._timer is not None:
-            self._timer.cancel()
-        if self.status != "waiting" and not run.abandoned:
-            ended = run.past.get(("finished", self.path))
-            if ended is None:
-                if parent is None and run.past:
-                    run.finish_abandoned_tasks(f"{self.path}.", "cancelled", CANCELLED)
-                run.write("finished", self.path, self.actor.name, [self.status, self.failure])
-            elif ended.value[0] != self.status and not self.cut:
-                run.diverged(f"task {self.path} had completed, and now ends with: {self.failure}")
-        if parent is not None and parent.children is not None:
-            parent.children.discard(self)
-            parent.charges += self.charges
+        if self.is_waiting:
+            self.stop_waiting()
+        if self._alarm is not None:
+            run.clock.cancel_alarm(self._alarm)
+            self._alarm = None
+        if not self.ended_before and run.phase is not DROPPED:
+            if parent is None and run.log.is_replay:
+                run.close_unfinished_tasks(self.path, "cancelled", CANCELLED)
+            self.step.write(TaskClosed, self.status or "cancelled", self.failure)
+        if parent is None:
+            run.call_driver()
+        elif parent._children is not None:
+            parent._children.discard(self)
+            if self._replies:
+                parent.count_replies(self._replies)
         if not self.keeps_history:
             run.histories.pop(self.history_key, None)
-        self.cut = True  # An asyncio task that the handler left behind may start nothing.
         self.actor.forget(self)
         for waiter in self._waiters:
             if not waiter.done():
                 waiter.set_result(None)
 
     def when_closed(self) -> asyncio.Future[None]:
-        waiter: asyncio.Future[None] = self.run.runtime.loop.create_future()
+        waiter: asyncio.Future[None] = self.run.services.loop.create_future()
         if self.closed:
             waiter.set_result(None)
         else:
             self._waiters += (waiter,)
         return waiter
 
-    async def wind_down(self, stop: bool = True) -> None:
-        """Wait for the task to close. A cancellation meanwhile is passed on to it, since it may not be left behind."""
+    async def cancel_and_wait(self) -> None:
+        """Return only once the task has closed, even if the caller is cancelled, since it may not be left behind."""
         while not self.closed:
-            if stop:
-                self.stop("cancelled", CANCELLED)
+            self.stop("cancelled", CANCELLED)
             try:
                 await self.when_closed()
             except asyncio.CancelledError:
-                stop = True
+                continue
+
+    def count_replies(self, replies: Sequence[ModelReplied]) -> None:
+        """Note model calls that this attempt made under the task. Those of earlier attempts are read from the log."""
+        if isinstance(self._replies, list):
+            self._replies += replies
+        else:
+            self._replies = list(replies)
 
     def outcome(self) -> Outcome:
-        owner = self.owner or self.actor.name
-        status = self.status or "cancelled"
-        return outcome_of(
-            self.run, self.path, status, self.failure, self.charges, owner, self.depth, self.transfers, self
+        log = self.run.log
+        earlier = [record for record in log.model_records_under(self.path) if isinstance(record, ModelReplied)]
+        return log.summary.outcome(
+            self.status or "cancelled",
+            self.failure,
+            output=self.output if self.status == "completed" else None,
+            task_id=self.path,
+            actor=self.actor_name,
+            usage=usage_of([*earlier, *self._replies]),
+            current_owner=self.owner or self.actor_name,
+            handoff_depth=self.depth,
+            handoffs=self.transfers,
         )
-
-
-CANCELLED = Failure.model_construct(kind="cancelled", message="cancelled")
-
-
-def outcome_of(
-    run: Execution,
-    path: str,
-    status: Status,
-    failure: Failure | None,
-    charges: list[Record],
-    owner: str,
-    depth: int,
-    transfers: tuple[Transfer, ...],
-    task: Task | None,
-) -> Outcome:
-    completed = status == "completed"
-    fields: dict[str, Any] = {}
-    if products := run.products(path):
-        made = [record.value for record in products if record.kind == "artifact"]
-        fields["artifacts"] = [artifact for artifact, _ in made]
-        fields["evidence_refs"] = [artifact.id for artifact, is_evidence in made if is_evidence]
-        fields["caveats"] = [f"{record.actor}: {record.value}" for record in products if record.kind == "caveat"]
-    if failure is not None:
-        fields["failure"], fields["error"] = failure, str(failure)
-    if status == "waiting" and task is not None:
-        fields["waiting"] = list({question.id: question for question in task.questions}.values())
-    return Outcome(
-        status=status,
-        output=task.output if completed and task else None,
-        usage=usage_of(charges),
-        run_id=run.id,
-        task_id=path,
-        actor=task.actor.name if task else run.submission.to,
-        current_owner=owner,
-        final_owner=owner if completed else None,
-        handoff_depth=depth,
-        handoffs=transfers,
-        **fields,
-    )

@@ -1,35 +1,89 @@
-"""A task that waits for a person is unwound, so that its run can park. While other branches work, it lingers first."""
+"""Waiting is awaiting: for a person's answer, and for leave to start a new step."""
 
 from __future__ import annotations
 
 import asyncio
-from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from itertools import count
+from time import time
+from typing import Any, NoReturn
 
-if TYPE_CHECKING:
-    from remit.actors.core.run_state import Execution
-    from remit.actors.core.task import Task
-
-IN_EFFECT: ContextVar[bool] = ContextVar("remit_in_effect", default=False)
-# Enough turns of the loop for another branch to get from one call to its next.
-_TURNS = 12
-
-
-def may_linger(task: Task) -> bool:
-    """Whether waiting in place can harm nothing: no clock runs, and no effect or mailbox is held up."""
-    above: Task | None = task
-    while above is not None and above.actor.definition.max_concurrency is None:
-        above = above.parent
-    return above is None and task.contract.deadline is None and not IN_EFFECT.get()
+from remit.actors.core.scope import Scope, Wait
+from remit.actors.journal.records import QUESTION, Asked, QuestionDropped
+from remit.actors.journal.steps import Step
+from remit.protocol.lifecycle import DROPPED, ENDED, HALTING, PARKED, WORKING
+from remit.protocol.messages import Answer, Question
 
 
-async def linger(run: Execution, step: str) -> None:
-    """Stay while other branches are in a model or tool call, so that an answer meanwhile takes effect at once."""
-    while ("answer", step) not in run.past and not run.halting:
-        if run.calls or run.effects:
-            await run.lull()
-            continue
-        for _ in range(_TURNS):
-            await asyncio.sleep(0)
-        if not (run.calls or run.effects):
+async def wait_to_start(scope: Scope, step: Step) -> None:
+    """Return when `scope` may start this new step. If it never may, the scope's code is cancelled."""
+    run = scope.run
+    while True:
+        if run.phase is PARKED:
+            run.drop()  # Something of the handler's own woke it, such as a timer. The next answer replays it.
+        if run.phase in (DROPPED, ENDED) or scope.only_replays():
+            raise asyncio.CancelledError
+        if scope.ended_before:
+            run.log.refuse(f"step {step.id}, {step.sort} for {step.actor!r}, is now asked for in work that had ended")
+        # An effect that is under way may finish while the run halts, so it may take further steps.
+        if run.phase is WORKING or (run.phase is HALTING and scope.in_effect):
             return
+        run.await_start(wait := Wait(scope))
+        await wait.until_ended()
+        await scope.retake_slots()
+
+
+async def wait_to_be_cancelled(scope: Scope) -> NoReturn:
+    """The handler itself cancelled this call when it was recorded, as `asyncio.timeout` does, and it will again."""
+    if scope.only_replays():
+        raise asyncio.CancelledError
+    await scope.run.services.loop.create_future()
+    raise AssertionError("nothing resolves that future")
+
+
+def question_at(scope: Scope, id: str, inputs: Any) -> Step:
+    """The step of a question. `inputs` are what the answer is for, so an answer to other inputs is never given."""
+    log = scope.run.log
+    if scope.in_effect:
+        # An effect that is entered again reads the world again. A question that has changed is then a new one.
+        ids = (id if number == 1 else f"{id}-{number}" for number in count(1))
+        id = next(each for each in ids if not log.has_other_inputs(each, inputs))
+    return log.step(QUESTION, id, scope.actor_name, inputs, keyed=True)
+
+
+async def ask(scope: Scope, step: Step, **shown: Any) -> Answer:
+    """The answer to the question of this step. `shown` has the fields of the `Question`, if it is a new one."""
+    run = scope.run
+    if not step.records:
+        if not scope.may_start():
+            await wait_to_start(scope, step)
+        step.write(Asked, step.fingerprint, Question(id=f"{run.id}:{step.id}", actor=step.actor, **shown))
+    summary = run.log.summary
+    if step.id in summary.open_questions:
+        await wait_for_an_answer(scope, [step.id])
+    if step.id not in summary.answers:
+        await wait_to_be_cancelled(scope)
+    return summary.answers[step.id]
+
+
+async def wait_for_an_answer(scope: Scope, steps: Sequence[str], drops: bool = True) -> None:
+    """Wait until one of these open questions is answered or dropped. If this is cancelled, it `drops` them."""
+    run, wait = scope.run, Wait(scope)
+    for step in steps:
+        run.await_answer(step, wait)
+    try:
+        if scope.only_replays() or run.phase is DROPPED:
+            raise asyncio.CancelledError
+        await wait.until_ended()
+    except asyncio.CancelledError:
+        for step in steps:
+            run.stop_awaiting(step, wait)
+        for step in steps if drops else ():
+            question = run.log.summary.open_questions.get(step)
+            if question is not None and run.phase is not DROPPED:
+                run.log.write(QuestionDropped(step, question.actor, time()))
+                run.end_waits_for(step)
+        raise
+    for step in steps:
+        run.stop_awaiting(step, wait)
+    await scope.retake_slots()

@@ -38,10 +38,6 @@ def collect(roots: Iterable[Definition]) -> dict[str, Definition]:
     return found
 
 
-def shape_of(root: Definition) -> dict[str, dict[str, Any]]:
-    return {name: definition.shape() for name, definition in collect([root]).items()}
-
-
 def differences(recorded: Mapping[str, Mapping[str, Any]], current: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """What has changed between two shapes, in words."""
     changes = []

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 import pykka
 
 from remit.actors.core.definition import Definition
-from remit.actors.core.effects import step
-from remit.actors.core.exceptions import Crash, Suspended
+from remit.actors.core.effects import run_step
+from remit.actors.core.exceptions import Crash
 from remit.actors.core.options import Options
-from remit.actors.core.scope import SCOPE
 from remit.protocol.generics import Out
 from remit.protocol.messages import Contract
 from remit.protocol.options import checked_except
@@ -65,8 +64,9 @@ class Worker(Definition[Out]):
             if self._owns_actor and not ctx.resource.is_alive():
                 # Nothing has been sent yet, so the contract can wait for the restart and be replayed.
                 ctx.task.actor.crash(Crash(f"the pykka actor behind {self.name!r} has died"))
-                raise Suspended
+                await ctx.task.when_closed()
             fn = ctx.resource.ask
         elif self._ctx_at is not None:
             args.insert(self._ctx_at, ctx)  # type: ignore[arg-type]
-        return await step(ctx.task, SCOPE.get().nested(), self.name, fn, args, self.idempotent)
+        # Its input is the contract, which has been compared with the record already.
+        return await run_step(ctx.task.next_step(), self.name, None, fn, args, self.idempotent)

@@ -87,7 +87,7 @@ class Claims:
         return self._closing
 
     def take(self, key: bytes) -> int | None:
-        """A ticket to `drop` later, or None if the key is held."""
+        """The lock, to `drop` later, or None if the key is held."""
         offset = _offset(key)
         with _guard:
             if offset in self._held:
@@ -105,10 +105,10 @@ class Claims:
         with _guard:
             return (offset := _offset(key)) in self._held or _is_locked(self._files[offset % _FILES], offset)
 
-    def drop(self, ticket: int) -> None:
+    def drop(self, lock: int) -> None:
         with _guard:
-            self._held.remove(ticket)
-            _lock(self._files[ticket % _FILES], fcntl.F_UNLCK, ticket)
+            self._held.remove(lock)
+            _lock(self._files[lock % _FILES], fcntl.F_UNLCK, lock)
 
 
 def _offset(key: bytes) -> int:

@@ -10,7 +10,8 @@ from weakref import WeakValueDictionary
 
 from pydantic import BaseModel
 
-from remit.protocol.codec import class_name, is_storable_class
+from remit.protocol.codec import class_name
+from remit.protocol.objects import is_storable_class
 
 _LEAVES = frozenset({str, bytes, int, float, bool, type(None)})
 # By class name: the class last encoded, and the newest definition of that name at the time.

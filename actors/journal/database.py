@@ -8,12 +8,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from remit.actors.journal.encoding import pack, unpack_entry
-from remit.actors.journal.store import Entry, Shelf
+from remit.actors.journal.encoding import FORMAT, pack, pack_entry, unpack_entry
+from remit.actors.journal.store import LogEntry, Shelf
 from remit.protocol.errors import JournalError
 
 APPLICATION_ID = int.from_bytes(b"Rmit")
-FORMAT = 1
 
 _SCHEMA = (
     """CREATE TABLE logs (number INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE,
@@ -71,6 +70,8 @@ def explain(path: Path, error: BaseException) -> JournalError:
 
 
 class Database:
+    _format: int
+
     def __init__(self, path: Path, lock_timeout: float) -> None:
         self._path = path
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -91,18 +92,22 @@ class Database:
         self._sql.close()
 
     def commit(
-        self, blocks: Sequence[tuple[bytes, int, list[bytes]]], entries: Sequence[tuple[bytes, Shelf, Entry, bytes]]
+        self, blocks: Sequence[tuple[bytes, int, list[bytes]]], entries: Sequence[tuple[bytes, Shelf, LogEntry]]
     ) -> None:
-        """Store all or nothing: (key, position, encoded records) and (key, shelf, entry, encoded entry)."""
+        """Store all or nothing: (key, position, encoded records) and (key, shelf, entry)."""
         packed = [(key, position, pack(records)) for key, position, records in blocks]
         lines = [
-            (key, shelf, entry.status, _optional_bytes(entry.conversation), entry.created, pack([encoded]))
-            for key, shelf, entry, encoded in entries
+            (key, shelf, entry.status, _optional_bytes(entry.conversation), entry.created, pack_entry(entry))
+            for key, shelf, entry in entries
         ]
         with self._transaction():
+            if self._format < FORMAT:
+                # Not when it is opened, so that a file that was only read still opens with the Remit that wrote it.
+                self._sql.execute(f"PRAGMA user_version = {FORMAT}")
             self._for_rows(_DESCRIBE, lines)
             self._for_rows(_ADD_LOGS, [(key,) for key, position, _ in blocks if position == 0])
             self._for_rows(_ADD_BLOCKS, packed)
+        self._format = FORMAT
 
     def blocks(self, keys: Collection[bytes]) -> dict[bytes, dict[int, bytes]]:
         """By key and position, for those of the logs that exist."""
@@ -116,7 +121,7 @@ class Database:
 
     def entries(
         self, shelf: Shelf, status: Collection[str] | None, conversation: str | None, limit: int | None
-    ) -> list[Entry]:
+    ) -> list[LogEntry]:
         index, where = "age", "shelf = ?"
         values: list[Any] = [shelf]
         if status is not None:
@@ -167,6 +172,7 @@ class Database:
                 f"The journal {self._path} is from a newer version: it has format {version}, "
                 f"and this Remit reads {FORMAT}. Upgrade Remit."
             )
+        self._format = version
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:

@@ -1,32 +1,117 @@
-"""Records as stored bytes: `encode` each as it is appended, `pack` those stored together, `unpack` to read them."""
+"""Records as stored bytes.
+
+Each record is encoded as it is appended. Those that are stored together are packed into a block: a checksum, a method
+byte, and then a list of the format's number and the records, compressed if that pays.
+"""
 
 import zlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 
 from remit.actors.journal.classes import Resolver, remember
-from remit.actors.journal.store import Entry, Record
+from remit.actors.journal.records import KINDS, Record, Unreadable
+from remit.actors.journal.store import LogEntry
 from remit.protocol import codec
 from remit.protocol.errors import CodecError, JournalError
 
+if TYPE_CHECKING:
+    from remit.actors.journal.format_1 import Format1Reader
+
+FORMAT = 2
 COMPRESS_FROM = 512
+_FORMAT_ITEM = bytes([FORMAT])
 _PLAIN, _ZLIB = b"p", b"z"
 _CLASS_TAG = msgpack.packb("class")
 
 
-def encode(item: Record | Entry) -> bytes:
-    """A snapshot that later changes to the value do not reach. Raises `CodecError`."""
-    data = codec.encode(list(item))
-    if _CLASS_TAG in data:
-        remember(item[-1])
-    return data
+class LogCodec:
+    """Encodes and decodes the records of one log, in order. A large value that recurs in the log is stored once."""
+
+    __slots__ = ("_format_1", "_large")
+
+    def __init__(self) -> None:
+        self._large: codec.LargeValues | None = None
+        self._format_1: Format1Reader | None = None
+
+    def encode(self, record: Record) -> bytes:
+        """A snapshot that later changes to the record's values do not reach. Raises `CodecError`."""
+        fields = [record.kind, *record.values()]
+        data = codec.encode(fields)
+        if _CLASS_TAG in data:
+            remember(fields)
+        if len(data) < codec.LARGE:
+            return data
+        self._large = self._large or codec.LargeValues()
+        return self._large.encode(fields)
+
+    def decode(self, blocks: Iterable[bytes]) -> list[Record]:
+        """The records of the log's next blocks. A value of a class that is not loaded comes back as its fields."""
+        self._large = self._large or codec.LargeValues()
+        resolve, records = Resolver(), list[Record]()
+        decoder = codec.Decoder(resolve, self._large)
+        try:
+            for block in blocks:
+                first, *items = _items(block)
+                if first == _FORMAT_ITEM:
+                    for data in items:
+                        records += _with_misfits([_record_of(*decoder.decode(data))], decoder)
+                elif first[0] > FORMAT:
+                    raise JournalError(f"it has format {first[0]}, and this Remit reads {FORMAT}. Upgrade Remit.")
+                else:
+                    records += self._decode_format_1([first, *items], resolve)
+        except CodecError as error:
+            raise JournalError(f"a record cannot be rebuilt: {error}") from error
+        return records
+
+    def _decode_format_1(self, items: list[bytes], resolve: Resolver) -> Iterable[Record]:
+        from remit.actors.journal.format_1 import Format1Reader
+
+        reader = self._format_1 = self._format_1 or Format1Reader()
+        decoder = reader.decoder(resolve)
+        for data in items:
+            yield from _with_misfits(reader.upgrade(*decoder.decode(data)), decoder)
+
+
+def _record_of(kind: str, *fields: Any) -> Record:
+    if kind not in KINDS:
+        raise JournalError(f"it has a record of the unknown kind {kind!r}. Upgrade Remit.")
+    return KINDS[kind](*fields)
+
+
+def _with_misfits(records: list[Record], decoder: codec.Decoder) -> list[Record]:
+    if decoder.misfits and records:
+        last = records[-1]
+        records.append(Unreadable(last.step, last.actor, last.time, decoder.misfits[0]))
+    decoder.misfits.clear()
+    return records
 
 
 def pack(encoded: Sequence[bytes]) -> bytes:
-    """One block: a checksum, a method byte, then the items, compressed if that pays."""
-    body: bytes = msgpack.Packer(buf_size=1024).pack(encoded)
+    """One block of encoded records."""
+    return _block([_FORMAT_ITEM, *encoded])
+
+
+def pack_alone(record: Record) -> bytes:
+    """A block that belongs to no log, as for a message between processes."""
+    return pack([LogCodec().encode(record)])
+
+
+def unpack_alone(block: bytes) -> Record:
+    return LogCodec().decode([block])[0]
+
+
+def pack_entry(entry: LogEntry) -> bytes:
+    return _block([codec.encode(list(entry))])
+
+
+def unpack_entry(block: bytes) -> LogEntry:
+    return LogEntry(*codec.decode(_items(block)[0]))
+
+
+def _block(items: Sequence[bytes]) -> bytes:
+    body: bytes = msgpack.Packer(buf_size=1024).pack(items)
     if len(body) >= COMPRESS_FROM and len(smaller := zlib.compress(body)) < len(body):
         body = _ZLIB + smaller
     else:
@@ -34,21 +119,8 @@ def pack(encoded: Sequence[bytes]) -> bytes:
     return zlib.crc32(body).to_bytes(4) + body
 
 
-def unpack(blocks: Iterable[bytes]) -> list[Record]:
-    """The records of these blocks, in order. A value of a class that is not loaded comes back as its fields."""
-    resolve = Resolver()
-    return [Record(*fields) for block in blocks for fields in _items(block, resolve)]
-
-
-def unpack_entry(block: bytes) -> Entry:
-    return Entry(*_items(block, None)[0])
-
-
-def _items(block: bytes, resolve: codec.Resolve | None) -> list[Any]:
+def _items(block: bytes) -> list[bytes]:
     if not isinstance(block, bytes) or len(block) < 5 or zlib.crc32(block[4:]).to_bytes(4) != block[:4]:
         raise JournalError("a record is corrupt: it does not match its checksum. Restore a backup, or delete this log.")
-    body = zlib.decompress(block[5:]) if block[4:5] == _ZLIB else block[5:]
-    try:
-        return [codec.decode(data, resolve) for data in msgpack.unpackb(body)]
-    except CodecError as error:
-        raise JournalError(f"a record cannot be rebuilt; has a class in it changed since? {error}") from error
+    items: list[bytes] = msgpack.unpackb(zlib.decompress(block[5:]) if block[4:5] == _ZLIB else block[5:])
+    return items

@@ -3,7 +3,8 @@
 from collections import OrderedDict, deque
 from collections.abc import Collection
 
-from remit.actors.journal.store import UNFINISHED, Entry, Log, Record, Shelf, Store
+from remit.actors.journal.records import ArtifactKept, Record, RecordsDropped
+from remit.actors.journal.store import UNFINISHED, Log, LogEntry, Shelf, Store
 from remit.protocol.errors import Busy, Overloaded
 
 WHOLE_RUNS = 100
@@ -70,7 +71,7 @@ class MemoryStore(Store):
         status: Collection[str] | None = None,
         conversation: str | None = None,
         limit: int | None = None,
-    ) -> list[Entry]:
+    ) -> list[LogEntry]:
         found = [
             entry
             for log in reversed(self._logs[shelf].values())
@@ -97,17 +98,20 @@ class _MemoryLog(Log):
     def __init__(self, store: MemoryStore, shelf: Shelf, id: str) -> None:
         self.store, self.shelf, self.id = store, shelf, id
         self.records = []
-        self.entry: Entry | None = None
+        self.entry: LogEntry | None = None
         self.held = False
 
     def append(self, record: Record) -> None:
         self.records.append(record)
 
     def keep_outcome_only(self) -> None:
-        if len(records := self.records) > 3:
-            self.records = [records[0], records[-1]._replace(kind="dropped", value=len(records) - 2), records[-1]]
+        if len(self.records) > 3:
+            first, *steps, last = self.records
+            artifacts = [record for record in steps if type(record) is ArtifactKept]
+            dropped = RecordsDropped(last.step, last.actor, last.time, len(steps) - len(artifacts))
+            self.records = [first, dropped, *artifacts, last]
 
-    def describe(self, entry: Entry) -> None:
+    def describe(self, entry: LogEntry) -> None:
         self.entry = entry
 
     async def flush(self) -> None:

@@ -1,74 +1,378 @@
-"""The kinds of record in a run's log, and the events that they stand for.
+"""The facts that a log holds: one class for each kind.
 
-| kind | value |
-|---|---|
-| submitted | [Submission, shape of the definitions] |
-| opened, finished | a task: [parent id, sender, goal, acceptance]; [status, Failure] |
-| stopped | [status, Failure]: a task was cancelled or timed out, ahead of its children's ends |
-| model | the fields of a Reply, then seconds, digest of system and tools, whether max_tokens was lowered |
-| intent | [name, arguments or None, attempt]: an effect is about to start |
-| paused | the effect stopped to ask a question, and may be entered again |
-| result, fault | a step's value; its Failure |
-| tool | [name, text, is_error, media, unknown] |
-| question, answer | Question; Answer |
-| owner | [owner, Transfer, owns_run, depth] |
-| artifact, caveat | [Artifact, is_evidence]; text |
-| steer, heard | text; how many of those an agent has been given |
-| value | what `ctx.record` or a deadline took from the world |
-| order, cut | which branch finished next; which branches were cancelled |
-| resumed, parked, ended | nothing; the waiting Outcome; the final Outcome |
-
-`calling`, `delta` and `progress` are sent to readers but never stored.
+A record is stored as its `kind` and then its fields in order. So a new field goes at the end, with a default, and any
+other change needs a new format and a migration.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
-from remit.actors.core.budgets import usage_of
-from remit.actors.journal.store import Record
-from remit.actors.models.base import text_of
-from remit.protocol import events as e
+from remit.actors.journal.fingerprints import Fingerprint
+from remit.protocol.content import Block
+from remit.protocol.messages import Answer, Artifact, Failure, Media, Outcome, Question, Status, Submission, Transfer
 
-_Reading = tuple[type[e.BaseEvent], Callable[[Record, Any], dict[str, Any]]]
+ROOT = "0"
+"""The id of a run's first task. Every other step's id is a path below it, such as `0.2.1`."""
 
+# The sorts of step. A replay must ask for the same sort at the same id. The words appear in its errors.
+CONTRACT = "a contract"
+MODEL_CALL = "a model call"
+EFFECT = "a call of a tool or step"
+QUESTION = "a question"
+VALUE = "a recorded value"
+ARTIFACT = "an artifact"
+CAVEAT = "a caveat"
+BRANCHES = "a group of branches"
+FINISHING_ORDER = "a branch's place in a race"
+OWNER = "a change of owner"
+STEERING = "steering"
 
-def _named(*fields: str) -> Callable[[Record, Any], dict[str, Any]]:
-    return lambda _, value: dict(zip(fields, value if len(fields) > 1 else [value], strict=False))
-
-
-def _model_call(record: Record, value: Any) -> dict[str, Any]:
-    text, usage = text_of(value[0]), usage_of([record])
-    return {"text": text, "stop_reason": value[1], "model": value[2], "seconds": value[9], "usage": usage}
-
-
-_READINGS: dict[str, _Reading] = {
-    "submitted": (e.RunStarted, lambda _, v: {"goal": v[0].goal, "conversation": v[0].conversation}),
-    "opened": (e.TaskStarted, _named("parent_id", "sender", "goal", "acceptance")),
-    "finished": (e.TaskFinished, lambda _, v: {"status": v[0], "error": v[1] and str(v[1])}),
-    "owner": (e.OwnerChanged, _named("owner", "transfer", "owns_run")),
-    "calling": (e.ModelStarted, _named("model")),
-    "delta": (e.TextDelta, _named("text")),
-    "model": (e.ModelFinished, _model_call),
-    "intent": (e.ToolStarted, _named("tool", "arguments")),
-    "tool": (e.ToolFinished, _named("tool", "text", "is_error")),
-    "progress": (e.Progress, _named("message", "fraction")),
-    "artifact": (e.ArtifactPublished, lambda _, v: {"artifact": v[0].ref}),
-    "caveat": (e.CaveatAdded, _named("text")),
-    "question": (e.QuestionAsked, _named("question")),
-    "answer": (e.QuestionAnswered, _named("answer")),
-    "steer": (e.Steered, _named("text")),
-    "dropped": (e.EventsDropped, _named("count")),
-    "parked": (e.RunFinished, _named("outcome")),
-    "ended": (e.RunFinished, _named("outcome")),
-}
+KINDS: dict[str, type[Record]] = {}
+R = TypeVar("R", bound="Record")
 
 
-def event_of(run_id: str, record: Record) -> e.Event | None:
-    """The event that a record stands for, if any."""
-    if record.kind not in _READINGS or (record.kind == "intent" and record.value[1] is None):
-        return None
-    cls, fields = _READINGS[record.kind]
-    event: Any = cls(
-        run_id=run_id, task_id=record.step, actor=record.actor, time=record.time, **fields(record, record.value)
-    )
-    return event  # type: ignore[no-any-return]
+@dataclass(slots=True, eq=False, repr=False, match_args=False)
+class Record:
+    """One fact about the step whose id is `step`."""
+
+    kind: ClassVar[str]
+    sort: ClassVar[str | None] = None
+    """The sort of step that it belongs to, if a replay needs it."""
+    from_outside: ClassVar[bool] = False
+    """Whether someone other than the run's handlers wrote it, perhaps while the run was parked."""
+    values_of: ClassVar[Callable[[Record], tuple[Any, ...]]]
+
+    step: str
+    actor: str
+    time: float
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self.values() == other.values()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}{self.values()!r}"
+
+    def values(self) -> tuple[Any, ...]:
+        return type(self).values_of(self)
+
+    def is_same_as(self, other: Record) -> bool:
+        """Whether both are readings of one stored record. Their values need not be comparable."""
+        return (self.kind, self.step, self.time) == (other.kind, other.step, other.time)
+
+
+@dataclass_transform()
+def record(kind: str, sort: str | None = None, *, from_outside: bool = False) -> Callable[[type[R]], type[R]]:
+    """Declare a kind of record."""
+
+    def declare(cls: type[R]) -> type[R]:
+        cls = dataclass(slots=True, eq=False, repr=False, match_args=False)(cls)
+        cls.kind, cls.sort, cls.from_outside = kind, sort, from_outside
+        names = [name for base in reversed(cls.__mro__) for name in vars(base).get("__slots__", ())]
+        cls.values_of = attrgetter(*names)
+        KINDS[kind] = cls
+        return cls
+
+    return declare
+
+
+# The run as a whole.
+
+
+@record("submitted", from_outside=True)
+class Submitted(Record):
+    """The first record of a run. `shape` is that of the definitions at the time, compressed."""
+
+    submission: Submission
+    shape: bytes
+
+
+@record("resumed")
+class Resumed(Record):
+    """The handlers were started again from the top."""
+
+
+@record("parked")
+class Parked(Record):
+    """The run waits for its open questions, or for `behind`: those of an earlier run in its conversation."""
+
+    behind: list[Question]
+
+
+@record("ended")
+class Ended(Record):
+    """The last record of a run. The stored outcome leaves out the artifacts, which have records of their own."""
+
+    outcome: Outcome
+
+
+@record("steer", from_outside=True)
+class SteeringSent(Record):
+    """A message for the run's owner."""
+
+    text: str
+
+
+@record("heard", STEERING)
+class SteeringHeard(Record):
+    """How many steering messages an agent had been given before a model call."""
+
+    count: int
+
+
+# Contracts.
+
+
+@record("opened", CONTRACT)
+class TaskOpened(Record):
+    """A contract was sent. Only the start of its goal is kept."""
+
+    fingerprint: Fingerprint | None
+    parent_id: str | None
+    sender: str
+    goal: str
+    acceptance: list[str]
+
+
+@record("stopped", CONTRACT, from_outside=True)
+class TaskStopped(Record):
+    """A task was cancelled or timed out. It comes before its children's ends, so that a crash cannot hide why."""
+
+    status: Status
+    failure: Failure
+
+
+@record("finished", CONTRACT)
+class TaskClosed(Record):
+    """A task and all below it have ended."""
+
+    status: Status
+    failure: Failure | None
+
+
+@record("owner", OWNER)
+class OwnerSet(Record):
+    """A group of peers has a new owner. `owns_run` is false in a group that was delegated to."""
+
+    owner: str
+    transfer: Transfer | None
+    owns_run: bool
+    depth: int
+
+
+# Model calls.
+
+
+@record("called", MODEL_CALL)
+class ModelCalled(Record):
+    """A call is about to start. Budgets are charged these tokens and dollars for it until its end is recorded."""
+
+    tokens: int
+    cost: float
+
+
+@record("refused", MODEL_CALL)
+class ModelFailed(Record):
+    """A call ended without a reply, having used this much."""
+
+    tokens: int
+    cost: float
+
+
+@record("model", MODEL_CALL)
+class ModelReplied(Record):
+    """The fields of a `Reply`, and more.
+
+    `offer` is a checksum of the system prompt and tools. `lowered_by` is the task whose budget lowered `max_tokens`.
+    """
+
+    content: list[Block]
+    stop_reason: str
+    model: str
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    cost: float | None
+    detail: str
+    seconds: float
+    offer: int
+    lowered_by: str
+
+
+# Effects: tool calls, workers and `ctx.step`.
+
+
+@record("intent", EFFECT)
+class EffectBegun(Record):
+    """An effect is about to be entered. Only a tool call has `arguments`. `attempt` counts from 1."""
+
+    fingerprint: Fingerprint | None
+    name: str
+    arguments: dict[str, Any] | None
+    attempt: int
+
+
+@record("paused", EFFECT)
+class EffectPaused(Record):
+    """Nothing of the effect is under way, so it may be entered again without a person's word."""
+
+
+@record("tool", EFFECT)
+class ToolReturned(Record):
+    """A tool's name, and the fields of its `ToolResult`."""
+
+    name: str
+    text: str
+    is_error: bool
+    media: list[Media]
+    unknown: bool
+
+
+@record("result", EFFECT)
+class StepReturned(Record):
+    """What a step or worker gave."""
+
+    value: Any
+
+
+@record("fault", EFFECT)
+class StepRaised(Record):
+    """Why a step or worker gave nothing."""
+
+    failure: Failure
+
+
+# Questions.
+
+
+@record("question", QUESTION)
+class Asked(Record):
+    """A person was asked. The question is open until it is answered or dropped."""
+
+    fingerprint: Fingerprint | None
+    question: Question
+
+
+@record("answer", QUESTION, from_outside=True)
+class AnswerGiven(Record):
+    """A person answered."""
+
+    answer: Answer
+
+
+@record("returned", QUESTION, from_outside=True)
+class AnswerReturned(Record):
+    """The answer was stored before any code had been tried on it, and the code refused it. The question is open."""
+
+    question: Question
+
+
+@record("unasked", QUESTION)
+class QuestionDropped(Record):
+    """The branch that asked was cancelled, so nothing waits for an answer."""
+
+
+# Branches.
+
+
+@record("order", FINISHING_ORDER)
+class BranchTaken(Record):
+    """Which branch of a group was taken next."""
+
+    index: int
+
+
+@record("cancelled", BRANCHES)
+class BranchesCancelled(Record):
+    """Which branches were still running when their group was left."""
+
+    indexes: list[int]
+
+
+# What handlers keep.
+
+
+@record("value", VALUE)
+class ValueKept(Record):
+    """Something that was taken from the world, such as the time."""
+
+    value: Any
+
+
+@record("artifact", ARTIFACT)
+class ArtifactKept(Record):
+    """A product of work."""
+
+    artifact: Artifact
+    is_evidence: bool
+
+
+@record("caveat", CAVEAT)
+class CaveatNoted(Record):
+    """A way in which the result is less than was asked for."""
+
+    text: str
+
+
+# A conversation's log. The `step` of these records is a run's id.
+
+
+@record("queued")
+class TurnQueued(Record):
+    """A message has its place in the conversation. `title` is the start of it."""
+
+    title: str
+
+
+@record("turn")
+class TurnEnded(Record):
+    """What a run added to each history, and its outcome without artifacts. A run that was deleted has no outcome."""
+
+    added: dict[str, list[Any]]
+    outcome: Outcome | None
+
+
+# These are given to readers, and never stored.
+
+
+@record("calling")
+class ModelTried(Record):
+    """A model is being called, or called again after an error."""
+
+    model: str
+
+
+@record("delta")
+class TextStreamed(Record):
+    """A piece of a model's reply."""
+
+    text: str
+
+
+@record("progress")
+class ProgressMade(Record):
+    """What `ctx.progress` reported."""
+
+    message: str
+    fraction: float | None
+
+
+@record("dropped")
+class RecordsDropped(Record):
+    """Stands for records that a slow reader missed, or that a journal in memory has let go."""
+
+    count: int
+
+
+@record("unreadable", from_outside=True)
+class Unreadable(Record):
+    """The record before this one holds an object that no longer fits its class, and has its bare fields instead."""
+
+    problem: str
+
+
+TRANSIENT = (ModelTried, TextStreamed, ProgressMade)

@@ -13,14 +13,17 @@ from typing import Any, TypeVar
 
 from remit.actors.journal.claims import Claims
 from remit.actors.journal.database import Database, explain, key_of
-from remit.actors.journal.encoding import encode, unpack
+from remit.actors.journal.encoding import LogCodec
 from remit.actors.journal.pacing import Pacer
-from remit.actors.journal.store import Entry, Log, Record, Shelf, Store
+from remit.actors.journal.records import Record
+from remit.actors.journal.store import Log, LogEntry, Shelf, Store
 from remit.protocol.errors import Busy, DefinitionError, JournalError
 
 T = TypeVar("T")
 # How long records that nobody waits for are held back, so that a result and the next intent share a commit.
 _LINGER = 0.005
+# SQLite takes no value over 1 GB, so a commit with more than this for one log has several blocks.
+_BLOCK_BYTES = 256 * 2**20
 # Closing a descriptor of a journal would drop the locks of a connection that another thread is making.
 _connecting = threading.Lock()
 
@@ -65,7 +68,7 @@ class SqliteStore(Store):
             batch = writer.gathering()
             batch.claimed[log] = earlier
             await batch.finished()
-            log.check()
+            log.raise_error()
         except BaseException:
             log.give_up()
             raise
@@ -77,7 +80,9 @@ class SqliteStore(Store):
 
     async def read(self, shelf: Shelf, id: str) -> list[Record]:
         writer, key = self._opened(), key_of(shelf, id)
-        return await writer.call(lambda: writer.records(shelf, id, writer.database.blocks([key]).get(key, {})))
+        return await writer.call(
+            lambda: writer.records(shelf, id, writer.database.blocks([key]).get(key, {}), LogCodec())
+        )
 
     async def entries(
         self,
@@ -86,7 +91,7 @@ class SqliteStore(Store):
         status: Collection[str] | None = None,
         conversation: str | None = None,
         limit: int | None = None,
-    ) -> list[Entry]:
+    ) -> list[LogEntry]:
         writer = self._opened()
         return await writer.call(lambda: writer.database.entries(shelf, status, conversation, limit))
 
@@ -110,42 +115,58 @@ class SqliteStore(Store):
 
 
 class _SqliteLog(Log):
-    __slots__ = ("batch", "broken", "entry", "error", "held", "id", "key", "position", "shelf", "ticket", "writer")
+    __slots__ = (
+        "batch",
+        "broken",
+        "codec",
+        "entry",
+        "error",
+        "held",
+        "id",
+        "key",
+        "lock",
+        "position",
+        "shelf",
+        "writer",
+    )
 
-    def __init__(self, writer: _Writer, shelf: Shelf, id: str, key: bytes, ticket: int) -> None:
-        self.writer, self.shelf, self.id, self.key, self.ticket = writer, shelf, id, key, ticket
-        self.records = []
+    def __init__(self, writer: _Writer, shelf: Shelf, id: str, key: bytes, lock: int) -> None:
+        self.writer, self.shelf, self.id, self.key, self.lock = writer, shelf, id, key, lock
+        self.records, self.codec = [], LogCodec()
         self.position = 0  # Of the next block. Only the thread uses it.
         self.broken = False  # It lost a record. Only the thread uses it.
-        self.entry: tuple[Entry, bytes] | None = None  # Kept back until there is a record.
+        self.entry: LogEntry | None = None  # Kept back until there is a record.
         self.batch: _Batch | None = None  # The last one with work of this log's.
         self.error: JournalError | None = None
         self.held = True
 
     def append(self, record: Record) -> None:
-        data = encode(record)
+        data = self.codec.encode(record)
         self.records.append(record)
         if batch := self._join():
             batch.records.setdefault(self, []).append(data)
             if self.entry:
                 batch.entries[self], self.entry = self.entry, None
 
-    def describe(self, entry: Entry) -> None:
+    def check(self, record: Record) -> None:
+        LogCodec().encode(record)
+
+    def describe(self, entry: LogEntry) -> None:
         if not self.records:
-            self.entry = entry, encode(entry)
+            self.entry = entry
         elif batch := self._join():
-            batch.entries[self] = entry, encode(entry)
+            batch.entries[self] = entry
 
     async def flush(self) -> None:
         if self.batch and not self.batch.done:
             await self.batch.finished()
-        self.check()
+        self.raise_error()
 
     async def release(self) -> None:
         self.give_up()
         await self.flush()
 
-    def check(self) -> None:
+    def raise_error(self) -> None:
         if self.error:
             raise JournalError(*self.error.args) from self.error.__cause__
 
@@ -172,7 +193,7 @@ class _Batch:
 
     def __init__(self, writer: _Writer) -> None:
         self.records: dict[_SqliteLog, list[bytes]] = {}
-        self.entries: dict[_SqliteLog, tuple[Entry, bytes]] = {}
+        self.entries: dict[_SqliteLog, LogEntry] = {}
         self.claimed: dict[_SqliteLog, _SqliteLog | None] = {}  # Each with the earlier log that it may go on from.
         self.calls: list[Callable[[], None]] = []
         self.released: list[_SqliteLog] = []
@@ -216,17 +237,17 @@ class _Writer:
             raise JournalError(f"The journal {self._path} is not open yet. Await open() first.")
         key = key_of(shelf, id)
         try:
-            ticket = self.claims.take(key)
+            lock = self.claims.take(key)
         except OSError as error:
             raise explain(self._path, error) from error
-        if ticket is None:
+        if lock is None:
             raise Busy(f"The {shelf} {id!r} is in use, here or in another process. Try again when that has finished.")
-        self._logs.add(log := _SqliteLog(self, shelf, id, key, ticket))
+        self._logs.add(log := _SqliteLog(self, shelf, id, key, lock))
         return log
 
     def drop(self, log: _SqliteLog) -> None:
         self._logs.remove(log)
-        self.claims.drop(log.ticket)
+        self.claims.drop(log.lock)
 
     def gathering(self) -> _Batch:
         if self._next is None:
@@ -269,7 +290,7 @@ class _Writer:
             log.give_up()
         await asyncio.shield(self._stop())
         for log in unsaved:
-            log.check()
+            log.raise_error()
 
     async def _stop(self) -> None:
         await self.gathering().finished()
@@ -307,11 +328,11 @@ class _Writer:
                 raise
             self._connected = True
 
-    def records(self, shelf: Shelf, id: str, blocks: dict[int, bytes]) -> list[Record]:
+    def records(self, shelf: Shelf, id: str, blocks: dict[int, bytes], codec: LogCodec) -> list[Record]:
         try:
             if blocks.keys() != set(range(len(blocks))):
                 raise JournalError("it is corrupt: records are missing. Restore a backup, or delete this log.")
-            return unpack(blocks[position] for position in range(len(blocks)))
+            return codec.decode(blocks[position] for position in range(len(blocks)))
         except JournalError as error:
             raise JournalError(f"The {shelf} {id!r} in {self._path} cannot be read: {error}") from error
 
@@ -341,12 +362,14 @@ class _Writer:
 
     def _commit(self, batch: _Batch) -> None:
         # A log may have joined this batch before the last one failed. Storing more of it would leave a gap.
-        blocks = [(log.key, log.position, records) for log, records in batch.records.items() if not log.broken]
-        entries = [(log.key, log.shelf, *entry) for log, entry in batch.entries.items() if not log.broken]
+        blocks = []
+        for log, records in batch.records.items():
+            for part in () if log.broken else _in_blocks(records):
+                blocks.append((log.key, log.position, part))
+                log.position += 1
+        entries = [(log.key, log.shelf, entry) for log, entry in batch.entries.items() if not log.broken]
         if blocks or entries:
             self.database.commit(blocks, entries)
-        for log in batch.records:
-            log.position += 1
 
     def _load_tail(self, log: _SqliteLog, earlier: _SqliteLog) -> bool:
         """Read on from the earlier log's last block, which tells whether the log was deleted and begun again."""
@@ -355,11 +378,12 @@ class _Writer:
             return False
         overlap, *added = blocks.values()
         try:
-            if unpack([overlap])[-1][:4] != earlier.records[-1][:4]:
+            if not earlier.codec.decode([overlap])[-1].is_same_as(earlier.records[-1]):
                 return False
-            log.records, log.position = earlier.records + unpack(added), earlier.position + len(added)
+            log.records = earlier.records + earlier.codec.decode(added)
         except JournalError:
             return False  # The whole read says which log it is.
+        log.codec, log.position = earlier.codec, earlier.position + len(added)
         return True
 
     def _load(self, claimed: dict[_SqliteLog, _SqliteLog | None]) -> None:
@@ -369,6 +393,10 @@ class _Writer:
             if blocks := found.get(log.key):
                 log.position = len(blocks)
                 try:
-                    log.records = self.records(log.shelf, log.id, blocks)
+                    log.records = self.records(log.shelf, log.id, blocks, log.codec)
                 except JournalError as error:
                     log.error = error
+
+
+def _in_blocks(records: list[bytes]) -> list[list[bytes]]:
+    return [records] if sum(map(len, records)) <= _BLOCK_BYTES else [[record] for record in records]

@@ -2,24 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
+
+from remit.actors.journal.records import Record
 
 Shelf = Literal["run", "conversation"]
 UNFINISHED = ("running", "queued", "waiting", "dead_letter")
 
 
-class Record(NamedTuple):
-    """One fact. `step` is a path in the task tree; `digest` is a checksum of the step's input, or 0."""
-
-    kind: str
-    step: str
-    actor: str
-    time: float
-    digest: int
-    value: Any
-
-
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     """A log as listings show it. A conversation's `status` is `idle`. A run's is an outcome's, `running`, or `queued`
     behind a run that waits."""
 
@@ -46,8 +37,11 @@ class Log(ABC):
     def append(self, record: Record) -> None:
         """Start storing a record, without waiting. Raises `CodecError`, and appends nothing, if it cannot be stored."""
 
+    def check(self, record: Record) -> None:  # noqa: B027
+        """Raise the `CodecError` that `append` would, without appending."""
+
     @abstractmethod
-    def describe(self, entry: Entry) -> None:
+    def describe(self, entry: LogEntry) -> None:
         """Replace the log's line in listings. It is stored no earlier than the records appended before it."""
 
     @abstractmethod
@@ -90,7 +84,7 @@ class Store(ABC):
         status: Collection[str] | None = None,
         conversation: str | None = None,
         limit: int | None = None,
-    ) -> list[Entry]:
+    ) -> list[LogEntry]:
         """Described logs, newest first by `created`. Filtering takes time in proportion to the matches."""
 
     @abstractmethod

@@ -20,13 +20,14 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from remit.actors.mcp.catalog import Catalog
-from remit.actors.mcp.link import McpError
 from remit.actors.mcp.questions import Switchboard
+from remit.actors.mcp.settings import McpError
 from remit.actors.mcp.transports import Local, Remote
 from remit.actors.tools.base import ResultUnknown
 
 if TYPE_CHECKING:
-    from remit.actors.mcp.link import Headers, Link
+    from remit.actors.mcp.link import Link
+    from remit.actors.mcp.settings import Headers
 
 T = TypeVar("T")
 logger = logging.getLogger("remit.mcp")

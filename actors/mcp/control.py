@@ -7,12 +7,13 @@ import inspect
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from remit.actors.agent.agent import Agent
 from remit.actors.mcp.catalog import Catalog
-from remit.actors.mcp.link import Headers, Link, McpError
+from remit.actors.mcp.link import Link
 from remit.actors.mcp.results import Content
 from remit.actors.mcp.server import McpServer
+from remit.actors.mcp.settings import Headers, McpError
 from remit.actors.mcp.toolset import McpTools
+from remit.actors.tools.toolbox import Toolbox
 from remit.protocol.errors import DefinitionError, NotFound, suggest
 from remit.protocol.messages import Media
 
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
     import mcp_types as types
 
     from remit.actors.core.actor import Actor
-    from remit.actors.runs.engine import Runtime
+    from remit.actors.core.services import Services
+    from remit.actors.core.supervision import ActorTree
 
 
 class McpStatus(NamedTuple):
@@ -47,31 +49,31 @@ class McpContent(NamedTuple):
 class McpControl:
     """`agent=` applies that agent's filters. `deps=` is for a server whose headers come from them."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._tree = runtime, runtime.tree
+    def __init__(self, tree: ActorTree, services: Services) -> None:
+        self._tree, self._services = tree, services
 
     async def servers(self, *, agent: str | None = None, deps: Any = None) -> list[McpStatus]:
         """Every server, once it has connected or failed."""
 
         async def every() -> list[McpStatus]:
-            await self._runtime.opened()
+            await self._services.opened()
             names = self._links() if agent is None else self._views(self._tree.named(agent))
             return await asyncio.gather(*(self._status(name, agent, deps) for name in names))
 
-        return await self._runtime.bridge(every())
+        return await self._services.bridge(every())
 
     async def attach(self, server: McpServer | McpTools, to: str | Iterable[str] | None = None) -> McpStatus:
         """Give a server to these agents, or to all, from their next contract on. If it does not start, raise."""
         view = server.filtered() if isinstance(server, McpServer) else server
-        return await self._runtime.bridge(self._attach(view, [to] if isinstance(to, str) else to))
+        return await self._services.bridge(self._attach(view, [to] if isinstance(to, str) else to))
 
     async def detach(self, name: str) -> None:
         """Stop a server, and take its tools from every agent. `reconnect` brings it back."""
-        await self._runtime.bridge(self._reset(name, detached=True))
+        await self._services.bridge(self._reset(name, detached=True))
 
     async def reconnect(self, name: str) -> McpStatus:
-        await self._runtime.bridge(self._reset(name, detached=False))
-        return await self._runtime.bridge(self._status(name))
+        await self._services.bridge(self._reset(name, detached=False))
+        return await self._services.bridge(self._status(name))
 
     async def get_prompt(
         self,
@@ -83,10 +85,10 @@ class McpControl:
         deps: Any = None,
     ) -> McpContent:
         """A prompt's messages as one text. Unless all are the user's, each starts with its role."""
-        status = await self._runtime.bridge(self._status(server, agent, deps))
+        status = await self._services.bridge(self._status(server, agent, deps))
         if status.state == "connected" and name not in (names := [prompt.name for prompt in status.prompts]):
             raise NotFound(f"MCP server {server!r} has no prompt {name!r}. {suggest(name, names)}")
-        found = await self._runtime.bridge(self._fetch(server, deps, "get_prompt", name, dict(arguments or {})))
+        found = await self._services.bridge(self._fetch(server, deps, "get_prompt", name, dict(arguments or {})))
         parts = [(message.role, Content([message.content])) for message in found.messages]
         dialogue = any(role != "user" for role, _ in parts)
         texts = [f"{role}: {part.text}" if dialogue else part.text for role, part in parts if part.text]
@@ -95,15 +97,15 @@ class McpControl:
     async def read_resource(self, server: str, uri: str, *, agent: str | None = None, deps: Any = None) -> McpContent:
         if agent is not None and not self._view(agent, server).may_read(uri):
             raise NotFound(f"{agent!r} may not read {uri}. See its filter for {server!r}.")
-        content = Content((await self._runtime.bridge(self._fetch(server, deps, "read_resource", uri))).contents)
+        content = Content((await self._services.bridge(self._fetch(server, deps, "read_resource", uri))).contents)
         return McpContent(content.text, (*content.media, *content.pages))
 
     async def _attach(self, view: McpTools, names: Iterable[str] | None) -> McpStatus:
-        await self._runtime.opened()
+        await self._services.opened()
         tree, server = self._tree, view.server
         agents = self._agents() if names is None else [tree.named(name) for name in names]
         for actor in agents:
-            if not isinstance(actor.definition, Agent):
+            if not isinstance(actor.resource, Toolbox):
                 raise DefinitionError(f"{actor.definition!r} is not an Agent, so it cannot use an MCP server.")
         before = tree.by_name.get(server.name)
         is_new = before is None or before.definition is not server
@@ -120,14 +122,15 @@ class McpControl:
             raise McpError(status.error)
         for actor in agents:
             if server not in actor.definition.members():
-                actor.attached = (*(each for each in actor.attached if server not in each.members()), view)
+                toolbox: Toolbox = actor.resource
+                toolbox.attached = (*(each for each in toolbox.attached if server not in each.members()), view)
         return await self._status(server.name)
 
     async def _reset(self, name: str, detached: bool) -> None:
         link = await self._link(name)
         link.detached = detached
         await link.close()
-        if not self._runtime.closing:
+        if not self._services.closing:
             link.open()
 
     async def _status(self, name: str, agent: str | None = None, deps: Any = None) -> McpStatus:
@@ -156,13 +159,13 @@ class McpControl:
 
     async def _headers(self, link: Link, deps: Any) -> Headers:
         async def call(fn: Any, deps: Any) -> Any:
-            value = await self._runtime.loop.run_in_executor(self._runtime.threads, fn, deps)
+            value = await self._services.loop.run_in_executor(self._services.threads, fn, deps)
             return await value if inspect.isawaitable(value) else value
 
         return link.headers if link.headers is not None else await link.headers_from(deps, call)
 
     async def _link(self, name: str) -> Link:
-        await self._runtime.opened()
+        await self._services.opened()
         if name not in (links := self._links()):
             raise NotFound(f"no MCP server is named {name!r}. {suggest(name, links)}")
         return links[name]
@@ -171,10 +174,14 @@ class McpControl:
         return {name: each.resource for name, each in self._tree.by_name.items() if isinstance(each.resource, Link)}
 
     def _agents(self) -> list[Actor]:
-        return [actor for actor in self._tree.by_name.values() if isinstance(actor.definition, Agent)]
+        return [actor for actor in self._tree.by_name.values() if isinstance(actor.resource, Toolbox)]
 
     def _views(self, actor: Actor) -> dict[str, McpTools]:
-        toolsets = (*getattr(actor.definition, "toolsets", ()), *actor.attached)
+        toolsets = (
+            actor.resource.toolsets
+            if isinstance(actor.resource, Toolbox)
+            else getattr(actor.definition, "toolsets", ())
+        )
         return {each.server.name: each for each in toolsets if isinstance(each, McpTools)}
 
     def _view(self, agent: str, server: str) -> McpTools:

@@ -4,54 +4,36 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from remit.actors.mcp.catalog import Catalog
-from remit.actors.tools.base import ToolError
+from remit.actors.mcp.settings import Headers, McpError, checked_headers
 from remit.protocol.errors import DefinitionError
 
 if TYPE_CHECKING:
     from remit.actors.core.actor import Actor
     from remit.actors.core.context import Context
     from remit.actors.mcp.connection import Connection
-    from remit.actors.mcp.questions import OpenCall
-    from remit.actors.mcp.server import McpServer
+    from remit.actors.mcp.settings import ServerSettings
 
 IDLE_CONNECTIONS = 64
-Headers = tuple[tuple[str, str], ...]
-_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
-
-
-class McpError(ToolError):
-    """An MCP server cannot be reached, or refused a request. The message names the server."""
-
-
-def checked(server: McpServer, headers: Mapping[str, str]) -> Headers:
-    pairs = tuple(sorted((name, str(value).strip()) for name, value in headers.items()))
-    for name, value in pairs:
-        if not _HEADER.fullmatch(f"{name}:{value}"):
-            raise server.fault(f"the header {name!r} has a line break or a character outside ASCII. Remove it.")
-    return pairs
 
 
 class Link:
     """It lasts through its actor's restarts. A server that fails is never reported to the supervisor, where it could
     use up the restarts of the whole tree."""
 
-    def __init__(self, server: McpServer, actor: Actor) -> None:
+    def __init__(self, server: ServerSettings, actor: Actor) -> None:
         self.server, self.actor, self.auth = server, actor, server.auth
         self.catalog = Catalog()
         """The newest that any connection listed."""
         self.connections: dict[Headers, Connection] = {}
-        self.parked: dict[str, OpenCall] = {}
-        """Calls that wait for a person, by `ctx.key`."""
         self.detached = False
         self._is_open = asyncio.Event()
-        self.headers = None if callable(server.headers) else checked(server, server.headers)
+        self.headers = None if callable(server.headers) else checked_headers(server, server.headers)
         self._tasks: set[asyncio.Task[None]] = set()
         self._sdk: asyncio.Future[Any] | None = None
 
@@ -73,22 +55,20 @@ class Link:
 
     def spawn(self, work: Callable[..., Any], *args: Any) -> asyncio.Task[Any]:
         """A task that `close` waits for. It holds nothing of the run that happened to start it."""
-        task = self.actor.runtime.loop.create_task(work(*args), context=contextvars.Context())
+        task = self.actor.services.loop.create_task(work(*args), context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
     async def close(self) -> None:
-        runtime, links = self.actor.runtime, [self]
-        if runtime.closing and not self.closed:
+        links = [self]
+        if self.actor.services.closing and not self.closed:
             # Actors stop one by one, and a server may take seconds to end, so all are told at once.
-            links += [actor.resource for actor in runtime.tree.actors.values() if isinstance(actor.resource, Link)]
+            links += [actor.resource for actor in self.actor.tree.actors.values() if isinstance(actor.resource, Link)]
         for link in links:
             link._is_open.clear()
             while link.connections:
                 link.connections.popitem()[1].close()
-            while link.parked:
-                link.parked.popitem()[1].unpark()
         if self._tasks:
             await asyncio.wait(self._tasks)
 
@@ -97,7 +77,7 @@ class Link:
 
     async def headers_from(self, deps: Any, call: Callable[..., Any]) -> Headers:
         try:
-            return checked(self.server, await call(self.server.headers, deps) or {})
+            return checked_headers(self.server, await call(self.server.headers, deps) or {})
         except DefinitionError as error:
             raise McpError(str(error)) from error
         except Exception as error:
@@ -116,7 +96,7 @@ class Link:
             if not connection.was_up and (starting or not (insist or connection.may_retry())):
                 raise self.error(connection.problem)
         await self._load_sdk()
-        if self.closed and not (self.detached or self.actor.runtime.closing):  # It is being restarted.
+        if self.closed and not (self.detached or self.actor.services.closing):  # It is being restarted.
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._is_open.wait(), self.server.start_timeout)
         if self.closed or self.detached:
@@ -131,9 +111,9 @@ class Link:
 
     async def _load_sdk(self) -> None:
         """On a thread, since the import takes most of a second."""
-        runtime = self.actor.runtime
+        services = self.actor.services
         if self._sdk is None:
-            self._sdk = runtime.loop.run_in_executor(runtime.threads, import_module, "remit.actors.mcp.connection")
+            self._sdk = services.loop.run_in_executor(services.threads, import_module, "remit.actors.mcp.connection")
         await asyncio.shield(self._sdk)
 
     def _connect(self, headers: Headers) -> Connection:

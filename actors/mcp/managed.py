@@ -14,13 +14,13 @@ from remit.protocol.roles import Permit
 
 if TYPE_CHECKING:
     from remit.actors.core.context import Context
-    from remit.actors.mcp.server import McpServer
+    from remit.actors.mcp.settings import ServerSettings
 
 
 class ManagedTools(McpTools):
     """Its calls never pass through Remit, so all that can be enforced is a list of exact tool names."""
 
-    def __init__(self, server: McpServer, tools: Sequence[str], resources: Sequence[str], prompts: Sequence[str]):
+    def __init__(self, server: ServerSettings, tools: Sequence[str], resources: Sequence[str], prompts: Sequence[str]):
         super().__init__(server, tools, resources, prompts)
         if tools != EVERY and any(set(name) & set("*?[") for name in tools):
             raise server.fault("a managed server is filtered by exact tool names, not by globs.")
@@ -45,7 +45,7 @@ class ManagedTools(McpTools):
         return {}
 
 
-def _token(server: McpServer, headers: Mapping[str, str]) -> str | None:
+def _token(server: ServerSettings, headers: Mapping[str, str]) -> str | None:
     for name, value in headers.items():
         if name.lower() != "authorization" or not value.lower().startswith("bearer "):
             raise server.fault(f"a managed server takes only an 'Authorization: Bearer' header, not this {name!r}.")
@@ -53,7 +53,7 @@ def _token(server: McpServer, headers: Mapping[str, str]) -> str | None:
 
 
 @lru_cache(maxsize=64)
-def _connector(server: McpServer, token: str | None, names: tuple[str, ...] | None) -> tuple[Tool]:
+def _connector(server: ServerSettings, token: str | None, names: tuple[str, ...] | None) -> tuple[Tool]:
     address = {"type": "url", "name": server.name, "url": server.url} | (
         {"authorization_token": token} if token else {}
     )

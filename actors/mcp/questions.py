@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -15,34 +16,23 @@ from jsonschema.exceptions import best_match
 from pydantic_core import from_json
 from referencing import Registry
 
-from remit.actors.core import effects as steps
-from remit.actors.core.scope import SCOPE
 from remit.protocol.messages import Answer
 
 if TYPE_CHECKING:
     from remit.actors.core.context import Context
-    from remit.actors.mcp.connection import Connection
 
 _YES_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 _CALLER: ContextVar[OpenCall | None] = ContextVar("remit_mcp_call", default=None)
 
 
 class OpenCall:
-    """A request that the server is working on. `ctx` is that of the tool call that follows it now."""
+    """A request that the server is working on. `stirred` is set when it asks a question, and when it ends."""
 
-    work: asyncio.Task[types.CallToolResult]
-    connection: Connection
-    expiry: asyncio.TimerHandle | None = None
     question: tuple[types.ElicitRequestParams, asyncio.Future[types.ElicitResult]] | None = None
-    answered = 0
 
-    def __init__(self, ctx: Context | None = None, may_ask: bool = False) -> None:
-        self.ctx, self.may_ask = ctx, may_ask
+    def __init__(self, may_ask: bool = False) -> None:
+        self.may_ask = may_ask
         self.stirred = asyncio.Event()
-
-    def unpark(self) -> None:
-        if self.expiry is not None:
-            self.expiry.cancel()
 
 
 class Switchboard:
@@ -103,20 +93,24 @@ class Switchboard:
             self._held -= 1
 
 
-async def ask(ctx: Context, server: str, number: str, params: types.ElicitRequestParams) -> types.ElicitResult:
-    """The person's answer, asked for again until it fits. Without one yet, the task is suspended.
-
-    As `ctx.ask`, but the step is named after the question: a call that is taken up again does not start from its first.
-    """
-    scope, prompt = SCOPE.get(), f"The MCP server {server!r} asks: {params.message}"
+async def ask(
+    ctx: Context, server: str, number: str, params: types.ElicitRequestParams, reenter: bool
+) -> types.ElicitResult:
+    """The person's answer, asked for again until it fits. `number` tells the questions of one call apart."""
+    prompt = f"The MCP server {server!r} asks: {params.message}"
     schema = params.requested_schema if isinstance(params, types.ElicitRequestFormParams) else {}
     if isinstance(params, types.ElicitRequestURLParams):
         prompt += f"\nOpen {params.url} and approve once that is done."
     form, problem = schema if schema.get("properties") else None, ""
     for attempt in count():
-        step = f"{scope.path}.q{number}-{steps.digest_of(prompt):x}-{attempt}"
-        kind = "question" if form else "approval"
-        answer = await steps.ask(ctx.task, scope, step, kind=kind, prompt=prompt + problem, answer_schema=form)
+        answer = await ctx.ask(
+            prompt + problem,
+            kind="question" if form else "approval",
+            answer_schema=form,
+            fingerprint=[params.message, schema, getattr(params, "url", None)],
+            reenter=reenter,
+            key=f"q{number}-{zlib.crc32(prompt.encode(errors='surrogatepass')):x}-{attempt}",
+        )
         if answer.approve is False:
             break
         if form is None:

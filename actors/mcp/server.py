@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from remit.actors.core.definition import Definition
 from remit.actors.core.options import Options
-from remit.actors.mcp.link import Link, checked
+from remit.actors.mcp.link import Link
 from remit.actors.mcp.managed import ManagedTools
+from remit.actors.mcp.settings import ServerSettings, checked_headers
 from remit.actors.mcp.toolset import EVERY, McpTools
 from remit.protocol.errors import RemitError
 from remit.protocol.options import PositiveSeconds, checked_except
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 Globs = str | Iterable[str]
 
 
-class McpServer(Definition):
+class McpServer(ServerSettings):
     """A `command` to start, or a `url` to connect to. It runs as one actor, shared by the agents that list it.
 
     `headers` may be a function of the run's `deps`. `auth` is an `httpx2.Auth`, or `"oauth"` to sign in with a browser.
@@ -69,10 +70,10 @@ class McpServer(Definition):
             raise self.fault("env and headers must be mappings of names to values.")
         if isinstance(auth, str) and auth != "oauth":
             raise self.fault('auth is "oauth" or an httpx2.Auth. A token goes in headers=.')
-        self.command, self.args = command and os.fspath(command), [str(argument) for argument in args]
+        self.command, self.args = os.fspath(command) if command else None, [str(argument) for argument in args]
         self.env, self.cwd = {key: str(value) for key, value in (env or {}).items()}, cwd
         self.url, self.auth, self.protocol = url, auth, protocol
-        self.headers = headers if callable(headers) else dict(checked(self, headers or {}))
+        self.headers = headers if callable(headers) else dict(checked_headers(self, headers or {}))
         self.transport = transport or ("sse" if url and url.partition("?")[0].rstrip("/").endswith("/sse") else "http")
         self.timeout, self.start_timeout = timeout, start_timeout
         self.approval, self.idempotent = _globs(approval), _globs(idempotent)

@@ -9,11 +9,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from remit.actors.core.scope import SCOPE
 from remit.actors.mcp.catalog import Catalog, tool_name
-from remit.actors.mcp.link import Headers, Link, McpError
+from remit.actors.mcp.link import Link
 from remit.actors.mcp.results import Content, is_page
-from remit.actors.tools.base import Tool, ToolError, ToolResult, Toolset
+from remit.actors.mcp.settings import Headers, McpError
+from remit.actors.tools.base import Tool, ToolError, Toolset
+from remit.protocol.content import ToolResult
 from remit.protocol.framing import as_text, frame
 from remit.protocol.roles import matches
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
     from remit.actors.core.context import Context
     from remit.actors.core.definition import Definition
-    from remit.actors.mcp.server import McpServer
+    from remit.actors.mcp.settings import ServerSettings
 
 EVERY = ("*",)
 _NOTHING = Catalog()
@@ -32,7 +33,7 @@ _COMBINATORS = ("oneOf", "anyOf", "allOf")
 class McpTools(Toolset):
     """What `McpServer.filtered` gives."""
 
-    def __init__(self, server: McpServer, tools: Sequence[str], resources: Sequence[str], prompts: Sequence[str]):
+    def __init__(self, server: ServerSettings, tools: Sequence[str], resources: Sequence[str], prompts: Sequence[str]):
         self.server, self.tool_globs, self.resource_globs, self.prompt_globs = server, tools, resources, prompts
 
     def members(self) -> Sequence[Definition]:
@@ -80,8 +81,8 @@ class McpTools(Toolset):
         return {"serverInstructions": frame("MCP server instructions", self.server.name, catalog.instructions.strip())}
 
     def warn(self, ctx: Context, text: str) -> None:
-        # Not `ctx.caveat`: whether a server is up must not move the ids of later steps.
-        ctx.task.run.once("caveat", f"{ctx.task.path}.m-{self.server.name}", ctx.task.actor.name, text)
+        # With a key, since whether a server is up must not move the ids of later steps.
+        ctx.caveat(text, key=f"m-{self.server.name}")
 
     def _tools(self, link: Link, catalog: Catalog) -> Sequence[Tool]:
         key = (self.tool_globs, self.resource_globs)
@@ -155,7 +156,7 @@ class McpTools(Toolset):
 
 async def _begin_all(ctx: Context) -> None:
     """A new user's connections to all of the agent's servers start together, not one after another."""
-    for view in (*getattr(ctx.task.actor.definition, "toolsets", ()), *ctx.task.actor.attached):
+    for view in ctx.resource.toolsets:
         if type(view) is McpTools:
             link: Link = ctx.resource_of(view.server)
             with suppress(McpError):  # Reported when that server's own turn comes.
@@ -164,18 +165,16 @@ async def _begin_all(ctx: Context) -> None:
 
 async def _result(ctx: Context, link: Link, headers: Headers, content: Content, is_error: bool = False) -> ToolResult:
     """MCP-UI pages become artifacts, and the model is told only that they exist."""
-    task, path = ctx.task, SCOPE.get().path
     for uri in dict.fromkeys(content.page_links):
         from remit.actors.mcp.calls import fetch
 
         try:
             content.pages += Content((await fetch(link, headers, "read_resource", uri)).contents).pages
         except ToolError as error:
-            task.run.once("caveat", f"{path}.ui", task.actor.name, f"the page {uri} could not be read: {error}")
+            ctx.caveat(f"the page {uri} could not be read: {error}", key="ui")
     for number, page in enumerate(content.pages):
-        step = f"{path}.ui{number}"
-        task.run.keep(step, task.actor.name, "mcp_ui", page, page.name)
-        content.texts.append(f"[A page for the user to open was kept as artifact {task.run.id}:{step}.]")
+        kept = ctx.publish("mcp_ui", page, page.name, tool_output=True, key=f"ui{number}")
+        content.texts.append(f"[A page for the user to open was kept as artifact {kept.id}.]")
     return ToolResult(content.text, is_error, tuple(content.media))
 
 

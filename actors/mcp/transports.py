@@ -19,8 +19,8 @@ from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 if TYPE_CHECKING:
-    from remit.actors.mcp.link import Headers, Link
-    from remit.actors.mcp.server import McpServer
+    from remit.actors.mcp.link import Link
+    from remit.actors.mcp.settings import Headers, ServerSettings
 
 STDERR_BYTES = 8_000
 MAX_EVENT_BYTES = 64 * 1024 * 1024
@@ -35,7 +35,7 @@ class Local:
 
     faults = 0
 
-    def __init__(self, server: McpServer) -> None:
+    def __init__(self, server: ServerSettings) -> None:
         self._server, self._stderr = server, b""
         self._pid: int | None = None
 

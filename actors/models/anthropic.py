@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from remit.actors.models.anthropic_request import EncodedTranscript, build_body, encode_offer
-from remit.actors.models.base import Block, ModelError, Reply, Request
+from remit.actors.models.base import ModelError, Reply, Request
 from remit.actors.models.hosted import IMAGE_TYPES, HostedModel, parse_arguments
 from remit.actors.models.names import ALIASES
 from remit.actors.models.shared_prefix import PrefixCoordinator
+from remit.protocol.content import Block
 
 MCP_BETA = "mcp-client-2025-11-20"
 _WITHOUT_MCP = ("AsyncAnthropicBedrock", "AsyncAnthropicVertex")

@@ -8,9 +8,10 @@ itself), and at the end.
 
 from typing import Any, NamedTuple
 
-from remit.actors.models.base import Block, Request, Turn
+from remit.actors.models.base import Request, Turn
 from remit.actors.models.hosted import encode, encode_fields
 from remit.actors.models.output_format import output_format
+from remit.protocol.content import Block
 
 _CACHE_CONTROL = {"5m": {"type": "ephemeral"}, "1h": {"type": "ephemeral", "ttl": "1h"}}
 _THINKING = ("thinking", "redacted_thinking")

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from remit.protocol.content import Block, text_of
 from remit.protocol.errors import RemitError
 from remit.protocol.options import PositiveCount, check_options
 
-Block = dict[str, Any]
 Turn = dict[str, Any]
 """`{"role": "user" or "assistant", "content": [Block, ...]}`. Two user turns may follow each other."""
 
@@ -167,7 +167,3 @@ class Model(ABC):
 
     async def aclose(self) -> None:  # noqa: B027
         """Release connections."""
-
-
-def text_of(content: str | Sequence[Block]) -> str:
-    return content if isinstance(content, str) else "".join([b["text"] for b in content if b["type"] == "text"])

@@ -10,8 +10,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from remit.actors.models.base import Block, ModelError, Offer, Reply, Request, Turn, text_of
+from remit.actors.models.base import ModelError, Offer, Reply, Request, Turn
 from remit.actors.models.hosted import IMAGE_TYPES, HostedModel, encode, encode_fields, parse_arguments
+from remit.protocol.content import Block, text_of
 
 MAX_ID_LENGTH = 40
 MAX_NAME_LENGTH = 64

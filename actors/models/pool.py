@@ -26,10 +26,14 @@ log = logging.getLogger("remit.models")
 class ModelPool:
     """`max_calls` caps the calls in flight to each endpoint."""
 
-    def __init__(self, *, max_calls: int | None = None) -> None:
+    def __init__(self, *, max_calls: int | None = None, most_recorded: int = 20_000) -> None:
         if max_calls is not None and max_calls < 1:
             raise DefinitionError(f"The cap on model calls must be at least 1, or None for no cap; got {max_calls}.")
         self._max_calls = max_calls
+        self.switched: dict[object, Model] = {}
+        """The models that agents were switched to while the system ran, by their definitions."""
+        self._most_recorded = most_recorded
+        self._recorded: dict[str, Model] = {}
         self._limiters: dict[str, Limiter] = {}
         self._named: dict[str, Model] = {}
         self._first_of_vendor: dict[type, HostedModel] = {}
@@ -43,6 +47,21 @@ class ModelPool:
                 raise DefinitionError(f"A model is a name such as 'sonnet' or a Model object, not {spec!r}.")
             self._given[id(spec)] = spec
         return spec
+
+    def name_to_record(self, model: Model) -> str:
+        """Only a name can be journaled. Two objects may have the same one, so each is given its own."""
+        self._recorded[name := f"{model.name}@@{id(model):x}"] = model
+        if len(self._recorded) > self._most_recorded:
+            del self._recorded[next(iter(self._recorded))]
+        return name
+
+    def is_object(self, name: str | None) -> bool:
+        """Whether a recorded name stands for a model object, which only this process has."""
+        return name in self._recorded
+
+    def recorded_as(self, name: str) -> Model:
+        """A run's own model. One that was given as an object is known to another process only by its plain name."""
+        return self._recorded.get(name) or self.resolve(name.partition("@@")[0])
 
     async def complete(self, model: Model, request: Request) -> Reply:
         """Call the model, trying again after transient errors."""

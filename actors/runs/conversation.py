@@ -1,21 +1,25 @@
 """A conversation: the histories of its actors, and the order of its runs.
 
-Its log has a `queued` record for each message, and a `turn` record, [new entries by history key, Outcome], for each run
-that has ended. A run that waits or dies adds nothing, so that its replay starts from the same histories.
+Its log has a `TurnQueued` record for each message, and a `TurnEnded` for each run that has ended. A run that waits or
+dies adds nothing, so that its replay starts from the same histories.
 """
 
 from __future__ import annotations
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import dropwhile, islice
 from time import time
 from typing import Any
 
-from remit.actors.core.history import History
-from remit.actors.journal.store import Entry, Log, Record, Store
+from remit.actors.core.history import History, is_passing
+from remit.actors.journal.listings import TITLE_LENGTH, conversation_entry
+from remit.actors.journal.records import Record, TurnEnded, TurnQueued, Unreadable
+from remit.actors.journal.store import Log, Store
+from remit.protocol.errors import RemitError
 from remit.protocol.messages import Outcome, Submission
+from remit.protocol.objects import misfit_in
 
 IDLE_CONVERSATIONS = 256
 
@@ -27,26 +31,28 @@ class Conversation:
 
     def __init__(self, id: str) -> None:
         self.id = id
-        self.pending: OrderedDict[str, None] = OrderedDict()
-        self.last_outcome: Outcome | None = None
         self.users = 0
         self.claimed = False
-        self.lock = asyncio.Lock()
+        self.claiming = asyncio.Lock()
         """Held while the log is claimed or released."""
-        self.door = asyncio.Lock()
+        self.admitting = asyncio.Lock()
         """Held while a message is admitted, so that messages sent together keep their order."""
-        self._histories: dict[str, History] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget all that was read from the log."""
+        self.pending: OrderedDict[str, None] = OrderedDict()
+        self.last_outcome: Outcome | None = None
+        self._saved: dict[str, list[Any]] = {}
+        # The histories that the last turns left, which have their views ready. Each is lent to one attempt at a time.
+        self._ready: dict[str, History] = {}
+        self._may_hold_misfits = False
         self._first: Record | None = None
         self._applied = 0
 
     @property
     def first(self) -> str | None:
         return next(iter(self.pending), None)
-
-    @property
-    def places(self) -> list[str]:
-        """The keys of its histories."""
-        return list(self._histories)
 
     def ahead_of(self, run_id: str) -> Iterator[str]:
         """The runs that come before this one, nearest first."""
@@ -56,75 +62,71 @@ class Conversation:
 
     def outcome_of(self, run_id: str, since: float) -> Outcome | None:
         """How the run's turn ended, if it has. An older turn is that of a deleted run with the same id."""
-        turns = (r for r in reversed(self.log.records) if r.kind == "turn" and r.step == run_id and r.time >= since)
-        return next((turn.value[1] for turn in turns), None)
+        turns = (record for record in reversed(self.log.records) if isinstance(record, TurnEnded))
+        return next((turn.outcome for turn in turns if turn.step == run_id and turn.time >= since), None)
+
+    @property
+    def history_keys(self) -> Collection[str]:
+        return self._saved.keys()
+
+    def check_out(self, key: str) -> History:
+        if (history := self._ready.pop(key, None)) is not None:
+            return history
+        entries = self._saved.get(key, [])
+        if self._may_hold_misfits and (misfit := misfit_in(entries)) is not None:
+            raise RemitError(
+                f"the history of conversation {self.id!r} cannot be used, since {misfit.problem}. "
+                "Restore the class, or begin a new conversation."
+            )
+        return History(list(entries))
 
     async def claim(self, store: Store) -> None:
         """Take the log. If it is still in memory from the last time, only what was added since is read."""
         if self._applied:
-            self.catch_up(await store.reclaim("conversation", self.id, self.log))
+            self._catch_up(await store.reclaim("conversation", self.id, self.log))
         else:
-            self.catch_up(await store.claim("conversation", self.id))
+            self._catch_up(await store.claim("conversation", self.id))
         self.claimed = True
 
-    def history(self, key: str) -> History:
-        return self._histories.get(key) or self._histories.setdefault(key, History())
-
-    def catch_up(self, log: Log) -> None:
-        """Apply the records that are new since this was last in memory."""
+    def _catch_up(self, log: Log) -> None:
         self.log, records = log, log.records
-        if self._applied and (not records or self._first is None or records[0][:4] != self._first[:4]):
-            self.forget()
+        if self._first is not None and not (records and records[0].is_same_as(self._first)):
+            self.clear()  # It was deleted meanwhile.
         for record in records[self._applied :]:
-            if record.kind == "queued":
-                self.pending[record.step] = None
-                continue
-            self.pending.pop(record.step, None)
-            added, outcome = record.value
-            self.last_outcome = outcome or self.last_outcome
-            for key, entries in added.items():
-                history = self.history(key)
-                history.entries += entries
-                history.saved, history.view = len(history.entries), None
-        self._mark()
-
-    def forget(self) -> None:
-        self.pending, self._histories, self._applied, self.last_outcome = OrderedDict(), {}, 0, None
-
-    def enqueue(self, submission: Submission) -> None:
-        self.log.append(Record("queued", submission.run_id, submission.to, time(), 0, submission.goal[:80]))
-        self.pending[submission.run_id] = None
-        self._mark()
-        self._describe()
-
-    def commit(self, run_id: str, touched: dict[str, History], outcome: Outcome | None) -> None:
-        """End a run's turn, saving what it added."""
-        lasting = {key: history for key, history in touched.items() if key[0] != "~"}
-        added: dict[str, Any] = {key: h.entries[h.saved :] for key, h in lasting.items() if len(h.entries) > h.saved}
-        self.log.append(Record("turn", run_id, "", time(), 0, [added, outcome]))
-        for history in lasting.values():
-            history.saved = len(history.entries)
-        self.pending.pop(run_id, None)
-        self.last_outcome = outcome or self.last_outcome
-        self._mark()
-        self._describe()
-
-    def drop(self, run_id: str) -> None:
-        """Give up the place of a run that was deleted."""
-        if run_id in self.pending:
-            self.commit(run_id, {}, None)
-
-    def _mark(self) -> None:
-        records = self.log.records
+            self._apply(record)
         self._applied, self._first = len(records), records[0] if records else None
 
-    def _describe(self) -> None:
-        self.log.describe(entry_of(self.id, self.log.records, self.last_outcome))
+    def _apply(self, record: Record) -> None:
+        if isinstance(record, TurnQueued):
+            self.pending[record.step] = None
+        elif isinstance(record, Unreadable):
+            self._may_hold_misfits = True
+        elif isinstance(record, TurnEnded):
+            self.pending.pop(record.step, None)
+            self.last_outcome = record.outcome or self.last_outcome
+            for key, entries in record.added.items():
+                self._saved.setdefault(key, []).extend(entries)
+                self._ready.pop(key, None)
 
+    def _append(self, record: Record) -> None:
+        self.log.append(record)
+        self._catch_up(self.log)
+        self.log.describe(conversation_entry(self.id, self.log.records, self.last_outcome))
 
-def entry_of(id: str, records: list[Record], last: Outcome | None) -> Entry:
-    first, owner = records[0], last.current_owner if last else None
-    return Entry(id, "idle", first.actor, owner or first.actor, id, first.value, first.time, records[-1].time)
+    def enqueue(self, submission: Submission) -> None:
+        self._append(TurnQueued(submission.run_id, submission.to, time(), submission.goal[:TITLE_LENGTH]))
+
+    def end_turn(self, run_id: str, histories: dict[str, History], outcome: Outcome | None) -> None:
+        """Save what a run added to its histories, and let the next run have its turn."""
+        lasting = {key: history for key, history in histories.items() if not is_passing(key)}
+        added = {key: history.entries[len(self._saved.get(key, ())) :] for key, history in lasting.items()}
+        self._append(TurnEnded(run_id, "", time(), {key: new for key, new in added.items() if new}, outcome))
+        self._ready |= lasting
+
+    def forget_run(self, run_id: str) -> None:
+        """Give up the place of a run that was deleted."""
+        if run_id in self.pending:
+            self.end_turn(run_id, {}, None)
 
 
 class Conversations:
@@ -140,7 +142,7 @@ class Conversations:
             conversation = self.active[id] = self._idle.pop(id) if id in self._idle else Conversation(id)
         conversation.users += 1
         try:
-            async with conversation.lock:
+            async with conversation.claiming:
                 if not conversation.claimed:
                     await conversation.claim(self._store)
         except BaseException:
@@ -150,13 +152,13 @@ class Conversations:
 
     async def leave(self, conversation: Conversation) -> None:
         try:
-            async with conversation.lock:
+            async with conversation.claiming:
                 if conversation.users == 1 and conversation.claimed:
                     conversation.claimed = False
                     await conversation.log.release()
         except BaseException:
             # What is in memory may be ahead of what was stored.
-            conversation.forget()
+            conversation.clear()
             raise
         finally:
             conversation.users -= 1

@@ -1,302 +1,372 @@
-"""The supervisor of one run: claim it, wait for its turn, run attempts until it ends or waits, store how."""
+"""The supervisor of one run in this process: claim its log, take requests, make attempts, store how it ended."""
 
 from __future__ import annotations
 
 import asyncio
-import inspect
+from collections.abc import Sequence
 from contextlib import nullcontext
+from time import time
 from typing import TYPE_CHECKING, Any
 
-from remit.actors.core.delegation import Terms, delegate
-from remit.actors.core.run_state import ROOT, Execution
-from remit.actors.core.task import CANCELLED, Task, outcome_of
-from remit.actors.core.wiring import differences
-from remit.actors.journal.store import Entry
-from remit.actors.models.base import Settings
-from remit.protocol.errors import Busy, Closed, CodecError, NotFound, ReplayError
-from remit.protocol.messages import Failure, Outcome, Status, Submission
+from remit.actors.journal import records as r
+from remit.actors.journal.feed import EventFeed
+from remit.actors.journal.listings import run_entry
+from remit.actors.journal.records import ROOT
+from remit.actors.journal.store import Log
+from remit.actors.journal.summary import is_at_rest, resting_record, without_artifacts
+from remit.actors.runs import turns
+from remit.actors.runs.attempt import Attempt
+from remit.actors.runs.conversation import Conversation
+from remit.actors.runs.requests import RunRequest
+from remit.protocol.errors import Closed, CodecError, NotFound, RemitError, ReplayError
+from remit.protocol.lifecycle import CLOSED, DROPPED, OPEN, OPENING, PARKED, READY, REPLAYING, STAGES, StageMove, after
+from remit.protocol.messages import Failure, Outcome, Submission
 
 if TYPE_CHECKING:
-    from remit.actors.runs.conversation import Conversation
+    from remit.actors.runs.local import LocalRuns
 
-_NO_DOOR = nullcontext()
+_NO_LOCK = nullcontext()
 
 
-async def drive(run: Execution, submission: Submission | None) -> Outcome:
-    """See a run to its outcome. With a submission it is started, unless its id is known; without, resumed."""
-    runtime = run.runtime
-    if not runtime.is_open:
-        await runtime.opened()
-    if runtime.pacer.engaged:
-        await runtime.pacer.turn()
-    if submission is not None and submission.conversation is not None:
-        run.conversation = await runtime.conversations.enter(submission.conversation)
-    claimed = False
-    try:
-        async with run.conversation.door if run.conversation else _NO_DOOR:
-            run.log, claimed = await runtime.store.claim("run", run.id), True
-            if not (known := bool(run.log.records)):
-                await _admit(run, submission)
-        if known and (outcome := await _revive(run)) is not None:
-            # A crash may have kept the last change from the listing.
-            _describe(run, _listed_as(outcome))
-            return outcome
-        if runtime.gate is not None:
-            await runtime.gate(run)
-        outcome = await _take_turn(run, run.conversation) if run.conversation else None
-        return await _store(run, outcome or await _attempts(run))
-    finally:
-        run.accepting = False
-        run.roll_back()
+class RunDriver:
+    """With a `submission` the run is started, unless its id is known. Without one it is resumed."""
+
+    stage = OPENING
+    outcome: Outcome | None = None
+    error: BaseException | None = None
+    conversation: Conversation | None = None
+    known_records = 0
+    """How long the log was when it was claimed. For a new run that is 0."""
+    final_records = 0
+    """How long it was when it was released."""
+    may_replay = True
+    """If false, a run that has been stopped is ended without running its handlers again."""
+    log: Log
+    attempt: Attempt
+    runner: asyncio.Task[None]
+    _deps: Any = None
+    _is_leaving = False
+    _requests: Sequence[tuple[RunRequest, asyncio.Future[bool]]] = ()
+    _followers: Sequence[asyncio.Future[None]] = ()
+
+    def __init__(self, runs: LocalRuns, id: str, submission: Submission | None, deps: Any) -> None:
+        self.runs, self.id, self.submission, self.given_deps = runs, id, submission, deps
+        self.feed = EventFeed()
+
+    @property
+    def owner(self) -> str:
+        if self.outcome is not None:
+            return self.outcome.current_owner or ""
+        if hasattr(self, "attempt"):
+            return self.attempt.log.summary.owner
+        return self.submission.to if self.submission else ""
+
+    def _move(self, move: StageMove) -> None:
+        self.stage = after(STAGES, self.stage, move)
+        if self.feed.waiters:
+            self.feed.notify()
+
+    async def drive(self) -> Outcome:
+        """Hold the run until it ends or waits."""
+        runs, submission = self.runs, self.submission
+        if not runs.services.is_open:
+            await runs.services.opened()
+        if runs.services.pacer.engaged:
+            await runs.services.pacer.turn()
+        if submission is not None and submission.conversation is not None:
+            self.conversation = await runs.conversations.enter(submission.conversation)
         try:
-            if claimed:
-                run.last_event = len(run.log.records)
-                await run.log.release()
+            async with self.conversation.admitting if self.conversation else _NO_LOCK:
+                await self._claim()
+                if not self.known_records:
+                    await self._admit()
+            if self.known_records and (outcome := await self._load()) is not None:
+                self._list_as(outcome)  # A crash may have kept the last change from the listing.
+                return outcome
+            if not runs.placement.works_here:
+                await runs.placement.before_work(self)
+            outcome = await turns.wait_for_turn(self, self.conversation) if self.conversation else None
+            return await self._store(outcome or await self._work())
         finally:
-            if run.conversation is not None:
-                await runtime.conversations.leave(run.conversation)
+            await self._release()
 
+    async def _claim(self) -> None:
+        store, warm = self.runs.store, self.runs.warm.get(self.id)
+        if warm is None:
+            self.log = await store.claim("run", self.id)
+        else:
+            self.log = await store.reclaim("run", self.id, warm.log.stored)
+        self.known_records = len(self.log.records)
+        if warm is not None and self.runs.warm.take(self.id) is warm:
+            if warm.take_log(self.log, self.feed):
+                self.attempt = warm
+                return
+            warm.drop()
+        if self.known_records:
+            self.attempt = Attempt(self.runs.services, self.log, self.feed)
 
-def amend(run: Execution, kind: str, step: str, actor: str, value: Any) -> None:
-    """Record something from outside. The run is listed as running first, so that recovery finds it after a crash."""
-    _describe(run, "running")
-    run.write(kind, step, actor, value)
+    async def _admit(self) -> None:
+        runs, submission = self.runs, self.submission
+        if submission is None:
+            raise NotFound(f"no run has the id {self.id!r}. `remit runs` or `system.journal.runs()` lists them.")
+        if self.conversation is not None and submission.if_busy != "interrupt":
+            await turns.refuse_if_busy(runs, self.conversation, submission)
+        runs.deps.forget(self.id)  # They would be those of a deleted run that had this id.
+        if runs.deps.factory is not None and runs.placement.works_here:
+            await self.make_deps()
+        self.log.append(r.Submitted(ROOT, submission.to, time(), submission, runs.shapes.stored(submission.to)))
+        self.attempt = Attempt(runs.services, self.log, self.feed)
+        self._describe("running")
+        if self.conversation is not None:
+            self.conversation.enqueue(submission)
+        self._open()
 
-
-def cancel(run: Execution) -> None:
-    _describe(run, "running")
-    run.stop("cancelled", CANCELLED)
-
-
-def is_queued(outcome: Outcome) -> bool:
-    """Whether a run waits only because an earlier one of its conversation does."""
-    return outcome.status == "waiting" and all(q.run_id != outcome.run_id for q in outcome.waiting)
-
-
-async def _admit(run: Execution, submission: Submission | None) -> None:
-    runtime, conversation = run.runtime, run.conversation
-    if submission is None:
-        raise NotFound(f"no run has the id {run.id!r}. `remit runs` or `system.journal.runs()` lists them.")
-    if conversation is not None and submission.if_busy != "interrupt":
-        await _refuse_if_busy(run, conversation, submission)
-    if run.deps is None and runtime.make_deps is not None and runtime.gate is None:
-        await rebuild_deps(run, submission)
-    run.write("submitted", ROOT, submission.to, [submission, runtime.stored_shape(submission.to)])
-    _describe(run, "running")
-    if conversation is not None:
-        conversation.enqueue(submission)
-    run.accepting = True
-    run.notify()
-
-
-async def _refuse_if_busy(run: Execution, conversation: Conversation, submission: Submission) -> None:
-    runtime = run.runtime
-    while (first := conversation.first) is not None:
-        if (live := runtime.runs.live.get(first)) is None or not live.accepting:
-            records = await runtime.store.read("run", first)
-            if not records:
-                conversation.drop(first)
-            if first != conversation.first:
-                continue
-            if (last := records[-1]).kind == "parked" and not is_queued(last.value):
-                raise Busy(
-                    f"conversation {conversation.id!r} is waiting for an answer to "
-                    f"{', '.join(q.id for q in last.value.waiting)}. "
-                    "Answer first, or cancel that run, as if_busy='interrupt' does."
-                )
-        if submission.if_busy == "reject":
-            runtime.runs.wake(first)  # If its process died, nothing else would ever free the conversation.
-            raise Busy(f"conversation {conversation.id!r} is busy with run {first}. Send again later.")
-        return
-
-
-async def _revive(run: Execution) -> Outcome | None:
-    """Load a known run. Gives its outcome if there is nothing to do."""
-    runtime, records = run.runtime, run.log.records
-    run.load()
-    submission = run.submission
-    if records[-1].kind == "ended":
-        return records[-1].value  # type: ignore[no-any-return]
-    if not run.cancelling and ("stopped", ROOT) not in run.past:
-        if changes := differences(runtime.read_shape(records[0].value[1]), runtime.shape(submission.to)):
-            raise ReplayError(f"run {run.id} cannot be resumed: {'; '.join(changes)}. Restore that, or cancel the run.")
-        if run.deps is None and runtime.gate is None:
-            await rebuild_deps(run, submission)
-    if (saved := await _rejoin_conversation(run)) is not None:
-        run.write("ended", ROOT, run.owner, saved)
-        return saved
-    if run.cancelling:
-        cancel(run)
-    run.accepting = True
-    run.notify()
-    # Whoever revived the run now writes an answer or steering, before the replay begins.
-    await asyncio.sleep(0)
-    if (last := records[-1]).kind == "parked" and not is_queued(last.value):
-        return last.value  # type: ignore[no-any-return]
-    _describe(run, "running")
-    return None
-
-
-async def _rejoin_conversation(run: Execution) -> Outcome | None:
-    """Take the run's place in its conversation again. Gives its outcome if its turn there is over."""
-    conversations, id = run.runtime.conversations, run.submission.conversation
-    if run.conversation is not None and run.conversation.id != id:
-        named_by_joiner, run.conversation = run.conversation, None
-        await conversations.leave(named_by_joiner)
-    if id is None:
+    async def _load(self) -> Outcome | None:
+        """Check a known run, and open it for requests. Gives its outcome if there is nothing to do."""
+        attempt, last = self.attempt, resting_record(self.log.records)
+        summary, self.submission = attempt.log.summary, attempt.submission
+        if isinstance(last, r.Ended):
+            self._serve_requests(has_ended=True)
+            return summary.outcome_at(last)
+        self._refuse_bad_requests()
+        is_stopping = summary.stop is not None or any(not each.needs_handlers for each, _ in self._requests)
+        if not is_stopping and attempt.phase is READY:
+            self._refuse_changed_code()
+        if last is not None and is_at_rest(self.log.records) and not self._requests:
+            return summary.outcome_at(last)
+        if not is_stopping and self.runs.placement.works_here:
+            await self.make_deps()
+        if (saved := await turns.rejoin(self, attempt.submission)) is not None:
+            attempt.log.append(r.Ended(ROOT, summary.owner, time(), saved))
+            return summary.with_artifacts(saved)
+        if last is None or not is_at_rest(self.log.records):
+            self._describe("running")
+        self._open()
         return None
-    conversation = run.conversation = run.conversation or await conversations.enter(id)
-    if run.id not in conversation.pending:
-        # A crash fell between two logs: after the turn was saved, or before the message was queued.
-        if (saved := conversation.outcome_of(run.id, since=run.log.records[0].time)) is not None:
-            return saved
-        conversation.enqueue(run.submission)
-    return None
 
+    def _refuse_changed_code(self) -> None:
+        first, unreadable = self.log.records[0], self.attempt.log.summary.unreadable
+        assert isinstance(first, r.Submitted)
+        changes = self.runs.shapes.changes_since(first.shape, first.submission.to)
+        if unreadable is not None:
+            changes.append(f"at step {unreadable.step}, {unreadable.problem}")
+        if changes:
+            raise ReplayError(
+                f"run {self.id} cannot be resumed: {'; '.join(changes)}. Restore that, or cancel the run."
+            )
 
-async def rebuild_deps(run: Execution, submission: Submission) -> None:
-    runtime, make = run.runtime, run.runtime.make_deps
-    run.deps = runtime.runs.parked_deps.get(run.id)
-    if run.deps is None and make is not None:
-        made = (
-            make(submission.principal)
-            if inspect.iscoroutinefunction(make)
-            else await runtime.loop.run_in_executor(runtime.threads, make, submission.principal)
-        )
-        run.deps = await made if inspect.isawaitable(made) else made
-    elif run.deps is None and submission.has_deps:
-        raise ReplayError(f"run {run.id} had deps, which are never stored. Pass deps= again, or System(deps=factory).")
+    async def make_deps(self) -> None:
+        assert self.submission is not None
+        if self.given_deps is None and self.runs.deps.kept_for(self.id) is None:
+            self._deps = await self.runs.deps.make(self.submission)
 
+    def _current_deps(self) -> Any:
+        if self.given_deps is None:
+            self.given_deps = self.runs.deps.kept_for(self.id)
+        return self._deps if self.given_deps is None else self.given_deps
 
-async def _take_turn(run: Execution, conversation: Conversation) -> Outcome | None:
-    """Wait for the conversation's earlier runs, resuming any that died. Gives an outcome if the turn never comes."""
-    runs = run.runtime.runs
-    if run.submission.if_busy == "interrupt" and ("stopped", ROOT) not in run.past:
-        await asyncio.gather(*(runs.cancel(id, missing_ok=True) for id in conversation.ahead_of(run.id)))
-    # Each run watches only the one before it, so that the end of a turn wakes one waiter and not all.
-    while (before := next(conversation.ahead_of(run.id), None)) is not None:
-        if (outcome := _stopped(run)) is not None:
-            return outcome
-        _check_not_shutting_down(run)
-        ahead = runs.wake(before)
-        await asyncio.wait([ahead.ended(), run.changed()], return_when=asyncio.FIRST_COMPLETED)
-        if not ahead.done or before not in conversation.pending or _stopped(run):
-            continue
-        _check_not_shutting_down(run)
-        if isinstance(ahead.error, ReplayError) and not run.first_event:
-            # Its sender is here to be told, and would not expect a refused message to be run later.
-            failure = Failure(kind="ReplayError", message=f"an earlier message is in the way: {ahead.error}")
-            return _outcome(run, "failed", failure, None)
-        if not isinstance(ahead.error, NotFound) and (outcome := await ahead.result()).status == "waiting":
-            return _outcome(run, "waiting", None, None).model_copy(update={"waiting": outcome.waiting})
-        conversation.drop(before)
-    return None
+    def _open(self) -> None:
+        self._move("open")
+        if self._requests:
+            self._serve_requests()
 
+    # Requests.
 
-async def _attempts(run: Execution) -> Outcome:
-    submission = run.submission
-    terms = Terms(budget=submission.budget, attachments=submission.attachments)
-    goal = submission.goal if submission.input is None else submission.input
-    to: Any = submission.to
-    if submission.compact:
-        from remit.actors.agent.compactor import COMPACTOR
+    def take(self, request: RunRequest) -> asyncio.Future[bool]:
+        """Resolves when the request has been recorded or, with false, when the run was released without that."""
+        taken: asyncio.Future[bool] = self.runs.services.loop.create_future()
+        self._requests = [*self._requests, (request, taken)]
+        if self.stage is OPEN:
+            self._serve_requests()
+        return taken
 
-        to = COMPACTOR
-    if submission.settings:
-        run.settings = Settings(**submission.settings)
-    while True:
-        _check_not_shutting_down(run)
-        run.begin_attempt(replay := len(run.log.records) > 1)
-        if submission.compact and run.conversation and (last := run.conversation.last_outcome):
-            run.owner = last.current_owner or run.owner  # Compacting takes the conversation from nobody.
-        stopped = _stopped(run)
-        if stopped is not None and (run.unsafe or not _can_replay(run)):
-            return stopped
+    def _refuse_bad_requests(self) -> None:
+        for request, taken in self._requests:
+            self._record_for(request, taken, has_ended=False)
+        self._requests = [(request, taken) for request, taken in self._requests if not taken.done()]
+
+    def _record_for(self, request: RunRequest, taken: asyncio.Future[bool], has_ended: bool) -> r.Record | None:
         try:
-            root = await delegate(run, None, ROOT, to, goal, terms)
-        except asyncio.CancelledError:
-            if run.error is None:
-                raise
+            return None if taken.done() else request.record_for(self.attempt.log.summary, has_ended)
+        except RemitError as refusal:
+            taken.set_exception(refusal)
+            return None
+
+    def _serve_requests(self, has_ended: bool = False) -> None:
+        requests, self._requests = self._requests, ()
+        for request, taken in requests:
+            record = self._record_for(request, taken, has_ended)
+            if record is not None and request.needs_handlers and self._is_untried():
+                self._requests = [*self._requests, (request, taken)]
+            elif not taken.done():
+                request.position = len(self.log.records)
+                if record is not None:
+                    self.record_request(record)
+                taken.set_result(True)
+
+    def _is_untried(self) -> bool:
+        """Whether today's code has yet to show that it can go on with the run. Until then no answer is consumed."""
+        phase = self.attempt.phase
+        if phase is READY:
+            return self.runs.placement.works_here and self.has_begun
+        return phase in (REPLAYING, DROPPED)
+
+    def record_request(self, record: r.Record) -> None:
+        # The run is listed as running first, so that recovery finds it after a crash.
+        self._describe("running")
+        if self.attempt.phase is REPLAYING:
+            self.attempt.drop()  # The next attempt finds the record in the log.
+        self.attempt.accept(record)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether its handlers have ever been started."""
+        return any(type(record) is r.TaskOpened for record in self.log.records)
+
+    # Attempts.
+
+    async def _work(self) -> Outcome:
+        runs = self.runs
+        while True:
+            if self.attempt.phase is DROPPED:
+                self._replace_attempt()
+            self.check_not_leaving()
+            attempt, summary = self.attempt, self.attempt.log.summary
+            if (deps := self._current_deps()) is not None or summary.stop is None:
+                attempt.deps = deps
+            attempt.conversation = self.conversation
+            if attempt.phase is PARKED:
+                attempt.wake()
+            elif summary.stop is not None and not self._replay_would_keep_histories():
+                return summary.outcome(summary.stop.status, summary.stop.failure)
+            else:
+                actor = runs.tree.by_name[summary.submission.to]
+                if summary.submission.compact:
+                    actor = await runs.compactor()
+                    if attempt.phase is not READY or summary.stop is not None:
+                        continue
+                    summary.owner = turns.last_owner(self.conversation) or summary.owner  # It takes over from nobody.
+                attempt.begin(actor, runs.hooks(), replay=len(self.log.records) > 1 and self.has_begun)
+            if (outcome := await attempt.watch(self._go_on_after_replay)) is not None:
+                return outcome
+
+    def _replace_attempt(self) -> None:
+        error, is_stopped = self.attempt.error, self.attempt.log.summary.stop is not None
+        if error is not None:
+            if not (is_stopped and isinstance(error, ReplayError)):
+                raise error
+            self.may_replay = False
+        self.attempt.end()
+        self.attempt = Attempt(self.runs.services, self.log, self.feed)
+
+    def _replay_would_keep_histories(self) -> bool:
+        """That is all that a stopped run is replayed for, so it is not if that cannot be done."""
+        summary = self.attempt.log.summary
+        can_replay = self.may_replay and summary.unreadable is None and summary.submission.to in self.runs.tree.by_name
+        return can_replay and self.conversation is not None and self.has_begun
+
+    def _go_on_after_replay(self) -> None:
+        self._describe("running")
+        self.attempt.catch_up()
+        self._serve_requests()
+
+    def leave(self, grace: float) -> None:
+        """The system is shutting down. Leave the run resumable, giving running effects `grace` seconds."""
+        self._is_leaving = True
+        if self.stage is OPEN:
+            self.attempt.halt(grace)
+            self.feed.notify()
+
+    def check_not_leaving(self) -> None:
+        if self._is_leaving:
+            raise self.shut_down_error()
+
+    def shut_down_error(self) -> Closed:
+        return Closed(f"the system shut down before run {self.id} ended. Resume it with system.resume({self.id!r}).")
+
+    # The end.
+
+    async def _store(self, outcome: Outcome) -> Outcome:
+        self._move("close")
+        attempt, summary = self.attempt, self.attempt.log.summary
+        if outcome.status == "waiting":
+            behind = [question for question in outcome.waiting if question.run_id != self.id]
+            self.runs.placement.before_parking(self)
+            attempt.log.append(r.Parked(ROOT, summary.owner, time(), behind))
+        else:
+            if attempt.phase is READY and self.has_begun:
+                attempt.log.read_past()
+                attempt.close_unfinished_tasks("", outcome.status, outcome.failure)
+            try:
+                await self._store_end(outcome, attempt.histories)
+            except CodecError as error:
+                failure = Failure(kind="CodecError", message=f"the output or a history cannot be journaled: {error}")
+                await self._store_end(outcome := summary.outcome("failed", failure), {})
+        if attempt.error is not None:
+            raise attempt.error
+        self._list_as(outcome)
+        return outcome
+
+    async def _store_end(self, outcome: Outcome, histories: dict[str, Any]) -> None:
+        stored = without_artifacts(outcome)
+        if self.conversation is not None:
+            self.conversation.end_turn(self.id, histories, stored)
+            await self.conversation.log.flush()
+        self.attempt.log.append(r.Ended(ROOT, self.attempt.log.summary.owner, time(), stored))
+
+    def _list_as(self, outcome: Outcome) -> None:
+        self._describe("queued" if turns.is_queued(outcome) else outcome.status)
+
+    def _describe(self, status: str) -> None:
+        self.log.describe(run_entry(self.log.records, status, self.attempt.log.summary.owner))
+
+    async def _release(self) -> None:
+        self._move("close")
+        attempt: Attempt | None = getattr(self, "attempt", None)
+        if attempt is not None and attempt.phase is not PARKED:
+            attempt.end()
+        try:
+            if hasattr(self, "log"):
+                self.final_records = len(self.log.records)
+                if attempt is not None and attempt.phase is PARKED:
+                    attempt.release_log()
+                await self.log.release()
+        except BaseException:
+            if attempt is not None:
+                attempt.drop()  # What it has in memory may be ahead of what was stored.
+            raise
         finally:
-            run.end_attempt()
-        if stopped is not None and isinstance(run.error, ReplayError):
-            run.error = None
-            return stopped
-        if run.error is not None:
-            raise run.error
-        if replay and stopped is None and _stopped(run) and _can_replay(run):
-            # The stop may have cut this replay short, before it had rebuilt the histories.
-            continue
-        if not _must_try_again(run, root):
-            if root.status != "waiting" and len(run.steering) > max(run.heard.values(), default=0):
-                run.once("caveat", f"{ROOT}.s", run.owner, "the run ended before any agent was given the last steering")
-            return _outcome(run, root.status or "cancelled", root.failure, root)
+            if attempt is not None and attempt.phase is PARKED:
+                attempt.conversation = None
+                self.runs.warm.keep(attempt)
+            if self.conversation is not None:
+                await self.runs.conversations.leave(self.conversation)
 
+    def finish(self) -> None:
+        """`outcome` or `error` has been set. Tell all who wait for it."""
+        if self.stage is OPENING:
+            self._move("close")
+        self._move("release")
+        if self.outcome is not None:
+            del self.attempt  # A handle may keep this driver for long.
+        for _, taken in self._requests:
+            if not taken.done():
+                taken.set_result(False)
+        for follower in self._followers:
+            if not follower.done():
+                follower.set_result(None)
 
-def _must_try_again(run: Execution, root: Task) -> bool:
-    """Whether the attempt was interrupted, or what it waits for came while it unwound."""
-    if root.status != "waiting":
-        return run.abandoned and root.failure is not None and root.failure.kind == "interrupted"
-    answered = any(("answer", question.step) in run.past for question in root.questions)
-    return answered or not root.questions or ("stopped", ROOT) in run.past
+    def finished(self) -> asyncio.Future[None]:
+        follower: asyncio.Future[None] = self.runs.services.loop.create_future()
+        if self.stage is CLOSED:
+            follower.set_result(None)
+        else:
+            self._followers = [*(each for each in self._followers if not each.done()), follower]
+        return follower
 
-
-def _can_replay(run: Execution) -> bool:
-    """A cancelled run is replayed only to keep its histories, so it need not be if that cannot be done."""
-    known = run.submission.to in run.runtime.tree.by_name
-    return run.conversation is not None and ("opened", ROOT) in run.past and known
-
-
-def _stopped(run: Execution) -> Outcome | None:
-    record = run.past.get(("stopped", ROOT))
-    return record and _outcome(run, record.value[0], record.value[1], None)
-
-
-def _check_not_shutting_down(run: Execution) -> None:
-    if run.halting and run.runtime.closing and run.runtime.store.durable:
-        raise shut_down(run)
-
-
-def shut_down(run: Execution) -> Closed:
-    return Closed(f"the system shut down before run {run.id} ended. Resume it with system.resume({run.id!r}).")
-
-
-def _outcome(run: Execution, status: Status, failure: Failure | None, root: Task | None) -> Outcome:
-    return outcome_of(run, ROOT, status, failure, run.charges, run.owner, run.depth, run.transfers, root)
-
-
-async def _store(run: Execution, outcome: Outcome) -> Outcome:
-    run.accepting = False
-    if outcome.status != "waiting" and run.past:
-        run.finish_abandoned_tasks("", outcome.status, outcome.failure)
-    try:
-        await _write_outcome(run, outcome)
-    except CodecError as error:
-        run.roll_back()
-        failure = Failure(kind="CodecError", message=f"the output or a history cannot be journaled: {error}")
-        await _write_outcome(run, outcome := _outcome(run, "failed", failure, None))
-    if run.error is not None:
-        raise run.error
-    _describe(run, _listed_as(outcome))
-    return outcome
-
-
-async def _write_outcome(run: Execution, outcome: Outcome) -> None:
-    final = outcome.status != "waiting"
-    if final and run.conversation is not None:
-        run.conversation.commit(run.id, run.histories, outcome)
-        # The next run may be adding to them by the time this one lets go.
-        run.histories = {}
-        await run.conversation.log.flush()
-    run.write("ended" if final else "parked", ROOT, run.owner, outcome)
-
-
-def _listed_as(outcome: Outcome) -> str:
-    return "queued" if is_queued(outcome) else outcome.status
-
-
-def _describe(run: Execution, status: str) -> None:
-    sent, records = run.submission, run.log.records
-    run.log.describe(
-        Entry(run.id, status, sent.to, run.owner, sent.conversation, sent.goal[:80], records[0].time, records[-1].time)
-    )
+    async def result(self) -> Outcome:
+        if self.stage is not CLOSED:
+            await self.finished()
+        if self.outcome is None:
+            raise self.error or RuntimeError(f"run {self.id} ended without an outcome")
+        return self.outcome

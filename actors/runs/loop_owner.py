@@ -1,4 +1,4 @@
-"""Where a system's runtime lives: on the caller's event loop, or on a thread of its own."""
+"""Where a system lives: on the caller's event loop, or on a thread of its own."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from contextlib import nullcontext
 from typing import Self, TypeVar
 
 from remit.actors.core.mailbox import on_loop
-from remit.actors.runs.engine import Runtime
+from remit.actors.runs.open_system import OpenSystem
 from remit.protocol.errors import Closed, RemitError
 
 T = TypeVar("T")
 
 
-class Host:
-    """Opens a runtime on first use, closes it once, and lets any thread or loop reach it."""
+class LoopOwner:
+    """The base of `System`. It opens the system on first use, closes it once, and lets any thread or loop reach it."""
 
-    def __init__(self, new_runtime: Callable[[], Runtime], drain: float) -> None:
-        self._new_runtime, self._drain = new_runtime, drain
-        self._runtime: Runtime | None = None
+    def __init__(self, assemble: Callable[[], OpenSystem], drain: float) -> None:
+        self._assemble, self._drain = assemble, drain
+        self._opened: OpenSystem | None = None
         self._thread: threading.Thread | None = None
         self._lock, self._closing = threading.Lock(), threading.Lock()
         self._closed = False
@@ -35,7 +35,7 @@ class Host:
         async def awaited() -> T:
             return await work
 
-        loop = self._open(own_thread=True).loop
+        loop = self._open(own_thread=True).services.loop
         if problem := _cannot_block_for(loop):
             getattr(work, "close", lambda: None)()
             raise RemitError(f"{problem} Use `await` on that loop, or open the system in a plain `with` block.")
@@ -52,83 +52,83 @@ class Host:
         async def called() -> T:
             return fn()
 
-        return fn() if on_loop(self._open().loop) else self.wait(called())
+        return fn() if on_loop(self._open().services.loop) else self.wait(called())
 
-    def _open(self, own_thread: bool = False) -> Runtime:
-        runtime = self._runtime
-        if runtime is not None and not runtime.closing:
-            return runtime
+    def _open(self, own_thread: bool = False) -> OpenSystem:
+        opened = self._opened
+        if opened is not None and not opened.services.closing:
+            return opened
         with self._lock:
-            if self._closed or (self._runtime is not None and self._runtime.closing):
+            if self._closed or (self._opened is not None and self._opened.services.closing):
                 raise Closed("the system has shut down. Make a new System, or enter this one again.")
-            if self._runtime is None:
+            if self._opened is None:
                 if own_thread or asyncio._get_running_loop() is None:
                     self._open_on_thread()
                 else:
-                    self._runtime = self._new_runtime()
-                    self._runtime.anchor = asyncio.Task(self._close_with_loop(self._runtime))
-            assert self._runtime is not None
-            return self._runtime
+                    self._opened = self._assemble()
+                    self._opened.loop_watcher = asyncio.Task(self._close_with_loop(self._opened))
+            assert self._opened is not None
+            return self._opened
 
-    async def _close_with_loop(self, runtime: Runtime) -> None:
+    async def _close_with_loop(self, opened: OpenSystem) -> None:
         """If the loop ends with the system still open, close it, and let the next call open it anew."""
         try:
             await asyncio.Event().wait()
         except asyncio.CancelledError:
-            if not runtime.closing:
-                await runtime.close(0)
-                self._runtime = None
+            if not opened.services.closing:
+                await opened.close(0)
+                self._opened = None
 
     def _open_on_thread(self) -> None:
-        made: concurrent.futures.Future[Runtime] = concurrent.futures.Future()
+        made: concurrent.futures.Future[OpenSystem] = concurrent.futures.Future()
 
         async def live() -> None:
             self._leave = asyncio.Event()
             try:
-                made.set_result(runtime := self._new_runtime())
+                made.set_result(opened := self._assemble())
             except Exception as error:
                 made.set_exception(error)
                 return
             await self._leave.wait()
-            await runtime.close(0)
+            await opened.close(0)
 
         self._thread = threading.Thread(target=lambda: asyncio.run(live()), name="remit-loop", daemon=True)
         self._thread.start()
-        self._runtime = made.result()
+        self._opened = made.result()
         atexit.register(self.close, 0)
 
     async def aclose(self, drain: float | None = None) -> None:
         """Refuse new runs, give live ones `drain` seconds, and leave the rest resumable if there is a journal."""
         if self._thread is not None:
             return await asyncio.to_thread(self.close, drain)
-        if (runtime := self._runtime) is not None:
-            await runtime.bridge(_close(runtime, self._drain if drain is None else drain))
-        self._closed, self._runtime = True, None
+        if (opened := self._opened) is not None:
+            await opened.services.bridge(_close(opened, self._drain if drain is None else drain))
+        self._closed, self._opened = True, None
 
     def close(self, drain: float | None = None) -> None:
         # The loop's own thread is refused below, and must not wait here for a close that needs it.
-        on_own_loop = (runtime := self._runtime) is not None and on_loop(runtime.loop)
+        on_own_loop = (opened := self._opened) is not None and on_loop(opened.services.loop)
         with nullcontext() if on_own_loop else self._closing:
             self._close_and_join(drain)
 
     def _close_and_join(self, drain: float | None) -> None:
-        runtime, thread = self._runtime, self._thread
-        if runtime is not None:
-            if problem := _cannot_block_for(runtime.loop):
+        opened, thread = self._opened, self._thread
+        if opened is not None:
+            if problem := _cannot_block_for(opened.services.loop):
                 raise RemitError(f"{problem} Use `await system.aclose()` on that loop.")
-            closing = _close(runtime, self._drain if drain is None else drain)
-            asyncio.run_coroutine_threadsafe(closing, runtime.loop).result()
+            closing = _close(opened, self._drain if drain is None else drain)
+            asyncio.run_coroutine_threadsafe(closing, opened.services.loop).result()
             if thread is not None:
-                runtime.loop.call_soon_threadsafe(self._leave.set)
+                opened.services.loop.call_soon_threadsafe(self._leave.set)
                 thread.join()
                 atexit.unregister(self.close)
-        self._closed, self._runtime, self._thread = True, None, None
+        self._closed, self._opened, self._thread = True, None, None
 
     async def __aenter__(self) -> Self:
         self._closed = False
-        runtime = self._open()
+        opened = self._open()
         try:
-            await runtime.bridge(runtime.opened())
+            await opened.services.bridge(opened.services.opened())
         except BaseException:
             await self.aclose(0)
             raise
@@ -143,7 +143,7 @@ class Host:
     def __enter__(self) -> Self:
         self._closed = False
         try:
-            self.wait(self._open(own_thread=True).opened())
+            self.wait(self._open(own_thread=True).services.opened())
         except BaseException:
             self.close(0)
             raise
@@ -162,5 +162,5 @@ def _cannot_block_for(loop: asyncio.AbstractEventLoop) -> str | None:
     return None if loop.is_running() else "this system was opened on an event loop that is not running now."
 
 
-async def _close(runtime: Runtime, drain: float) -> None:
-    await runtime.close(drain)
+async def _close(opened: OpenSystem, drain: float) -> None:
+    await opened.close(drain)

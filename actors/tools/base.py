@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from remit.actors.models.base import Block
+from remit.protocol.content import Block
 from remit.protocol.errors import DefinitionError, RemitError
-from remit.protocol.messages import Media
 
 if TYPE_CHECKING:
     from remit.actors.core.context import Context
@@ -24,15 +23,6 @@ class ToolError(RemitError):
 
 class ResultUnknown(ToolError):
     """The call may or may not have taken effect. Unless the tool is idempotent, an identical call needs approval."""
-
-
-class ToolResult(NamedTuple):
-    """What a tool may return when text is not enough. Any other value is given to the model as text or JSON."""
-
-    text: str
-    is_error: bool = False
-    media: tuple[Media, ...] = ()
-    unknown: bool = False
 
 
 class Toolset:

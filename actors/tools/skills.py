@@ -9,12 +9,13 @@ from html import escape
 from pathlib import Path
 
 from remit.actors.core.context import Context
-from remit.actors.tools.base import Tool, ToolError, ToolResult, Toolset
+from remit.actors.tools.base import Tool, ToolError, Toolset
 from remit.actors.tools.documents import Document, DocumentError, read_document
 from remit.actors.tools.function import tool
 from remit.actors.tools.workspace import LocalWorkspace, Shell, text
 from remit.actors.tools.workspace.files import Count, attachment
 from remit.actors.tools.workspace.local import told_to_model
+from remit.protocol.content import ToolResult
 from remit.protocol.errors import DefinitionError, suggest
 
 USUAL_PLACES = (".agents/skills", ".claude/skills", ".fast-agent/skills", "~/.agents/skills")
@@ -67,8 +68,7 @@ class Skills(Toolset):
         return self._declared
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
-        agent = ctx.task.actor.definition
-        has_shell = any(isinstance(toolset, Shell) for toolset in getattr(agent, "toolsets", ()))
+        has_shell = any(isinstance(toolset, Shell) for toolset in ctx.resource.toolsets)
         return self._declared if has_shell else self._offered
 
     async def instructions(self, ctx: Context) -> Mapping[str, str]:

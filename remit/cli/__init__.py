@@ -10,8 +10,6 @@ from importlib import import_module
 from remit.cli.status import BAD_USAGE, COMPLETED, INTERRUPTED, NOT_COMPLETED
 from remit.protocol.errors import DefinitionError, NotFound, RemitError, suggest
 
-__all__ = ["COMMANDS", "COMPLETED", "main"]
-
 # Each is the module `remit.cli.NAME`, with `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS = {
     "demo": "watch a support desk of peers at work; needs no key",

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from remit.actors.journal.journal import Journal, store_for
 from remit.actors.journal.sqlite import SqliteStore
-from remit.actors.journal.store import Entry
+from remit.actors.journal.store import LogEntry
 from remit.cli import targets
 from remit.cli.status import COMPLETED
 from remit.console import words
@@ -54,7 +54,7 @@ async def _read(args: argparse.Namespace) -> list[dict[str, Any]]:
     return runs
 
 
-async def _without_a_process(store: SqliteStore) -> set[Entry]:
+async def _without_a_process(store: SqliteStore) -> set[LogEntry]:
     """Runs listed as running that nobody holds. One that has only just ended is listed differently from now on."""
     return {entry for entry in await store.entries("run", status=["running"]) if not store.is_held("run", entry.id)}
 

@@ -8,15 +8,16 @@ from collections.abc import Iterator
 
 from pydantic_core import to_jsonable_python
 
+from remit.actors.journal.events import events_in
 from remit.actors.journal.journal import Journal
-from remit.actors.journal.records import event_of
-from remit.actors.journal.store import Record
-from remit.cli import COMPLETED, targets
-from remit.cli.text import count, harmless, one_line
+from remit.actors.journal.records import Record
+from remit.cli import targets
+from remit.cli.status import COMPLETED
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import as_text
 from remit.report.page import render
 from remit.report.timeline import Timeline, dollars, duration
+from remit.text import count, harmless, one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     if args.html:
         _write(args.html, render(Timeline(records)))
     if args.json:
-        events = [event for record in records if (event := event_of(args.run, record))]
+        events = list(events_in(records))
         print(json.dumps(to_jsonable_python(events, bytes_mode="base64", fallback=str), indent=2))
     else:
         print(f"Wrote {harmless(args.html)}" if args.html else "\n".join(_lines(Timeline(records))))

@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from remit.actors.cluster.settings import Cluster
+from remit.actors.cluster.nats.settings import Cluster
 from remit.actors.core.definition import Definition
 from remit.actors.core.wiring import collect
 from remit.actors.journal.store import Store
 from remit.actors.models import names
-from remit.actors.system import RunOptions, System
+from remit.actors.runs.submissions import RunOptions
+from remit.actors.system import System
 from remit.importing import import_source
 from remit.protocol.errors import DefinitionError, JournalError, NotFound, suggest
 from remit.target import Target

@@ -7,7 +7,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from remit.actors.cluster.settings import DEFAULT_POOL
+from remit.actors.cluster.names import DEFAULT_POOL
 from remit.actors.system import System
 from remit.cli import targets
 from remit.cli.status import COMPLETED

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from remit.actors.core.effects import failure_of
+from remit.actors.core.endings import failure_of
 from remit.actors.runs.handle import Run
 from remit.console import commands
 from remit.console.commands.actors import models_of

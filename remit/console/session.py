@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from remit.actors.core.definition import Definition
-from remit.actors.journal.store import UNFINISHED, Entry
+from remit.actors.journal.store import UNFINISHED, LogEntry
 from remit.actors.mcp.server import McpServer
 from remit.actors.runs.handle import Run
 from remit.actors.system import System
@@ -140,7 +140,7 @@ class Session:
         self.last = None
         self._owners: dict[str, str] = {}
 
-    async def conversations(self, everywhere: bool = False) -> list[Entry]:
+    async def conversations(self, everywhere: bool = False) -> list[LogEntry]:
         """Those of this target, or of the coding agent in this folder; the one last used first."""
         entries = await self.system.journal.conversations()
         ours = [entry for entry in entries if everywhere or entry.id.startswith(self._prefix)]

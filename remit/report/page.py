@@ -9,7 +9,7 @@ from importlib.resources import files
 from typing import Any
 
 from remit.protocol.framing import as_text
-from remit.report.timeline import Step, Timeline, dollars, duration
+from remit.report.timeline import Row, Timeline, dollars, duration
 
 LONGEST_TEXT = 10_000
 _COLOURS = 6
@@ -119,7 +119,7 @@ class _Chart:
         for at, seconds in run.pauses:
             yield _tag("i", class_="pause", style=f"left:{self._share(at)}", title=f"paused for {duration(seconds)}")
 
-    def _row(self, step: Step) -> _Markup:
+    def _row(self, step: Row) -> _Markup:
         end = self._run.seconds if step.end is None else step.end
         status = "" if step.status == "completed" else step.status
         label = _tag(

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from remit.actors.core.budgets import usage_of
-from remit.actors.journal.store import Record
-from remit.actors.models.base import text_of
+from remit.actors.journal import records as r
+from remit.actors.journal.records import Record
+from remit.actors.journal.summary import outcome_in, submission_in
+from remit.actors.journal.usage import usage_of
+from remit.protocol.content import text_of
 from remit.protocol.framing import as_text
-from remit.protocol.messages import Outcome, Submission, Verdict
+from remit.protocol.messages import Artifact, Verdict
 
 
 @dataclass(slots=True)
-class Step:
+class Row:
     """`kind` is task, model, tool, step, question, artifact, verdict, caveat or steer. `cost` includes the subtree."""
 
     path: str
@@ -43,19 +44,19 @@ class Timeline:
     """Times are seconds of work. The axis leaves out `pauses`, when the run was parked or its process was dead."""
 
     def __init__(self, records: Sequence[Record]) -> None:
-        self.submission: Submission = records[0].value[0]
+        self.submission = submission_in(records)
         self.started = records[0].time
-        self.outcome: Outcome | None = records[-1].value if records[-1].kind in ("parked", "ended") else None
+        self.outcome = outcome_in(records)
         self.status = self.outcome.status if self.outcome else "unfinished"
-        self.usage = usage_of(record for record in records if record.kind == "model")
+        self.usage = usage_of(record for record in records if isinstance(record, r.ModelReplied))
         self.tenures = [Tenure(self.submission.to, 0.0)]
         self.pauses: list[tuple[float, float]] = []
         self.seconds = 0.0
-        self._steps: dict[str, Step] = {}
+        self._steps: dict[str, Row] = {}
         before = records[0]
         for record in records:
             gap = max(0.0, record.time - before.time)
-            if before.kind == "parked" or record.kind == "resumed":
+            if isinstance(before, r.Parked) or isinstance(record, r.Resumed):
                 self._pause(gap)
             else:
                 self.seconds += gap
@@ -69,56 +70,67 @@ class Timeline:
         self.pauses.append((self.seconds, seconds))
 
     def _take(self, record: Record) -> None:
-        value: Any = record.value
-        match record.kind:
-            case "opened":
-                step = self._begin(record, "task", record.actor, value[2])
-                step.details = {"From": value[1], "Goal": value[2], "Acceptance": "\n".join(value[3])}
-            case "finished":
-                self._end(record, "task", record.actor, value[0], Error=value[1] and value[1].message)
-            case "model":
-                calls = ", ".join(block["name"] for block in value[0] if block["type"] == "tool_use")
-                text = text_of(value[0]) or (calls and f"calls {calls}")
-                step = self._begin(record, "model", "model", text)
-                step.start, step.cost = max(0.0, self.seconds - value[9]), value[7] or 0.0
-                tokens = f"{value[3]:,} in ({value[5]:,} from the cache), {value[4]:,} out"
-                self._end(record, "model", "", "", Model=value[2], Reply=text, Tokens=tokens, Stop=value[1])
-            case "intent":
-                arguments = "" if value[1] is None else as_text(value[1])
-                self._begin(record, "tool" if arguments else "step", value[0], arguments).details["Input"] = arguments
-            case "tool":
-                self._end(record, "tool", value[0], "failed" if value[2] else "", Result=value[1])
-            case "result":
+        match record:
+            case r.TaskOpened(sender=sender, goal=goal, acceptance=acceptance):
+                step = self._begin(record, "task", record.actor, goal)
+                step.details = {"From": sender, "Goal": goal, "Acceptance": "\n".join(acceptance)}
+            case r.TaskClosed(status=status, failure=failure):
+                self._end(record, "task", record.actor, status, Error=failure.message if failure else None)
+            case r.ModelReplied():
+                self._take_reply(record)
+            case r.EffectBegun(name=name, arguments=arguments):
+                shown = "" if arguments is None else as_text(arguments)
+                self._begin(record, "tool" if shown else "step", name, shown).details["Input"] = shown
+            case r.ToolReturned(name=name, text=text, is_error=is_error):
+                self._end(record, "tool", name, "failed" if is_error else "", Result=text)
+            case r.StepReturned(value=value):
                 self._end(record, "step", record.actor, "", Result=as_text(value))
-            case "fault":
-                self._end(record, "step", record.actor, "failed", Error=value.message)
-            case "question":
-                step = self._begin(record, "question", value.kind.replace("_", " "), value.prompt)
-                step.details = {"Id": value.id, "Prompt": value.prompt, "Input": as_text(value.arguments or "")}
-            case "answer":
-                status = {True: "approved", False: "denied", None: "answered"}[value.approve]
-                self._end(record, "question", "question", status, Answer=value.text)
-            case "artifact" if isinstance(verdict := value[0].content, Verdict):
-                failed = "\n".join(verdict.failed_criteria)
-                self._begin(record, "verdict", "verdict", verdict.feedback or failed)
-                details = {"Failed": failed, "Feedback": verdict.feedback, "Confidence": f"{verdict.confidence:g}"}
-                self._end(record, "verdict", "", verdict.verdict, Evidence="\n".join(verdict.evidence_refs), **details)
-            case "artifact":
-                self._begin(record, "artifact", value[0].kind, value[0].summary)
-                self._end(record, "artifact", "", "", Id=value[0].id, Content=as_text(value[0].content))
-            case "caveat" | "steer":
-                record = record._replace(step=f"{record.step}.{record.kind}{len(self._steps)}")
-                self._begin(record, record.kind, record.kind, value)
-                self._end(record, record.kind, "", "", Text=value)
-            case "owner" if value[2]:
-                if value[1] is None:  # The group passes the run to its entry, and never works on it itself.
-                    self.tenures[-1].owner = value[0]
+            case r.StepRaised(failure=failure):
+                self._end(record, "step", record.actor, "failed", Error=failure.message)
+            case r.Asked(question=asked):
+                step = self._begin(record, "question", asked.kind.replace("_", " "), asked.prompt)
+                step.details = {"Id": asked.id, "Prompt": asked.prompt, "Input": as_text(asked.arguments or "")}
+            case r.AnswerGiven(answer=answer):
+                verdict = {True: "approved", False: "denied", None: "answered"}[answer.approve]
+                self._end(record, "question", "question", verdict, Answer=answer.text)
+            case r.AnswerReturned():
+                self._steps[record.step].end = None
+            case r.QuestionDropped():
+                self._end(record, "question", "question", "cancelled")
+            case r.ArtifactKept(artifact=artifact):
+                self._take_artifact(record, artifact)
+            case r.CaveatNoted(text=text) | r.SteeringSent(text=text):
+                # Several may have one id, and each gets a row.
+                own = Record(f"{record.step}.{record.kind}{len(self._steps)}", record.actor, record.time)
+                self._begin(own, record.kind, record.kind, text)
+                self._end(own, record.kind, "", "", Text=text)
+            case r.OwnerSet(owns_run=True, owner=owner, transfer=transfer):
+                if transfer is None:  # The group passes the run to its entry, and never works on it itself.
+                    self.tenures[-1].owner = owner
                 else:
-                    self.tenures.append(Tenure(value[0], self.seconds, value[1].reason or value[1].move))
+                    self.tenures.append(Tenure(owner, self.seconds, transfer.reason or transfer.move))
 
-    def _begin(self, record: Record, kind: str, name: str, summary: str = "") -> Step:
+    def _take_reply(self, reply: r.ModelReplied) -> None:
+        calls = ", ".join(block["name"] for block in reply.content if block["type"] == "tool_use")
+        text = text_of(reply.content) or (calls and f"calls {calls}")
+        step = self._begin(reply, "model", "model", text)
+        step.start, step.cost = max(0.0, self.seconds - reply.seconds), reply.cost or 0.0
+        tokens = f"{reply.input_tokens:,} in ({reply.cache_read_tokens:,} from the cache), {reply.output_tokens:,} out"
+        self._end(reply, "model", "", "", Model=reply.model, Reply=text, Tokens=tokens, Stop=reply.stop_reason)
+
+    def _take_artifact(self, record: Record, artifact: Artifact) -> None:
+        if not isinstance(verdict := artifact.content, Verdict):
+            self._begin(record, "artifact", artifact.kind, artifact.summary)
+            self._end(record, "artifact", "", "", Id=artifact.id, Content=as_text(artifact.content))
+            return
+        failed = "\n".join(verdict.failed_criteria)
+        self._begin(record, "verdict", "verdict", verdict.feedback or failed)
+        details = {"Failed": failed, "Feedback": verdict.feedback, "Confidence": f"{verdict.confidence:g}"}
+        self._end(record, "verdict", "", verdict.verdict, Evidence="\n".join(verdict.evidence_refs), **details)
+
+    def _begin(self, record: Record, kind: str, name: str, summary: str = "") -> Row:
         return self._steps.setdefault(
-            record.step, Step(record.step, kind, name, record.actor, self.seconds, summary=summary)
+            record.step, Row(record.step, kind, name, record.actor, self.seconds, summary=summary)
         )
 
     def _end(self, record: Record, kind: str, name: str, status: str, **details: str | None) -> None:
@@ -126,8 +138,8 @@ class Timeline:
         step.end, step.status = self.seconds, status
         step.details |= {label: text for label, text in details.items() if text}
 
-    def _in_tree_order(self) -> Iterator[Step]:
-        children: dict[str, list[Step]] = {}
+    def _in_tree_order(self) -> Iterator[Row]:
+        children: dict[str, list[Row]] = {}
         for step in self._steps.values():
             if step.end is None:
                 step.status = "waiting" if self.status == "waiting" else "unfinished"

@@ -13,7 +13,8 @@ from typing import Any
 from remit.actors.core.definition import Definition
 from remit.actors.mcp.server import McpServer
 from remit.actors.models.base import Model
-from remit.actors.system import RunOptions, System
+from remit.actors.runs.submissions import RunOptions
+from remit.actors.system import System
 from remit.protocol.errors import DefinitionError, RemitError
 from remit.serving import stdio
 from remit.text import one_line

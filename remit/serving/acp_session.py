@@ -10,7 +10,8 @@ from typing import Any
 from acp import Client, RequestError, schema
 
 from remit.actors.runs.handle import Run
-from remit.actors.system import RunOptions, System
+from remit.actors.runs.submissions import RunOptions
+from remit.actors.system import System
 from remit.actors.tools.workspace import LocalWorkspace, Workspace
 from remit.actors.tools.workspace.local import STAND_IN
 from remit.console.words import why_stopped

@@ -23,15 +23,15 @@ class _NoConsole(Session):
         self.to = name if name in self.system.definitions else self.system.root.name
 
 
-async def run_command(ctx: Context, line: str, approved: Callable[[Context, str], Awaitable[None]]) -> str:
+async def run_command(ctx: Context, line: str, approved: Callable[[Context, str, object], Awaitable[None]]) -> str:
     command, _ = commands.parse(line)
-    group, system = command.name.split()[0], ctx.task.run.runtime.config.system
+    group, system = command.name.split()[0], ctx.find(System)
     session = next((each for each in OPEN if each.system is system), None)
     if session is None and not (command.name in _WITHOUT_CONSOLE or group in _WITHOUT_CONSOLE):
         offered = ", ".join(f"/{name}" for name in _WITHOUT_CONSOLE)
         raise ToolError(f"/{command.name} works only in remit chat. Here there are: {offered}.")
     if command.changes:
-        await approved(ctx, f"Run this command? {as_text({'command': line})}")
+        await approved(ctx, f"Run this command? {as_text({'command': line})}", line)
         if session is not None and group not in _AT_ONCE:
             session.queued.append(line)
             return "Approved. It runs when this turn has ended."

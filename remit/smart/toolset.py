@@ -5,7 +5,6 @@ from importlib.resources import files
 from pathlib import Path, PurePath
 from typing import Any, Literal
 
-from remit.actors.agent.agent import Agent
 from remit.actors.core.context import Context
 from remit.actors.core.wiring import collect
 from remit.actors.mcp.catalog import tool_name
@@ -14,6 +13,7 @@ from remit.actors.models import names
 from remit.actors.tools.base import Tool, ToolError, Toolset
 from remit.actors.tools.documents import MAX_BYTES, Document, parse_document
 from remit.actors.tools.function import tool
+from remit.actors.tools.toolbox import Toolbox
 from remit.actors.tools.workspace import Files, LocalWorkspace
 from remit.card_format.builder import Cards
 from remit.card_format.card import is_card, may_be_card
@@ -86,15 +86,14 @@ class Smart(Toolset):
 
         # Journaled, since a replay has to build the same actors whatever has become of the files.
         found = await ctx.step(survey, idempotent=True)
-        actor = ctx.task.actor
-        model = actor.model or getattr(actor.definition, "model", None)
+        model = ctx.resource.model or getattr(ctx.definition, "model", None)
         builder = Confined(Caller(found["held"], tools, ctx.grant, found["root"], model), self._models)
         cards: Cards = await ctx.call(lambda: builder.build(_documents(found["texts"])))
         if builder.includes and (reader := _files_of(tools)):
             async with reader.workspace(ctx) as workspace:
                 for name in sorted(builder.includes):
                     await workspace.resolve(ctx, name)  # It refuses more than what is outside: the journal, for one.
-        if taken := collect(cards.roots).keys() & ctx.task.run.runtime.config.system.definitions.keys():
+        if taken := collect(cards.roots).keys() & ctx.definitions.keys():
             raise ToolError(f"{min(taken)!r} is the name of an actor of this system. Choose another.")
         warnings = "".join(f"\nwarning: {warning}" for warning in cards.warnings)
         if action == "validate":
@@ -105,7 +104,9 @@ class Smart(Toolset):
             how = {
                 key: value for key in ("command", "args", "env", "url", "headers") if (value := getattr(server, key))
             }
-            await approved(ctx, f"Start the MCP server {server.name} for {entry.name}? {as_text(how)}")
+            await approved(
+                ctx, f"Start the MCP server {server.name} for {entry.name}? {as_text(how)}", [server.name, how]
+            )
         # A role may let an agent delegate more than it may use itself, but not to an agent of its own making.
         own = next((permit for permit in ctx.grant.permits if permit not in ctx.contract.grant.permits), None)
         outcome = await ctx.attempt(entry, message, permit=own, history=False)
@@ -148,22 +149,21 @@ class Smart(Toolset):
         if (reader := readers.get(server or next(iter(readers)))) is None:
             raise ToolError(f"You hold no server {server!r} with resources. {suggest(server, readers)}")
         if reader.approval:
-            await approved(ctx, f"Run {reader.name} for {as_text({'uri': uri})}?")
+            await approved(ctx, f"Run {reader.name} for {as_text({'uri': uri})}?", [reader.name, uri])
         return await reader.run(ctx, {"uri": uri})
 
 
-async def approved(ctx: Context, prompt: str) -> None:
-    if not (answer := await ctx.ask(prompt, kind="approval")).approve:
+async def approved(ctx: Context, prompt: str, subject: object) -> None:
+    """Each tool here asks before it changes anything. The answer is for `subject`, however the prompt is worded."""
+    if not (answer := await ctx.ask(prompt, kind="approval", fingerprint=subject, reenter=True)).approve:
         raise ToolError(f"A person denied this, and nothing was done. {answer.text or ''}".strip())
 
 
 async def _held(ctx: Context) -> dict[str, list[Tool]]:
     """The tools that the calling agent holds and may use, by the name of their MCP server, or under ""."""
-    actor = ctx.task.actor
-    agent = actor.definition
-    assert isinstance(agent, Agent)
-    held = {"": list(agent.tools)}
-    for toolset in (*agent.toolsets, *actor.attached):
+    toolbox: Toolbox = ctx.resource
+    held = {"": list(toolbox.tools)}
+    for toolset in toolbox.toolsets:
         held.setdefault(toolset.server.name if isinstance(toolset, McpTools) else "", []).extend(
             await toolset.tools(ctx)
         )

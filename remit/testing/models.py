@@ -5,17 +5,12 @@ import inspect
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, Self
 
-from remit.actors.models.base import Block, Model, Reply, Request
+from remit.actors.models.base import Model, Reply, Request
+from remit.protocol.content import Block
+from remit.protocol.content import ToolCall as ToolCall
 from remit.protocol.framing import as_text
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    name: str
-    arguments: dict[str, Any] = field(default_factory=dict)
 
 
 class FunctionModel(Model):
@@ -44,7 +39,7 @@ class FunctionModel(Model):
         for part in value if has_calls else [value]:
             if isinstance(part, ToolCall):
                 reason, characters = "tool_use", characters + 40
-                id = f"toolu_{self._ids.getrandbits(64):016x}"
+                id = part.id or f"toolu_{self._ids.getrandbits(64):016x}"
                 content.append({"type": "tool_use", "id": id, "name": part.name, "input": part.arguments})
             else:
                 content.append({"type": "text", "text": (text := as_text(part))})

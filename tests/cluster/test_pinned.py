@@ -221,18 +221,19 @@ async def test_a_call_in_the_pool_keeps_its_room_while_the_outer_run_moves(pools
     assert (outcome.status, outcome.usage.model_calls, calls) == ("escalated", 1, ["pinned"])
 
 
-async def test_a_call_that_is_lost_with_its_pool_worker_gives_its_room_back(pools, node):
-    entered = asyncio.Event()
+@pytest.mark.parametrize(("calls", "status"), [(1, "escalated"), (2, "completed")])
+async def test_a_call_that_is_lost_with_its_pool_worker_counts_and_holds_nothing_up(pools, node, calls, status):
+    entered, budget = asyncio.Event(), Budget(model_calls=calls, tokens=3_000)
 
     async def forever(request):
         entered.set()
         await asyncio.Event().wait()
 
-    run = (await pools(agent := Agent("pinned", pool="deploy"), forever)).start("go", budget=Budget(model_calls=1))
+    run = (await pools(agent := Agent("pinned", pool="deploy"), forever)).start("go", budget=budget)
     await entered.wait()
     await pools.deploy.aclose(0)
     await node(agent, system={"model": FunctionModel(lambda _: "done")}, pools="deploy")
-    assert (await run).output == "done"
+    assert (await run).status == status
 
 
 async def test_a_role_above_can_require_a_pinned_tool_as_evidence(pools):

@@ -26,8 +26,8 @@ async def run(definition, **options):
 
 
 async def replayed(definition):
-    """The outcome after the run has waited once, and so has been replayed."""
-    async with System(definition) as system:
+    """The outcome after the run has waited once, and has been replayed."""
+    async with System(definition, max_warm_runs=0) as system:
         (question,) = (await system.run("x")).waiting
         return await system.answer(question.id, text="go on")
 
@@ -177,7 +177,8 @@ async def test_a_task_group_passes_on_its_childs_failure():
 
     async with System(group) as system:
         assert (await system.run("fail")).error == "group/child (task 0.1): ValueError: no"
-        assert "Use ctx.gather" in (await system.run("ask")).error
+        [question] = (await system.run("ask")).waiting
+        assert (await system.answer(question.id, text="yes")).ok
 
 
 @pytest.mark.parametrize("error", [asyncio.CancelledError, SystemExit])
@@ -234,16 +235,20 @@ async def test_the_interpreter_exits_with_a_journaled_system_open(tmp_path):
         assert (await system.resume("r")).output == "done"
 
 
-async def test_a_wait_that_the_handler_swallows_is_not_an_answer():
+@pytest.mark.parametrize("warm", [0, 1])
+async def test_a_wait_is_no_exception_that_a_handler_could_swallow(warm):
     @workflow
     async def asks(ctx, contract):
-        await ctx.ask("?")
+        return (await ctx.ask(contract.goal)).text
 
     @workflow(members=[asks])
     async def swallows(ctx, contract):
-        return await asyncio.gather(ctx.delegate(asks, "x"), return_exceptions=True)
+        return await asyncio.gather(ctx.delegate(asks, "a?"), ctx.delegate(asks, "b?"), return_exceptions=True)
 
-    assert "use ctx.gather and ctx.attempt" in (await run(swallows)).error
+    async with System(swallows, max_warm_runs=warm) as system:
+        a, b = (await system.run("x")).waiting
+        assert (await system.answer(b.id, text="B")).waiting == (a,)
+        assert (await system.answer(a.id, text="A")).output == ["A", "B"]
 
 
 async def test_a_synchronous_function_records_on_the_loop(tmp_path):

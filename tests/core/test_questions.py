@@ -31,7 +31,7 @@ async def test_a_step_that_is_replayed_with_other_arguments_is_refused():
         await ctx.step(abs, next(amounts))
         await ctx.ask("Go on?")
 
-    async with System(pay) as system:
+    async with System(pay, max_warm_runs=0) as system:
         (question,) = (await system.run("go")).waiting
         with pytest.raises(ReplayError, match="other input"):
             await system.answer(question.id, text="yes")

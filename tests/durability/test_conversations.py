@@ -5,7 +5,7 @@ import time
 import pytest
 
 from remit import Busy, MemoryStore, Overloaded, System, workflow
-from remit.actors.journal import sqlite
+from remit.actors.journal.encoding import LogCodec
 from tests.durability.helpers import Shop, image_of, ticks
 
 
@@ -163,8 +163,8 @@ async def counter(ctx, contract):
 
 
 async def test_a_long_conversation_is_read_once_and_grows_linearly(path, monkeypatch):
-    read, unpack, sizes = [], sqlite.unpack, []
-    monkeypatch.setattr(sqlite, "unpack", lambda blocks: read.extend(records := unpack(blocks)) or records)
+    read, decode, sizes = [], LogCodec.decode, []
+    monkeypatch.setattr(LogCodec, "decode", lambda *given: read.extend(records := decode(*given)) or records)
     for half in range(2):
         async with System(counter, journal=path) as system:
             for turn in range(200):

@@ -6,7 +6,7 @@ from collections import Counter
 from pydantic import BaseModel
 
 from remit import Agent, Budget, MemoryStore, System, TaskFailed, Worker, Workflow
-from remit.actors.journal.encoding import encode, pack, unpack
+from remit.actors.journal.encoding import pack_alone, unpack_alone
 from remit.actors.journal.store import Log
 from remit.testing import FunctionModel, ToolCall
 
@@ -25,7 +25,7 @@ class Tape(MemoryStore):
         store = MemoryStore()
         for shelf, id, method, item in self.written[:count]:
             log = await store.claim(shelf, id)
-            getattr(log, method)(unpack([item])[0] if method == "append" else item)
+            getattr(log, method)(unpack_alone(item) if method == "append" else item)
             await log.release()
         return store
 
@@ -35,7 +35,7 @@ class Taped(Log):
         self.log, self.records, self.key, self.written = log, log.records, (shelf, id), written
 
     def append(self, record):
-        self.written.append((*self.key, "append", pack([encode(record)])))
+        self.written.append((*self.key, "append", pack_alone(record)))
         self.log.append(record)
 
     def describe(self, entry):
@@ -135,10 +135,14 @@ async def test_a_crash_after_any_record_changes_nothing():
         async with build(store, effects) as system:
             for (id, records), wanted in zip(before.items(), expected, strict=True):
                 outcome, doubted = await finish(system, id)
-                assert (outcome.output, outcome.usage) == (wanted.output, wanted.usage), count
+                # A call that the crash cut off has used up its place in the spinner's budget.
+                lost = int(bool(records) and (records[-1].kind, records[-1].actor) == ("called", "spinner"))
+                assert (outcome.output, outcome.usage.model_calls) == (wanted.output, 3 - lost), count
+                assert lost or outcome.usage == wanted.usage, count
                 started = {f"{id}:{record.step}" for record in records if record.kind == "intent"}
                 assert started & effects.keys() == doubted, count
-                assert effects.pop((id, "model"), 0) == 3 - sum(record.kind == "model" for record in records), count
+                replies = sum(record.kind == "model" for record in records)
+                assert effects.pop((id, "model"), 0) == 3 - lost - replies, count
                 doubts += len(doubted)
             assert {entry.status for entry in await system.journal.runs()} == {"completed"}, count
         assert set(effects.values()) <= {1}, count

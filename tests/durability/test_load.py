@@ -21,6 +21,7 @@ from remit import (
     System,
     Worker,
 )
+from remit.protocol.lifecycle import HALTING
 from remit.testing import ApiStandIn, FunctionModel, ToolCall
 
 
@@ -74,7 +75,7 @@ async def test_shutdown_leaves_the_rest_resumable_and_nothing_running(shop, path
 
 
 async def until_halting(ctx):
-    while not ctx.task.run.halting:
+    while ctx.task.run.phase is not HALTING:
         await asyncio.sleep(0.005)
 
 
@@ -155,7 +156,8 @@ async def test_an_effect_that_shutdown_stops_between_its_steps_is_not_silently_r
     async def pay(contract, ctx):
         paid.append(1)
         await until_halting(ctx)
-        return await ctx.step(str)
+        await ctx.step(str)
+        await asyncio.Event().wait()
 
     async with System(Worker("pay", pay), journal=path, drain=0.3) as system:
         await system.start("go", run_id="r").accepted()

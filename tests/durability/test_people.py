@@ -5,8 +5,9 @@ import time
 import pytest
 
 from remit import AlreadyAnswered, Budget, DefinitionError, NotFound, ReplayError, System, workflow
-from remit.actors.core import delegation
-from remit.actors.core import run_state as execution
+from remit.actors.core import delegation, run_state
+from remit.actors.journal import steps
+from remit.actors.runs import driver, requests
 from tests.durability.helpers import image_of, ticks
 
 
@@ -18,11 +19,15 @@ async def test_a_denial_tells_the_model_why(shop, journal):
     assert "Over the limit." in outcome.output and not shop.paid
 
 
-async def test_a_waiting_run_holds_no_task(shop, path):
-    async with shop.system(path) as system:
+@pytest.mark.parametrize("warm", [0, 5])
+async def test_waiting_runs_hold_no_claim_and_only_the_warm_ones_a_task(shop, path, warm):
+    async with shop.system(path, max_warm_runs=warm) as system:
         before = asyncio.all_tasks()
         await asyncio.gather(*(system.run("pay a", conversation=f"c{n}") for n in range(20)))
-        assert asyncio.all_tasks() == before and system.snapshot()[1:] == ({}, 0)
+        await ticks(5)
+        snapshot = system.snapshot()
+        assert len(asyncio.all_tasks() - before) == warm
+        assert (snapshot.live_runs, snapshot.conversations, snapshot.actors["clerk"].active) == ({}, 0, 0)
 
 
 async def test_of_two_answers_at_once_the_first_wins(shop, journal):
@@ -137,7 +142,7 @@ async def test_a_deadline_stands_still_while_the_run_waits(shop, path, monkeypat
     async with shop.system(path, budget=Budget(seconds=60)) as system:
         waiting = await system.run("pay a")
     now = time.time
-    for module in (execution, delegation):
+    for module in (delegation, driver, requests, run_state, steps):
         monkeypatch.setattr(module, "time", lambda: now() + 86_400)
     async with shop.system(path) as system:
         assert (await system.answer(waiting.waiting[0].id, approve=True)).ok

@@ -63,7 +63,7 @@ class Order:
     currency: Currency
 
 
-class Receipt(BaseModel):
+class PaidOrder(BaseModel):
     text: str
     currency: Currency
     orders: list[Order] = []
@@ -343,7 +343,7 @@ def steps(world, goal="Check #order", cents=4900):
 
     def invoice(order, tags, options):
         world.did("invoice")
-        return Receipt(text=f"{tags} {options}", currency=order.currency, orders=[order])
+        return PaidOrder(text=f"{tags} {options}", currency=order.currency, orders=[order])
 
     async def decline():
         world.did("decline")
@@ -366,7 +366,7 @@ def steps(world, goal="Check #order", cents=4900):
 def recorded_values(world):
     async def work(ctx, contract):
         values = [ctx.record("then" if world.writing else "now"), ctx.remaining().model_calls]
-        objects = [Order("A-17", 1, Currency.EUR), Currency.NOK, Receipt(text="paid", currency=Currency.EUR)]
+        objects = [Order("A-17", 1, Currency.EUR), Currency.NOK, PaidOrder(text="paid", currency=Currency.EUR)]
         values += [ctx.record(value) for value in [*objects, (1, 2.5, None), b"\x00\xff"]]
         return values
 
@@ -502,7 +502,7 @@ def deadlines(world):
 
 @scenario()
 def typed_output(world):
-    return world.agent("clerk", ToolCall("no_such_tool"), ToolCall("pay", {"cents": "many"}), PAY, output=Receipt)
+    return world.agent("clerk", ToolCall("no_such_tool"), ToolCall("pay", {"cents": "many"}), PAY, output=PaidOrder)
 
 
 @scenario()
@@ -751,10 +751,10 @@ def pinned_before_a_wait(world):
     async def deployer(ctx, contract):
         ctx.publish("log", ctx.open(contract.artifacts[0]).content)
         ctx.caveat("One host was skipped.")
-        return Receipt(text=await ctx.delegate(scribe, contract.goal), currency=Currency.EUR)
+        return PaidOrder(text=await ctx.delegate(scribe, contract.goal), currency=Currency.EUR)
 
     async def work(ctx, contract):
-        return await ctx.delegate(deployer, contract.goal, returns=Receipt, artifacts=[ctx.publish("plan", "v2")])
+        return await ctx.delegate(deployer, contract.goal, returns=PaidOrder, artifacts=[ctx.publish("plan", "v2")])
 
     return then_pay(world, work, deployer)
 

@@ -143,6 +143,6 @@ def decide(schema, topology, turn, marks, answer):
             return {"rating": "GOOD"} if revise in marks else {"rating": "FAIR", "feedback": revise}
         case "Verdict":
             return {"verdict": "pass"} if revise in marks else {"verdict": "fail", "feedback": revise}
-        case "Receipt":
+        case "PaidOrder":
             return {"text": answer, "currency": "EUR"}
     raise AssertionError(f"no reply is known for the schema {schema!r}")

@@ -8,7 +8,8 @@ from decimal import Decimal
 import pytest
 from pydantic import BaseModel
 
-from remit.actors.journal.store import Entry, Record
+from remit.actors.journal.records import ValueKept
+from remit.actors.journal.store import LogEntry
 from remit.protocol.errors import Busy, CodecError
 from remit.protocol.messages import Media
 
@@ -24,11 +25,11 @@ class Parcel:
 
 
 def record(value, step="0"):
-    return Record("step", step, "clerk", 1.5, 7, value)
+    return ValueKept(step, "clerk", 1.5, value)
 
 
 def entry(id, status="running", conversation=None, created=1.0, title="a title"):
-    return Entry(id, status, "desk", "clerk", conversation, title, created, created)
+    return LogEntry(id, status, "desk", "clerk", conversation, title, created, created)
 
 
 async def write(store, id, *values, shelf="run", **described):

@@ -1,23 +1,27 @@
+import os
 import sys
 from dataclasses import make_dataclass
 
 import pytest
 from pydantic import BaseModel, create_model
 
-from remit.actors.journal.encoding import encode, pack, unpack
+from remit.actors.journal.encoding import LogCodec, pack, pack_alone, unpack_alone
 from remit.protocol import codec
-from remit.protocol.errors import JournalError
+from remit.protocol.errors import CodecError, JournalError
+from remit.protocol.messages import Media
 from tests.journal.suite import record
 
 
 def read(block):
-    return unpack([block])[0].value
+    return unpack_alone(block).value
 
 
 def from_another_process(module, qualname, **fields):
     """A block that names a class which this process has not encoded."""
     stand_in = create_model("#" * len(qualname), __module__=module, **dict.fromkeys(fields, (int, ...)))
-    return pack([codec.encode(list(record(stand_in(**fields)))).replace(b"#" * len(qualname), qualname.encode())])
+    return pack(
+        [codec.encode(["value", *record(stand_in(**fields)).values()]).replace(b"#" * len(qualname), qualname.encode())]
+    )
 
 
 def test_of_namesakes_the_one_last_defined_or_encoded_wins():
@@ -28,9 +32,9 @@ def test_of_namesakes_the_one_last_defined_or_encoded_wins():
         return Local
 
     older, newer = define(), define()
-    block = pack([encode(record({"nested": [older(x=1)]}))])
+    block = pack_alone(record({"nested": [older(x=1)]}))
     assert type(read(block)["nested"][0]) is older
-    encode(record(newer(x=1)))
+    pack_alone(record(newer(x=1)))
     assert type(read(block)["nested"][0]) is newer
     newest = define()
     assert read(block) == {"nested": [newest(x=1)]}
@@ -54,16 +58,28 @@ def test_nothing_is_imported():
     assert "this" not in sys.modules
 
 
-def test_a_class_that_no_longer_fits_is_a_clear_error():
-    block = pack([encode(record(make_dataclass("Grown", ["x"])(1)))])
+def test_an_object_that_no_longer_fits_its_class_is_read_as_its_fields_and_marked():
+    block = pack_alone(record(make_dataclass("Grown", ["x"])(1)))
     grown = make_dataclass("Grown", ["x", "added"])
-    with pytest.raises(JournalError, match=r"changed since.*added"):
-        assert read(block) == grown(1, None)
+    value, mark = LogCodec().decode([block])
+    assert value.value == {"x": 1} and f"{grown.__name__} no longer fits" in mark.problem and "'added'" in mark.problem
+
+
+def test_a_large_value_is_stored_once_in_a_log():
+    text, data, writer = os.urandom(10_000).hex(), os.urandom(10_000), LogCodec()
+    values = [text, {"again": [text, (text,)]}, Media(media_type="image/png", data=data), data]
+    with pytest.raises(CodecError):
+        writer.encode(record([text, object()]))
+    blocks = [pack([writer.encode(record(value))]) for value in values]
+    assert [len(block) > 5_000 for block in blocks] == [True, False, True, False]
+    reader = LogCodec()
+    assert [reader.decode([block])[0].value for block in blocks] == values
+    assert len(reader.encode(record(text))) < 100, "a later holder of the log refers to it too"
 
 
 @pytest.mark.parametrize("value", ["short", "long " * 500])
 def test_any_changed_or_missing_byte_is_noticed(value):
-    block = pack([encode(record(value))])
+    block = pack_alone(record(value))
     assert read(block) == value
     for index in range(len(block)):
         for damaged in (block[:index], block[:index] + bytes([block[index] ^ 1]) + block[index + 1 :]):

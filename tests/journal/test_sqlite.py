@@ -20,9 +20,9 @@ from tests.journal.suite import StoreSuite, listed, record, values, write
 CHILD = """
 import asyncio, os, sys
 from remit.actors.journal.sqlite import SqliteStore
-from remit.actors.journal.store import Record
+from remit.actors.journal.records import ValueKept
 from remit.protocol.errors import Busy, JournalError
-def record(value): return Record("step", "0", "clerk", 1.5, 7, value)
+def record(value): return ValueKept("0", "clerk", 1.5, value)
 def say(text): print(text, flush=True)
 async def main(store):
 {}

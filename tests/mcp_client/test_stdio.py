@@ -252,7 +252,9 @@ async def test_a_call_lost_while_it_waited_has_an_unknown_result(tmp_path):
     async with system_with(raw(tmp_path), journal=tmp_path / "j.db") as system:
         [question] = (await system.run(calls("raw__ask", who="Ann"))).waiting
     async with system_with(raw(tmp_path), journal=tmp_path / "j.db") as system:
-        assert "result is unknown" in (await system.answer(question.id, text="2")).output
+        [doubt] = (await system.answer(question.id, text="2")).waiting
+        assert (doubt.kind, doubt.tool) == ("unknown_effect", "raw__ask")
+        assert "chose not to repeat" in (await system.answer(doubt.id, approve=False)).output
     assert log(tmp_path).count("call ask") == 1
 
 

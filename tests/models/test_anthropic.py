@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, TypeAdapter, create_model
 
-from remit.actors.models.base import text_of
+from remit.protocol.content import text_of
 from remit.testing.api import ApiFault, ApiReply
 from tests.models.helpers import ADD, DOCUMENT, IMAGE, Chat, call, claude, results, serving, text, user
 

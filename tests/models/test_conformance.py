@@ -12,9 +12,10 @@ import openai
 import pytest
 
 from remit.actors.models.anthropic import AnthropicModel
-from remit.actors.models.base import ModelError, text_of
+from remit.actors.models.base import ModelError
 from remit.actors.models.openai import OpenAIModel
 from remit.actors.models.pool import ModelPool
+from remit.protocol.content import text_of
 from remit.protocol.errors import DefinitionError
 from remit.testing.api import ApiFault, ApiReply, ApiStandIn
 from tests.models.clouds import bedrock, vertex

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from remit import Agent, System
-from remit.actors.models.base import text_of
+from remit.protocol.content import text_of
 from remit.testing import FunctionModel, ToolCall
 
 

@@ -122,7 +122,7 @@ async def test_a_branch_cancelled_as_its_step_finished_leaves_no_more_on_replay(
             await branches.next()
         await ctx.ask("Go on?")
 
-    async with System(race) as system:
+    async with System(race, max_warm_runs=0) as system:
         parked = await system.run("Go.")
         outcome = await system.answer(parked.waiting[0].id, text="Yes.")
     assert outcome.ok and (outcome.artifacts, outcome.caveats) == (parked.artifacts, parked.caveats)

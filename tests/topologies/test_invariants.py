@@ -57,12 +57,12 @@ def ownership_follows_the_rules(actors, records, outcome):
     for record in records:
         if record.kind == "owner":
             group, rules = record.step.rpartition(".")[0], actors[record.actor].rules
-            owner, move, _, depth = record.value
+            owner, move, depth = record.owner, record.transfer, record.depth
             assert (move and move.source) == owners.get(group)
             if move and move.move == "handoff":
                 assert owner in rules.allowed[move.source] and depth <= rules.max_depth
             owners[group], groups[group] = owner, rules
-        elif record.kind == "finished" and record.value[0] == "completed" and isinstance(actors[record.actor], Peers):
+        elif record.kind == "finished" and record.status == "completed" and isinstance(actors[record.actor], Peers):
             assert owners[record.step] in groups[record.step].final_owners
     assert outcome.current_owner in actors
     assert outcome.final_owner == (outcome.current_owner if outcome.ok else None)
@@ -72,7 +72,7 @@ def every_contract_ends_once_and_before_its_parent(records):
     live = set()
     for record in records:
         if record.kind == "opened":
-            assert record.value[0] is None or record.value[0] in live
+            assert record.parent_id is None or record.parent_id in live
             live.add(record.step)
         elif record.kind == "finished":
             live.remove(record.step)
@@ -83,11 +83,11 @@ def every_contract_ends_once_and_before_its_parent(records):
 
 def no_failure_passes_as_an_answer(world, records, outcome):
     assert "BOOM" not in str(outcome.output)
-    assert not any("BOOM" in record.value[2] for record in records if record.kind == "opened")
+    assert not any("BOOM" in record.goal for record in records if record.kind == "opened")
     assert outcome.ok or (outcome.output is None and outcome.error)
     # The loser of a race is not needed, so nothing falls back when it fails.
     races = tuple(name for name, pattern in world.patterns.items() if pattern == "race")
-    ended = [r.value[0] for r in records if r.kind == "finished" and not r.actor.startswith(races)]
+    ended = [r.status for r in records if r.kind == "finished" and not r.actor.startswith(races)]
     assert outcome.caveats or not outcome.ok or not {"failed", "escalated"} & set(ended)
 
 

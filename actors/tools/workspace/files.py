@@ -9,11 +9,12 @@ from urllib.parse import unquote
 from pydantic import Field
 
 from remit.actors.core.context import Context
-from remit.actors.tools.base import ToolError, ToolResult
+from remit.actors.tools.base import ToolError
 from remit.actors.tools.function import tool
 from remit.actors.tools.workspace import patch, text
 from remit.actors.tools.workspace.base import Workspace
 from remit.actors.tools.workspace.local import MAX_FILE_BYTES, Root, WorkspaceToolset
+from remit.protocol.content import ToolResult
 from remit.protocol.messages import Media
 
 MAX_LISTED = 500

@@ -11,10 +11,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from remit.actors.core.context import Context
-from remit.actors.tools.base import ToolError, ToolResult
+from remit.actors.tools.base import ToolError
 from remit.actors.tools.function import tool
 from remit.actors.tools.workspace.base import Process
 from remit.actors.tools.workspace.local import Root, WorkspaceToolset
+from remit.protocol.content import ToolResult
 from remit.protocol.errors import DefinitionError, suggest
 
 MAX_BACKGROUND = 32
@@ -191,7 +192,7 @@ class _Jobs:
         self._keepers[job] = asyncio.create_task(self._keep(job, seconds), context=contextvars.Context())
         self._keepers[job].add_done_callback(lambda _: self._forget(owner, job))
         if ctx.conversation is None:  # With no later turn to read or stop the job, it ends with the run.
-            ctx.task.run.runtime.runs.at_end(ctx.run_id, partial(self._end, [job]))
+            ctx.at_end(partial(self._end, [job]))
 
     async def aclose(self) -> None:
         await self._end(list(self._keepers))

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from remit import Reply, Request
-from remit.actors.models.base import Block, text_of
 from remit.demos.desk.tools import dollars
-from remit.testing.models import FunctionModel, ToolCall
+from remit.protocol.content import Block, ToolCall, text_of
+from remit.testing.models import FunctionModel
 
 _FAULTY = re.compile(r"broke|fault|crack|damag|defect|work|leak|turn on|replac", re.I)
 _TOPICS = {

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+from remit.protocol.content import ToolCall
 from remit.protocol.framing import as_text
 from remit.testing.api.prompt import Json, Signer, count_tokens, prompt_blocks
-from remit.testing.models import ToolCall
 
 _ERROR_TYPES = {
     400: "invalid_request_error",

@@ -10,55 +10,62 @@ from typing import TYPE_CHECKING, Any
 import nats.errors
 from nats.aio.msg import Msg
 
-from remit.actors.cluster.chain import Chain
-from remit.actors.cluster.settings import pool_of
-from remit.actors.journal.encoding import unpack
-from remit.actors.journal.store import Record
-from remit.actors.runs.handle import Run
+from remit.actors.cluster.names import pool_of
+from remit.actors.cluster.nats.subject import LogSubject
+from remit.actors.cluster.pools import FollowedRun, RequestKind
+from remit.actors.cluster.records import DeadLettered
+from remit.actors.journal.encoding import unpack_alone
+from remit.actors.journal.records import Ended, Parked, Record
+from remit.actors.journal.summary import RunSummary
 from remit.protocol import codec
-from remit.protocol.errors import Closed, CodecError, DeadLetter, NotFound, NoWorker, Unavailable
+from remit.protocol.errors import Closed, CodecError, DeadLetter, NotFound, NoWorker, ReplayError, Unavailable
 from remit.protocol.messages import Outcome
 
 if TYPE_CHECKING:
-    from remit.actors.cluster.node import Node
+    from remit.actors.cluster.nats.dispatcher import ClusterDispatcher
 
 
-class RemoteRun(Run):
+class AnswerRefused(DeadLetter, ReplayError):
+    """No worker's code could go on with the run, so the answer does not count, and the run waits as before."""
+
+
+class RemoteRun(FollowedRun):
     """Sends one request, then follows the run's log until it ends or waits.
 
     Whoever writes to a log also announces it. An announcement may be lost, so the log is read after a gap or a silence.
     """
 
-    def __init__(self, node: Node, id: str, kind: str, value: Any) -> None:
-        super().__init__(node, id, started=kind == "submit")
-        self._node, self._chain = node, Chain(node.wire, "run", id)
-        self._owner: str = value.to if self.started else ""
-        self._pool = pool_of(self._owner)
+    def __init__(self, cluster: ClusterDispatcher, id: str, what: RequestKind, value: Any) -> None:
+        super().__init__(cluster.services, cluster, id, submitted=what == "submit")
+        self._cluster, self._subject = cluster, LogSubject(cluster.wire, "run", id)
+        self._first_actor: str = value.to if what == "submit" else ""
         self._seen: list[Record] = []
         self._taken = 0
         self._news: list[bytes] = []
         self._has_news, self._changed = asyncio.Event(), asyncio.Event()
         self._end: Outcome | Exception | None = None
-        self.sent: asyncio.Future[bool] = node.loop.create_future()
-        node.spawn(self._watch(kind, value))
+        self.sent: asyncio.Future[bool] = cluster.services.loop.create_future()
+        cluster.services.spawn(self._watch(what, value))
 
     @property
     def current_owner(self) -> str:
-        return self._owner
+        if isinstance(self._end, Outcome) and self._end.current_owner:
+            return self._end.current_owner
+        return self.summary.owner if self.summary else self._first_actor
 
     @property
-    def records(self) -> list[Record]:
-        return self._chain.records
+    def _pool(self) -> str:
+        return pool_of(self.summary.submission.to if self.summary else self._first_actor)
 
-    async def _watch(self, kind: str, value: Any) -> None:
+    async def _watch(self, what: RequestKind, value: Any) -> None:
         subscription = None
         try:
-            await self._node.opened()
-            subscription = await self._node.wire.nc.subscribe(self._chain.news, cb=self._hear)
-            self._since = await self._node.engine.request(self.id, kind, value)
-            self._first_event = self._since if kind == "answer" else 0
-            self.started &= not self._since
+            await self._services.opened()
+            subscription = await self._cluster.wire.nc.subscribe(self._subject.news, cb=self._hear)
+            self._since = await self._cluster.request(self.id, what, value)
+            self._first_event = self._since if what == "answer" else 0
             if self._since:
+                self._submitted = False
                 await self._read()
             self.sent.set_result(True)
             await self._follow()
@@ -78,8 +85,8 @@ class RemoteRun(Run):
         self._has_news.set()
 
     async def _follow(self) -> None:
-        node, patience = self._node, self._node.cluster.patience
-        pause, attended = patience / 120, node.loop.time()
+        loop, patience = self._services.loop, self._cluster.wire.cluster.patience
+        pause, attended = patience / 120, loop.time()
         while self._end is None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
@@ -91,9 +98,9 @@ class RemoteRun(Run):
             if not news:
                 pause = min(2 * pause, patience / 6)
                 await self._read()
-            if news or self._end is not None or await node.tickets.has_worker(self._pool):
-                attended = node.loop.time()
-            elif node.loop.time() - attended > patience:
+            if news or self._end is not None or await self._cluster.queue.has_worker(self._pool):
+                attended = loop.time()
+            elif loop.time() - attended > patience:
                 raise NoWorker(
                     f"no worker has served the pool {self._pool!r} for {patience:g} seconds. Start one for run "
                     f"{self.id} with: remit worker TARGET --cluster URL --pool {self._pool}"
@@ -105,35 +112,35 @@ class RemoteRun(Run):
         except (CodecError, TypeError, ValueError):
             return
         if tip is None:
-            self._seen += unpack([block]) if self._end is None else ()
+            self._seen += [unpack_alone(block)] if self._end is None else ()
             self._changed.set()
-        elif previous == self._chain.tip and block:
-            self._chain.add(tip, block)
+        elif previous == self._subject.tip and block:
+            self._subject.add(tip, block)
             self._take_records()
-        elif tip > self._chain.tip:
+        elif tip > self._subject.tip:
             await self._read()
 
     async def _read(self) -> None:
-        await self._chain.refresh()
-        if not self._chain.records:
+        await self._subject.refresh()
+        if not self._subject.records:
             raise NotFound(f"run {self.id} has been deleted")
         self._take_records()
 
     def _take_records(self) -> None:
-        records = self._chain.records
+        records = self._subject.records
+        summary = self.summary = self.summary or RunSummary(records[:1])
         while self._end is None and (index := self._taken) < len(records):
             record, self._taken = records[index], index + 1
-            if record.kind == "submitted":
-                self._owner, self._pool = record.actor, pool_of(record.actor)
-            elif record.kind == "owner" and record.value[2]:
-                self._owner = record.value[0]
-            if record.kind not in ("parked", "ended", "dead_letter"):
+            summary.take(record)
+            if not isinstance(record, Parked | Ended | DeadLettered):
                 self._seen += [record] if index >= self._first_event else ()
-            elif record.kind == "dead_letter" and index >= self._since:
-                self._end = DeadLetter(record.value)
-            elif index >= self._since:
-                self._seen.append(record)
-                self._end = record.value
+            elif index < self._since:
+                continue  # It is from before this handle's request.
+            elif isinstance(record, DeadLettered):
+                self._end = (AnswerRefused if record.returns_answers else DeadLetter)(record.reason)
+            else:
+                self._end = summary.outcome_at(record)
+                self._seen.append(Ended(record.step, record.actor, record.time, self._end))
         self._changed.set()
 
     async def _accepted(self) -> None:
@@ -148,7 +155,7 @@ class RemoteRun(Run):
             raise self._end
         return self._end
 
-    async def _batches(self) -> AsyncIterator[list[Record]]:
+    async def record_batches(self) -> AsyncIterator[list[Record]]:
         position = 0
         while self._end is None or position < len(self._seen):
             if batch := self._seen[position:]:

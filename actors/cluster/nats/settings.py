@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from remit.actors.cluster.names import DEFAULT_POOL, checked_name
 from remit.protocol.errors import DefinitionError
 from remit.protocol.options import PositiveCount, PositiveSeconds, checked
 
 if TYPE_CHECKING:
     from remit.actors.journal.store import Store
-    from remit.actors.runs.engine import Config, Runtime
-
-DEFAULT_POOL = "default"
-PINNED = "@@"
-"""Joins the id of a run or conversation to the place of a pinned contract in it."""
-_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
 class Cluster:
@@ -59,23 +53,6 @@ class Cluster:
 
     def store(self, *, create: bool = True) -> Store:
         """The cluster's journal, as in `async with Journal(cluster.store()) as journal`."""
-        from remit.actors.cluster.store import NatsStore
+        from remit.actors.cluster.nats.store import NatsStore
 
         return NatsStore(self, create)
-
-    def runtime(self, config: Config) -> Runtime:
-        from remit.actors.cluster.node import Node
-
-        return Node(config, self)
-
-
-def checked_name(what: str, name: str) -> str:
-    """These names become parts of subjects, where a dot or a wildcard would reach others."""
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise DefinitionError(f"{name!r} cannot name a {what}: use 1 to 64 ASCII letters, digits, '_' or '-'.")
-    return name
-
-
-def pool_of(actor: str) -> str:
-    """The pool that takes runs of this actor. The host of a pinned one is named `ACTOR@POOL`."""
-    return actor.partition("@")[2] or DEFAULT_POOL

@@ -14,9 +14,9 @@ from typing import Any
 from nats.aio.msg import Msg
 from nats.js.api import ConsumerConfig, DeliverPolicy
 
-from remit.actors.cluster.chain import UNLABELLED, head_of, key_of
-from remit.actors.cluster.wire import Wire, in_groups
-from remit.actors.journal.store import Entry, Shelf
+from remit.actors.cluster.nats.subject import UNLABELLED, head_of, key_of
+from remit.actors.cluster.nats.wire import Wire, in_groups
+from remit.actors.journal.store import LogEntry, Shelf
 from remit.protocol.errors import JournalError
 
 _MESSAGES_FOR_EACH_LOG = 50
@@ -24,8 +24,8 @@ _MESSAGES_FOR_EACH_LOG = 50
 
 async def list_logs(
     wire: Wire, shelf: Shelf, status: Collection[str] | None, conversation: str | None, limit: int | None
-) -> list[Entry]:
-    def wanted(entries: Collection[Entry | None]) -> list[Entry]:
+) -> list[LogEntry]:
+    def wanted(entries: Collection[LogEntry | None]) -> list[LogEntry]:
         found = [
             entry
             for entry in entries
@@ -42,17 +42,17 @@ async def list_logs(
     return wanted([_entry_of(message) for message in (await _scan(wire, wire.subject("log", shelf, "*"))).values()])
 
 
-async def _labelled(wire: Wire, shelf: Shelf, labels: Collection[str]) -> list[Entry | None]:
+async def _labelled(wire: Wire, shelf: Shelf, labels: Collection[str]) -> list[LogEntry | None]:
     subjects = [await _scan(wire, wire.subject("log", shelf, "*", key_of(label))) for label in labels]
     logs = list({subject.rpartition(".")[0] for found in subjects for subject in found})
     return [_entry_of(last) for last in await in_groups(lambda log: wire.get(subject=log), logs) if last is not None]
 
 
-async def _begun_lately(wire: Wire, shelf: Shelf, limit: int) -> list[Entry | None]:
+async def _begun_lately(wire: Wire, shelf: Shelf, limit: int) -> list[LogEntry | None]:
     """The logs that begin near the end of the stream, which are the newest."""
     end = (await wire.retry(partial(wire.js.stream_info, wire.logs))).state.last_seq
     start = max(1, end - _MESSAGES_FOR_EACH_LOG * max(limit, 20))
-    begun: dict[str, Entry | None] = {}
+    begun: dict[str, LogEntry | None] = {}
     for message in await _headers(wire, wire.subject("log", shelf, "*"), DeliverPolicy.BY_START_SEQUENCE, start):
         with suppress(JournalError):
             if not (head := head_of(message.headers)).previous or message.subject in begun:
@@ -60,7 +60,7 @@ async def _begun_lately(wire: Wire, shelf: Shelf, limit: int) -> list[Entry | No
     return list(begun.values())
 
 
-def _entry_of(message: Any) -> Entry | None:
+def _entry_of(message: Any) -> LogEntry | None:
     with suppress(JournalError):  # One foreign message must not hide all other logs.
         return head_of(message.headers).entry
     return None

@@ -1,4 +1,4 @@
-"""What an agent is given for one contract: its system prompt, and the tools that its grant and its seat allow."""
+"""What an agent is offered for one contract: its system prompt, and the tools that its grant and its seat allow."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from remit.actors.models.base import Block, Offer
+from remit.actors.models.base import Offer
 from remit.actors.tools.base import Tool
+from remit.protocol.content import Block
 from remit.protocol.framing import as_json, as_text
 from remit.protocol.roles import Grant, Role
 
@@ -19,10 +20,13 @@ TRANSFER = "transfer_to_"
 ESCALATE = "escalate"
 
 
-class Kit:
-    """Built once for each distinct set of inputs, so that a turn does no work for each tool."""
+class AgentOffer:
+    """`tools` are those that it may call, and `sent` is what the model is told. `digest` is a checksum of that.
 
-    __slots__ = ("_wider", "digest", "offer", "size", "sources", "tools", "withheld")
+    It is built once for each distinct set of inputs, so that a turn does no work for each tool.
+    """
+
+    __slots__ = ("_wider", "digest", "sent", "size", "sources", "tools", "withheld")
 
     def __init__(
         self,
@@ -51,17 +55,17 @@ class Kit:
         # The digest is journaled, so it leaves out a managed server's address and token.
         specs = [spec | {"server": None} if "server" in spec else spec for spec in offer.tools]
         encoded = as_json([offer.system, specs])
-        self.offer, self.digest, self.size = offer, zlib.crc32(encoded), len(encoded)
-        self._wider: Kit | None = None
+        self.sent, self.digest, self.size = offer, zlib.crc32(encoded), len(encoded)
+        self._wider: AgentOffer | None = None
 
-    def including(self, tool: Tool) -> Kit:
+    def including(self, tool: Tool) -> AgentOffer:
         """The same with the runtime's own pager, which needs no grant."""
         if tool.name in self.tools:
             return self
         if self._wider is None:
             wider = copy.copy(self)
             wider.tools = self.tools | {tool.name: tool}
-            wider._seal(Offer(self.offer.system, [*self.offer.tools, tool.spec], self.offer.output_schema))
+            wider._seal(Offer(self.sent.system, [*self.sent.tools, tool.spec], self.sent.output_schema))
             self._wider = wider
         return self._wider
 

@@ -19,7 +19,7 @@ from nats.js import api
 from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 from nats.js.object_store import ObjectStore
 
-from remit.actors.cluster.settings import Cluster
+from remit.actors.cluster.nats.settings import Cluster
 from remit.protocol.errors import DefinitionError, JournalError, NotFound, Unavailable, suggest
 
 T = TypeVar("T")

@@ -13,18 +13,22 @@ from functools import partial
 
 from nats.aio.msg import Msg
 
-from remit.actors.cluster.chain import Chain, Head
-from remit.actors.cluster.listing import list_logs
-from remit.actors.cluster.settings import PINNED, Cluster
-from remit.actors.cluster.wire import Wire, in_groups
-from remit.actors.journal.encoding import encode, pack
-from remit.actors.journal.store import Entry, Log, Record, Shelf, Store
+from remit.actors.cluster.names import PINNED
+from remit.actors.cluster.nats.listing import list_logs
+from remit.actors.cluster.nats.settings import Cluster
+from remit.actors.cluster.nats.subject import Head, LogSubject
+from remit.actors.cluster.nats.wire import Wire, in_groups
+from remit.actors.cluster.records import PinnedSent
+from remit.actors.journal import records as r
+from remit.actors.journal.encoding import LogCodec, pack
+from remit.actors.journal.records import Record
+from remit.actors.journal.store import Log, LogEntry, Shelf, Store
 from remit.protocol.errors import Busy, JournalError
 
 # A record that nobody flushes waits this long for company, so that a result and the next intent share a message.
 _LINGER = 0.005
 _ASKS = 5
-_PROGRESS = frozenset({"model", "tool", "result", "fault", "parked"})
+_PROGRESS = (r.ModelReplied, r.ToolReturned, r.StepReturned, r.StepRaised, r.Parked)
 
 
 class Held(Busy):
@@ -61,7 +65,7 @@ class NatsStore(Store):
     async def _say_if_held(self, question: Msg) -> None:
         self.wire.tell(question.reply, b"yes" if question.data.decode() in self.held else b"no")
 
-    async def _holds(self, node: str, chain: Chain) -> bool:
+    async def _holds(self, node: str, subject: LogSubject) -> bool:
         """Whether `node` says that it holds the log. It has a lease to do so, or half of one if it is not connected."""
         if node == self.node:
             return False
@@ -72,7 +76,7 @@ class NatsStore(Store):
         for _ in range(_ASKS):
             if (left := deadline - now()) <= 0:
                 break
-            if (reply := await ask(chain.subject.encode(), min(left, self.lease / 3))) is not None:
+            if (reply := await ask(subject.address.encode(), min(left, self.lease / 3))) is not None:
                 return reply == b"yes"
             await asyncio.sleep(min(self.lease / 10, deadline - now()))
         self._silent_until = {other: end for other, end in self._silent_until.items() if end > now()}
@@ -80,36 +84,36 @@ class NatsStore(Store):
         return False
 
     async def claim(self, shelf: Shelf, id: str) -> Log:
-        return await self._claim(Chain(self.wire, shelf, id))
+        return await self._claim(LogSubject(self.wire, shelf, id))
 
     async def reclaim(self, shelf: Shelf, id: str, earlier: Log) -> Log:
         assert isinstance(earlier, NatsLog)
-        return await self._claim(earlier.chain)
+        return await self._claim(earlier.subject)
 
-    async def _claim(self, chain: Chain) -> NatsLog:
-        if chain.subject in self.held:
-            raise Held(chain.name, None)
-        self.held[chain.subject] = None
+    async def _claim(self, subject: LogSubject) -> NatsLog:
+        if subject.address in self.held:
+            raise Held(subject.name, None)
+        self.held[subject.address] = None
 
         async def refuse_if_held(head: Head) -> None:
-            if head.holder is not None and await self._holds(head.holder, chain):
-                raise Held(chain.name, head.holder)
+            if head.holder is not None and await self._holds(head.holder, subject):
+                raise Held(subject.name, head.holder)
 
         try:
-            await chain.refresh(refuse_if_held)
-            if (head := chain.head).holder is not None:
+            await subject.refresh(refuse_if_held)
+            if (head := subject.head).holder is not None:
                 head = head._replace(crashes=head.crashes or 1)
-            if not await chain.extend(head._replace(holder=self.node), b""):
-                raise Held(chain.name, None)
+            if not await subject.extend(head._replace(holder=self.node), b""):
+                raise Held(subject.name, None)
         except BaseException:
-            del self.held[chain.subject]
+            del self.held[subject.address]
             raise
-        log = self.held[chain.subject] = NatsLog(self, chain)
+        log = self.held[subject.address] = NatsLog(self, subject)
         return log
 
     async def read(self, shelf: Shelf, id: str) -> list[Record]:
-        await (chain := Chain(self.wire, shelf, id)).refresh()
-        return chain.records
+        await (subject := LogSubject(self.wire, shelf, id)).refresh()
+        return subject.records
 
     async def entries(
         self,
@@ -118,14 +122,14 @@ class NatsStore(Store):
         status: Collection[str] | None = None,
         conversation: str | None = None,
         limit: int | None = None,
-    ) -> list[Entry]:
+    ) -> list[LogEntry]:
         return await list_logs(self.wire, shelf, status, conversation, limit)
 
     async def delete(self, shelf: Shelf, ids: Collection[str]) -> None:
         logs: list[NatsLog] = []
 
         async def claim(id: str) -> None:
-            logs.append(await self._claim(Chain(self.wire, shelf, id)))
+            logs.append(await self._claim(LogSubject(self.wire, shelf, id)))
 
         try:
             await in_groups(claim, list(set(ids)))
@@ -135,24 +139,24 @@ class NatsStore(Store):
             await asyncio.gather(*(log.release() for log in logs), return_exceptions=True)
 
     async def _purge(self, log: NatsLog) -> None:
-        wire, chain = self.wire, log.chain
-        log.error = JournalError(f"{chain.name} was deleted")
-        messages = [message async for message in chain.messages()]
-        for subject in (chain.subject, *{label for _, head, _ in messages for label in chain.labels(head)}):
-            await wire.retry(partial(wire.js.purge_stream, wire.logs, subject=subject))
+        wire, subject = self.wire, log.subject
+        log.error = JournalError(f"{subject.name} was deleted")
+        messages = [message async for message in subject.messages()]
+        for address in (subject.address, *{label for _, head, _ in messages for label in subject.labels(head)}):
+            await wire.retry(partial(wire.js.purge_stream, wire.logs, subject=address))
         for _, _, body in messages:
             await wire.discard(body)
-        del self.held[chain.subject]
+        del self.held[subject.address]
 
     async def _delete_pinned(self, shelf: Shelf, logs: list[NatsLog]) -> None:
         """The runs and histories of pinned contracts go with the run or conversation that they were part of."""
-        runs = {record.value for log in logs for record in log.records if record.kind == "pinned"}
+        runs = {record.run_id for log in logs for record in log.records if isinstance(record, PinnedSent)}
         if runs:
             await self.delete("run", runs)
         if runs or (logs and shelf == "conversation"):
-            owners = tuple(f"{PINNED if shelf == 'run' else ''}{log.chain.id}{PINNED}" for log in logs)
+            owners = tuple(f"{PINNED if shelf == 'run' else ''}{log.subject.id}{PINNED}" for log in logs)
             found = {entry.id for entry in await self.entries("conversation") if entry.id.startswith(owners)}
-            await self.delete("conversation", found - {log.chain.id for log in logs if shelf == "conversation"})
+            await self.delete("conversation", found - {log.subject.id for log in logs if shelf == "conversation"})
 
 
 class NatsLog(Log):
@@ -166,31 +170,34 @@ class NatsLog(Log):
     _sending: asyncio.Task[None] | None = None
     _timer: asyncio.TimerHandle | None = None
 
-    def __init__(self, store: NatsStore, chain: Chain) -> None:
-        self._store, self.chain, self.records = store, chain, chain.records
+    def __init__(self, store: NatsStore, subject: LogSubject) -> None:
+        self._store, self.subject, self.records = store, subject, subject.records
         self._holder: str | None = store.node
-        self._entry, self.crashes = chain.head.entry, chain.head.crashes
+        self._entry, self.crashes = subject.head.entry, subject.head.crashes
         self._pending: list[bytes] = []
         self._waiters: list[asyncio.Future[None]] = []
 
     def append(self, record: Record) -> None:
         if self.error is not None:
             raise self.error
-        self._pending.append(encode(record))
+        self._pending.append(self.subject.codec.encode(record))
         self.records.append(record)
-        if record.kind in _PROGRESS:
+        if isinstance(record, _PROGRESS):
             self.crashes, self.at_risk = 0, False
         self._timer = self._timer or asyncio.get_running_loop().call_later(_LINGER, self._send)
 
-    def describe(self, entry: Entry) -> None:
+    def check(self, record: Record) -> None:
+        LogCodec().encode(record)
+
+    def describe(self, entry: LogEntry) -> None:
         self._entry = entry
 
     def _head(self) -> Head:
         entry = self._entry if self.records else None
-        return Head(self._holder, entry, self.crashes + self.at_risk, self.chain.head.previous)
+        return Head(self._holder, entry, self.crashes + self.at_risk, self.subject.head.previous)
 
     def _is_stored(self) -> bool:
-        return not self._pending and self._head() == self.chain.head
+        return not self._pending and self._head() == self.subject.head
 
     async def flush(self) -> None:
         if self.conversation is not None:
@@ -225,18 +232,18 @@ class NatsLog(Log):
         block, self._pending = pack(self._pending) if self._pending else b"", []
         while True:
             began = now()
-            if not await self.chain.extend(head, block):
-                raise Fenced(f"another worker has taken {self.chain.name} over, after this one was silent too long")
+            if not await self.subject.extend(head, block):
+                raise Fenced(f"another worker has taken {self.subject.name} over, after this one was silent too long")
             # A late acknowledgement says that the claim held then. An effect may start only if it holds now.
             if head.holder is None or now() - began < self._store.lease / 2:
                 return
             block = b""
 
     async def release(self) -> None:
-        held, subject = self._store.held, self.chain.subject
-        if held.get(subject) is self and self._holder is not None:
+        held, address = self._store.held, self.subject.address
+        if held.get(address) is self and self._holder is not None:
             self._holder, self.conversation, self.at_risk = None, None, False
             try:
                 await self.flush()
             finally:
-                del held[subject]
+                del held[address]

@@ -1,0 +1,117 @@
+"""One model call: replayed if it is recorded, else budgeted, made and recorded."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import time
+from typing import Any
+
+from remit.actors.agent.offer import AgentOffer
+from remit.actors.agent.transcript import Transcript
+from remit.actors.core.budgets import out_of_budget
+from remit.actors.core.context import Context
+from remit.actors.core.hooks import through
+from remit.actors.core.waiting import wait_to_start
+from remit.actors.journal import records as r
+from remit.actors.journal.steps import Step, StepLog
+from remit.actors.models.base import DEFAULT_MAX_TOKENS, Model, ModelError, Request, Settings
+from remit.protocol.content import Block
+
+
+async def call_model(
+    ctx: Context,
+    step: Step,
+    transcript: Transcript,
+    offer: AgentOffer,
+    models: Sequence[Model],
+    settings: Settings,
+    quiet: bool = False,
+) -> r.ModelReplied:
+    """The reply of the first of `models` that gives one. A `quiet` reply is not streamed."""
+    replied = step.last(r.ModelReplied) if step.records else None
+    # A recorded reply's thinking is bound to the offer of that time, which may differ from today's.
+    transcript.use_offer(replied.offer if replied else offer.digest)
+    if replied is None:
+        task = ctx.task
+        run, ledger = task.run, task.ledger
+        services, log = run.services, run.log
+        # At most this many input tokens. Without a limit on tokens or money, nobody needs to know.
+        bound = await _most_tokens(transcript, offer, models) if ledger.is_metered else 0
+        for model in models:
+            if not task.may_start():
+                await wait_to_start(task, step)
+            held = await ledger.reserve(step, model, bound, settings.max_tokens or DEFAULT_MAX_TOKENS)
+            # A call that is cut off may still be billed, and then only its input is known.
+            tokens, cost = bound, (model.worst_cost(bound, 0) or 0.0) if held.cost else 0.0
+            try:
+                step.write(r.ModelCalled, tokens, cost)
+                await log.flush()
+                began = services.loop.time()
+                request = Request(
+                    step.actor,
+                    run.id,
+                    offer.sent,
+                    transcript.turns,
+                    len(transcript.turns),
+                    transcript.memo,
+                    settings,
+                    held.max_tokens,
+                    _ignore if quiet else _announcer(log, r.TextStreamed, step),
+                    _announcer(log, r.ModelTried, step),
+                    None if task.due is None else began + task.due - run.clock.now(),
+                )
+                complete = services.models.complete
+                if transcript.has_media:
+                    from remit.actors.agent.media import complete_with_media
+
+                    complete = partial(complete_with_media, ctx, transcript)
+                if task.hooks.model:
+                    reply = await through(task.hooks.model, partial(complete, model, request), ctx, model, request)
+                else:
+                    reply = await complete(model, request)
+                tokens, cost = reply.input_tokens + reply.output_tokens, reply.cost or 0.0
+                if services.pacer.engaged:
+                    await services.pacer.turn()
+                fields: Any = (*reply, services.loop.time() - began, offer.digest, held.lowered_by)
+                replied = step.write(r.ModelReplied, *fields)
+                break
+            except ModelError as error:
+                tokens, cost = 0, 0.0
+                step.write(r.ModelFailed, tokens, cost)
+                if model is models[-1] or error.too_long:
+                    raise
+                caveat = log.step(r.CAVEAT, f"{step.id}.f{models.index(model)}", step.actor)
+                caveat.once(r.CaveatNoted, f"fell back from {model.name}: {error}")
+            finally:
+                ledger.settle(held, tokens, cost)
+        assert replied is not None
+        task.count_replies((replied,))
+    if replied.stop_reason == "max_tokens" and replied.lowered_by:
+        raise out_of_budget(replied.lowered_by, "the budget left too few tokens to finish the reply. Raise it.")
+    return replied
+
+
+async def _most_tokens(transcript: Transcript, offer: AgentOffer, models: Sequence[Model]) -> int:
+    bound = transcript.most_tokens(offer.size)
+    if transcript.has_media and (documents := transcript.new_documents()):
+        bound += await asyncio.to_thread(_by_pages, documents, models)
+    return bound
+
+
+def _by_pages(documents: Sequence[Block], models: Sequence[Model]) -> int:
+    """What to add to a bound that has counted these documents by their bytes."""
+    from remit.actors.agent.pdf import most_tokens_of
+
+    return most_tokens_of(documents, models) - sum(len(block["source"]["data"]) for block in documents)
+
+
+def _announcer(log: StepLog, kind: type[r.TextStreamed | r.ModelTried], step: Step) -> Callable[[str], None]:
+    if not log.feed.is_watched:
+        return _ignore
+    return lambda text: log.announce(kind(step.id, step.actor, time(), text))
+
+
+def _ignore(text: str) -> None:
+    pass

@@ -1,0 +1,178 @@
+"""The sending run's side of one pinned contract: follow it, copy what it records, and pass requests on to it."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+
+from remit.actors.cluster.names import DEFAULT_POOL, PINNED, pool_of
+from remit.actors.cluster.pools import FollowedRun, Pools
+from remit.actors.cluster.records import PinnedSent
+from remit.actors.cluster.shared_budget import Lender
+from remit.actors.core.endings import failure_of
+from remit.actors.core.task import Task
+from remit.actors.core.waiting import wait_for_an_answer, wait_to_start
+from remit.actors.journal import records as r
+from remit.actors.journal.records import ROOT, Record
+from remit.actors.journal.steps import Step
+from remit.protocol.errors import (
+    AlreadyAnswered,
+    Busy,
+    Closed,
+    DeadLetter,
+    JournalError,
+    NotFound,
+    NoWorker,
+    RemitError,
+)
+from remit.protocol.lifecycle import DROPPED
+from remit.protocol.messages import Outcome, Submission
+
+_COPIED = (
+    r.TaskOpened,
+    r.TaskClosed,
+    r.OwnerSet,
+    r.ModelReplied,
+    r.EffectBegun,
+    r.ToolReturned,
+    r.ArtifactKept,
+    r.CaveatNoted,
+    r.Asked,
+    r.QuestionDropped,
+)
+
+
+class Crossing:
+    """The id of the pool's run is fixed, so a replay of the sending run joins it again."""
+
+    def __init__(self, task: Task, step: Step, pools: Pools, submission: Callable[[str], Submission]) -> None:
+        self._task, self._step, self._pools, self._submission = task, step, pools, submission
+        self._run, self._log = task.run, task.run.log
+        self._id = f"{task.run.id}{PINNED}{task.path}"
+        self._lender = Lender(task, self._id, pools)
+        self._heard_before = task.run.steering_heard(task.history_key)
+        self._records_read = 0
+        self._seen: Counter[tuple[str, str]] = Counter()
+
+    async def see_through(self) -> Outcome:
+        task, was_sent = self._task, bool(self._step.records)
+        if was_sent:
+            self._lender.hold_earlier_loans()
+        try:
+            if not task.may_start():
+                await wait_to_start(task, self._step)
+            self._step.once(PinnedSent, self._id)
+            await self._log.flush()
+            was_sent, pool = True, pool_of(self._run.submission.to)
+            with nullcontext() if pool == DEFAULT_POOL else self._pools.freeing_a_place(pool):
+                return await self._until_ended()
+        except asyncio.CancelledError:
+            # A run that is only being moved or restarted leaves the contract running, and joins it again.
+            if was_sent and self._run.phase is not DROPPED:
+                await self._cancel(wait=True)
+            raise
+        except (NoWorker, DeadLetter, Busy) as error:
+            await self._cancel(wait=False)
+            fate = "had begun, and is cancelled" if self._records_read > 1 else "is cancelled"
+            failure = failure_of(error).model_copy(update={"message": f"The contract {fate}. Cause: {error}"})
+            return Outcome(status="failed", failure=failure, error=failure.message)
+        except (JournalError, Closed) as error:
+            self._run.abort(error)
+            raise asyncio.CancelledError from None
+        finally:
+            self._lender.close()
+
+    async def _until_ended(self) -> Outcome:
+        summary = self._log.summary
+        while (outcome := await self._follow()).status == "waiting":
+            # It may also be queued behind another contract. That one's questions have the same steps here as there.
+            steps, is_own = [question.step for question in outcome.waiting], outcome.waiting[0].run_id == self._id
+            if all(step in summary.open_questions for step in steps):
+                await wait_for_an_answer(self._task, steps, drops=is_own)
+            for step in steps if is_own else ():
+                await self._pass_answer(step)
+        return outcome
+
+    async def _pass_answer(self, step: str) -> None:
+        if (answer := self._log.summary.answers.get(step)) is not None:
+            await self._log.flush()
+            with suppress(AlreadyAnswered, NotFound):
+                await self._pools.request(self._id, "answer", [f"{self._id}:{step}", answer])
+
+    async def _follow(self) -> Outcome:
+        inner = self._pools.follow(self._id, "submit", self._submission(self._id))
+        passing = self._run.services.spawn(self._pass_requests(inner))
+        try:
+            await self._copy_from(inner)
+            return await inner
+        finally:
+            self._run.services.cancel(passing)
+
+    async def _pass_requests(self, inner: FollowedRun) -> None:
+        """Steering and answers that come while the contract works take effect at once."""
+        outer, answered = self._log.summary, set[str]()
+        with suppress(RemitError):
+            await inner.accepted()
+            heard = self._heard_before + (len(inner.summary.steering) if inner.summary else 0)
+            while True:
+                changed = self._log.feed.changed()
+                while self._task.steerable and heard < len(outer.steering):
+                    await self._pools.request(self._id, "steer", outer.steering[heard])
+                    heard += 1
+                for step in list(inner.summary.open_questions if inner.summary else ()):
+                    if step in outer.answers and step not in answered:
+                        answered.add(step)
+                        await self._pass_answer(step)
+                await changed
+
+    async def _copy_from(self, inner: FollowedRun) -> None:
+        position = 0
+        async for batch in inner.record_batches():
+            for record in batch:
+                if isinstance(record, r.TRANSIENT):
+                    self._log.announce(record)
+                elif not isinstance(record, r.Ended) and (position := position + 1) > self._records_read:
+                    self._records_read = position
+                    self._copy(record)
+                    self._lender.see(record)
+
+    def _copy(self, record: Record) -> None:
+        task = self._task
+        if isinstance(record, r.SteeringHeard):
+            self._run.hear_steering(task.history_key, self._heard_before + record.count)
+        if not isinstance(record, _COPIED) or not record.step.startswith(f"{task.path}."):
+            return
+        assert record.sort is not None
+        step = self._log.step(record.sort, record.step, record.actor, keyed=True)
+        self._seen[record.kind, record.step] += 1
+        if sum(type(each) is type(record) for each in step.records) >= self._seen[record.kind, record.step]:
+            return  # An earlier attempt has copied it.
+        _step, _actor, _time, *fields = self._as_own(record).values()
+        copied = step.write(type(record), *fields)
+        if isinstance(copied, r.ModelReplied):
+            self._lender.count_reply(copied)
+
+    def _as_own(self, record: Record) -> Record:
+        task, record = self._task, copy.copy(record)
+        if isinstance(record, r.TaskOpened | r.EffectBegun | r.Asked):
+            record.fingerprint = None  # It is compared where the step runs.
+        if isinstance(record, r.Asked):
+            record.question = record.question.model_copy(update={"id": f"{self._run.id}:{record.step}"})
+        elif isinstance(record, r.TaskOpened) and record.parent_id == ROOT:
+            record.parent_id = task.path
+        elif isinstance(record, r.OwnerSet) and task.parent is None and record.step.startswith(f"{ROOT}.1.o"):
+            record.owns_run = True
+        return record
+
+    async def _cancel(self, wait: bool) -> None:
+        """If this fails, the contract is cancelled when the sending run ends."""
+        await self._log.flush()  # A worker that has lost the run must cancel nothing.
+        with suppress(RemitError, TimeoutError):
+            if not wait:
+                await self._pools.request(self._id, "cancel", None)
+                return
+            async with asyncio.timeout(self._run.services.cancel_grace + self._pools.lease):
+                await self._copy_from(self._pools.follow(self._id, "cancel", None))

@@ -1,0 +1,1 @@
+"""A cluster over NATS JetStream. Only `settings` may be imported without the extra."""

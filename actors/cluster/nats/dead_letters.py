@@ -1,0 +1,59 @@
+"""What is left in the log of a run that no worker could take."""
+
+import logging
+from time import time
+from typing import cast
+
+from remit.actors.cluster.nats.store import NatsLog, NatsStore
+from remit.actors.cluster.records import DeadLettered
+from remit.actors.journal import records as r
+from remit.actors.journal.listings import TITLE_LENGTH
+from remit.actors.journal.records import ROOT, Record
+from remit.actors.journal.store import LogEntry
+from remit.protocol.budget import Budget
+from remit.protocol.errors import JournalError, Unavailable
+from remit.protocol.messages import Outcome, Submission
+
+logger = logging.getLogger("remit")
+
+
+async def leave_dead_letter(store: NatsStore, id: str, reason: str, return_answers: bool = False) -> None:
+    """The run is otherwise as it was, and can be resumed or cancelled.
+
+    With `return_answers`, answers that no worker has acted on do not count, and the run waits for them again.
+    """
+    logger.error("dead letter: %s", reason)
+    try:
+        log = cast(NatsLog, await store.claim("run", id))
+    except JournalError as error:
+        if isinstance(error, Unavailable):
+            raise
+        log = cast(NatsLog, await store.claim("run", id := f"unreadable-{id}"))
+    now, is_run = time(), bool(log.records)
+    returned = _answers_to_return(log.records, now) if return_answers else []
+    if not is_run:
+        # What is no run is kept as one that failed, so that it can be listed and shown like any other.
+        log.append(r.Submitted(ROOT, "", now, Submission(run_id=id, to="", goal=reason, budget=Budget()), b""))
+    log.append(DeadLettered(ROOT, "", now, reason, bool(returned)))
+    if not is_run:
+        log.append(r.Ended(ROOT, "", now, Outcome(status="failed", error=reason, run_id=id)))
+    entry = log.subject.head.entry or LogEntry(id, "", "", "", None, reason[:TITLE_LENGTH], now, now)
+    if returned:
+        for record in [*returned, r.Parked(ROOT, entry.owner, now, [])]:
+            log.append(record)
+    log.describe(entry._replace(status="waiting" if returned else "dead_letter", updated=now))
+    await log.release()
+
+
+def _answers_to_return(records: list[Record], now: float) -> list[Record]:
+    """For the answers since the run parked, if no worker has done anything since."""
+    answered: list[Record] = []
+    for record in reversed(records):
+        if isinstance(record, r.Parked):
+            questions = {each.step: each.question for each in records if isinstance(each, r.Asked)}
+            return [r.AnswerReturned(each.step, each.actor, now, questions[each.step]) for each in answered]
+        if not record.from_outside or isinstance(record, r.TaskStopped):
+            break
+        if isinstance(record, r.AnswerGiven):
+            answered.append(record)
+    return []

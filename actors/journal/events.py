@@ -1,0 +1,81 @@
+"""The events that records stand for. Readers of a live run and of a stored one get them from here alike."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from remit.actors.journal import records as r
+from remit.actors.journal.summary import RunSummary
+from remit.actors.journal.usage import usage_of
+from remit.protocol import events as e
+from remit.protocol.content import text_of
+
+_Fields = Callable[[Any], dict[str, Any]]
+
+
+def _same(*names: str) -> _Fields:
+    """For fields that have the same names on the record and on the event."""
+    return lambda record: {name: getattr(record, name) for name in names}
+
+
+def _run_started(record: r.Submitted) -> dict[str, Any]:
+    return {"goal": record.submission.goal, "conversation": record.submission.conversation}
+
+
+def _task_finished(record: r.TaskClosed) -> dict[str, Any]:
+    return {"status": record.status, "error": record.failure and str(record.failure)}
+
+
+def _model_finished(record: r.ModelReplied) -> dict[str, Any]:
+    own = {"text": text_of(record.content), "usage": usage_of([record])}
+    return own | {"model": record.model, "stop_reason": record.stop_reason, "seconds": record.seconds}
+
+
+def _tool_started(record: r.EffectBegun) -> dict[str, Any]:
+    return {"tool": record.name, "arguments": record.arguments}
+
+
+def _tool_finished(record: r.ToolReturned) -> dict[str, Any]:
+    return {"tool": record.name, "text": record.text, "is_error": record.is_error}
+
+
+_EVENTS: dict[type[r.Record], tuple[type[e.BaseEvent], _Fields]] = {
+    r.Submitted: (e.RunStarted, _run_started),
+    r.TaskOpened: (e.TaskStarted, _same("parent_id", "sender", "goal", "acceptance")),
+    r.TaskClosed: (e.TaskFinished, _task_finished),
+    r.OwnerSet: (e.OwnerChanged, _same("owner", "transfer", "owns_run")),
+    r.ModelTried: (e.ModelStarted, _same("model")),
+    r.TextStreamed: (e.TextDelta, lambda record: {"text": record.text}),
+    r.ModelReplied: (e.ModelFinished, _model_finished),
+    r.EffectBegun: (e.ToolStarted, _tool_started),
+    r.ToolReturned: (e.ToolFinished, _tool_finished),
+    r.ProgressMade: (e.Progress, _same("message", "fraction")),
+    r.ArtifactKept: (e.ArtifactPublished, lambda record: {"artifact": record.artifact.ref}),
+    r.CaveatNoted: (e.CaveatAdded, _same("text")),
+    r.Asked: (e.QuestionAsked, _same("question")),
+    r.AnswerReturned: (e.QuestionAsked, _same("question")),
+    r.AnswerGiven: (e.QuestionAnswered, _same("answer")),
+    r.SteeringSent: (e.Steered, _same("text")),
+    r.RecordsDropped: (e.EventsDropped, _same("count")),
+    r.Ended: (e.RunFinished, _same("outcome")),
+}
+
+
+def event_of(run_id: str, record: r.Record) -> e.Event | None:
+    """The event that a record stands for, if any. For the end of a stream, pass an `Ended` with the whole outcome."""
+    reading = _EVENTS.get(type(record))
+    if reading is None or (type(record) is r.EffectBegun and record.arguments is None):
+        return None
+    cls, fields = reading
+    event: Any = cls(run_id=run_id, task_id=record.step, actor=record.actor, time=record.time, **fields(record))
+    return event  # type: ignore[no-any-return]
+
+
+def events_in(records: Sequence[r.Record]) -> Iterator[e.Event]:
+    """The events of a whole log."""
+    summary = RunSummary(records[:1])
+    for record in records:
+        summary.take(record)
+        if isinstance(record, r.Parked | r.Ended):
+            record = r.Ended(record.step, record.actor, record.time, summary.outcome_at(record))
+        if (event := event_of(summary.submission.run_id, record)) is not None:
+            yield event

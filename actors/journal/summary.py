@@ -1,0 +1,187 @@
+"""What a run's records add up to: its owner, open questions, usage, artifacts and caveats, and so its outcome."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from remit.actors.journal import records as r
+from remit.actors.journal.records import ROOT, Record
+from remit.actors.journal.usage import UsageSum
+from remit.protocol.budget import Usage
+from remit.protocol.messages import Answer, Failure, Outcome, Question, Status, Submission, Transfer
+
+Product = r.ArtifactKept | r.CaveatNoted
+_NOTHING: Any = {}
+
+
+class RunSummary:
+    """It is given each record once, in order, whether that was just written or is being read back."""
+
+    # Most runs never change these, and very many runs may be in flight, so they start as shared defaults.
+    depth = 0
+    transfers: tuple[Transfer, ...] = ()
+    steering: tuple[str, ...] = ()
+    stop: r.TaskStopped | None = None
+    """Set once the run as a whole has been cancelled or has timed out."""
+    unreadable: r.Unreadable | None = None
+    open_questions: Mapping[str, Question] = _NOTHING
+    answers: Mapping[str, Answer] = _NOTHING
+    _products: dict[str, list[Product]] = _NOTHING
+    _usage: UsageSum | None = None
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.submission = submission_in(records)
+        self.owner = self.submission.to
+        self._new_replies: list[r.ModelReplied] = []
+        for record in records:
+            self.take(record)
+
+    def take(self, record: Record) -> None:
+        if (taker := _TAKERS.get(type(record))) is not None:
+            taker(self, record)
+
+    def _take_reply(self, record: r.ModelReplied) -> None:
+        self._new_replies.append(record)
+
+    def _take_owner(self, record: r.OwnerSet) -> None:
+        if record.owns_run:
+            self.owner, self.depth = record.owner, record.depth
+            if record.transfer is not None:
+                self.transfers += (record.transfer,)
+
+    def _take_steering(self, record: r.SteeringSent) -> None:
+        self.steering += (record.text,)
+
+    def _take_stop(self, record: r.TaskStopped) -> None:
+        if record.step == ROOT and self.stop is None:
+            self.stop = record
+
+    def _take_unreadable(self, record: r.Unreadable) -> None:
+        self.unreadable = self.unreadable or record
+
+    def _take_question(self, record: r.Asked | r.AnswerGiven | r.AnswerReturned | r.QuestionDropped) -> None:
+        if self.open_questions is _NOTHING:
+            self.open_questions, self.answers = {}, {}
+        assert isinstance(self.open_questions, dict) and isinstance(self.answers, dict)
+        if isinstance(record, r.Asked | r.AnswerReturned):
+            self.open_questions[record.step] = record.question
+            self.answers.pop(record.step, None)
+            return
+        self.open_questions.pop(record.step, None)
+        if isinstance(record, r.AnswerGiven):
+            self.answers[record.step] = record.answer
+
+    def _take_product(self, record: Product) -> None:
+        if self._products is _NOTHING:
+            self._products = {}
+        for path in paths_above(record.step):
+            self._products.setdefault(path, []).append(record)
+
+    def products(self, path: str) -> list[Product]:
+        """The artifacts and caveats at or below `path`."""
+        return self._products.get(path, [])
+
+    def artifact_at(self, step: str) -> r.ArtifactKept | None:
+        found = (each for each in self.products(step) if isinstance(each, r.ArtifactKept) and each.step == step)
+        return next(found, None)
+
+    def usage(self) -> Usage:
+        # The sum is kept, so that a run that parks many times adds each call up once.
+        self._usage = self._usage or UsageSum()
+        self._usage.add(self._new_replies)
+        self._new_replies = []
+        return self._usage.usage()
+
+    def outcome(self, status: Status, failure: Failure | None = None, **fields: Any) -> Outcome:
+        """The outcome of the run. For that of one task, `fields` gives its id, actor, usage and ownership."""
+        if "task_id" not in fields:
+            fields = {
+                "task_id": ROOT,
+                "actor": self.submission.to,
+                "usage": self.usage(),
+                "current_owner": self.owner,
+                "handoff_depth": self.depth,
+                "handoffs": self.transfers,
+            } | fields
+        fields["status"], fields["run_id"] = status, self.submission.run_id
+        if status == "completed":
+            fields["final_owner"] = fields["current_owner"]
+        if failure is not None:
+            fields["failure"], fields["error"] = failure, str(failure)
+        if products := self.products(str(fields["task_id"])):
+            kept = [each for each in products if isinstance(each, r.ArtifactKept)]
+            fields["artifacts"] = [each.artifact for each in kept]
+            fields["evidence_refs"] = [each.artifact.id for each in kept if each.is_evidence]
+            fields["caveats"] = [f"{each.actor}: {each.text}" for each in products if isinstance(each, r.CaveatNoted)]
+        return Outcome(**fields)
+
+    def outcome_at(self, record: r.Parked | r.Ended) -> Outcome:
+        """The outcome that the newest record stands for."""
+        if isinstance(record, r.Parked):
+            return self.outcome("waiting", waiting=record.behind) if record.behind else self.waiting_outcome()
+        return self.with_artifacts(record.outcome)
+
+    def waiting_outcome(self) -> Outcome:
+        steps = sorted(self.open_questions, key=_tree_order)
+        return self.outcome("waiting", waiting=[self.open_questions[step] for step in steps])
+
+    def with_artifacts(self, outcome: Outcome) -> Outcome:
+        """Undo `without_artifacts`."""
+        artifacts = tuple(each.artifact for each in self.products(ROOT) if isinstance(each, r.ArtifactKept))
+        return outcome.model_copy(update={"artifacts": artifacts}) if artifacts else outcome
+
+
+_TAKERS: dict[type[Record], Callable[[RunSummary, Any], None]] = {
+    r.ModelReplied: RunSummary._take_reply,
+    r.OwnerSet: RunSummary._take_owner,
+    r.SteeringSent: RunSummary._take_steering,
+    r.TaskStopped: RunSummary._take_stop,
+    r.Unreadable: RunSummary._take_unreadable,
+    r.Asked: RunSummary._take_question,
+    r.AnswerGiven: RunSummary._take_question,
+    r.AnswerReturned: RunSummary._take_question,
+    r.QuestionDropped: RunSummary._take_question,
+    r.ArtifactKept: RunSummary._take_product,
+    r.CaveatNoted: RunSummary._take_product,
+}
+
+
+def submission_in(records: Sequence[Record]) -> Submission:
+    first = records[0]
+    assert isinstance(first, r.Submitted)
+    return first.submission
+
+
+def resting_record(records: Sequence[Record]) -> r.Parked | r.Ended | None:
+    """The last record, if the run has ended or is parked."""
+    last = next(record for record in reversed(records) if not isinstance(record, r.Unreadable))
+    return last if isinstance(last, r.Parked | r.Ended) else None
+
+
+def is_at_rest(records: Sequence[Record]) -> bool:
+    """Whether the run has ended, or waits for an answer to a question of its own."""
+    last = resting_record(records)
+    return last is not None and not (isinstance(last, r.Parked) and last.behind)
+
+
+def outcome_in(records: Sequence[Record]) -> Outcome | None:
+    """How a run ended or what it waits for; `None` if it is under way or its process died."""
+    last = resting_record(records)
+    return None if last is None else RunSummary(records).outcome_at(last)
+
+
+def without_artifacts(outcome: Outcome) -> Outcome:
+    """An outcome as it is stored. Its artifacts are in the run's log already, and may be of any size together."""
+    return outcome.model_copy(update={"artifacts": ()}) if outcome.artifacts else outcome
+
+
+def paths_above(step: str) -> Iterable[str]:
+    """The step's own id, then each one that it lies under."""
+    while step:
+        yield step
+        step = step.rpartition(".")[0]
+
+
+def _tree_order(step: str) -> list[str]:
+    return [part.zfill(9) for part in step.split(".")]

@@ -1,0 +1,137 @@
+"""One attempt at running a run's handlers: started or replayed, watched until it ends or waits, and perhaps woken."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from time import time
+
+from remit.actors.core.actor import Actor
+from remit.actors.core.delegation import has_retry_left, open_root
+from remit.actors.core.hooks import HookChain
+from remit.actors.core.run_state import RunState
+from remit.actors.core.task import Task
+from remit.actors.core.terms import Terms
+from remit.actors.journal import records as r
+from remit.actors.journal.feed import EventFeed
+from remit.actors.journal.records import ROOT
+from remit.actors.journal.store import Log
+from remit.actors.journal.summary import resting_record
+from remit.protocol.lifecycle import DROPPED, HALTING, PARKED, REPLAYING
+from remit.protocol.messages import Outcome
+
+STALLED_REPLAY_SECONDS = 5.0
+"""How long a replay may make no progress, as when a handler blocks on something of its own, before the run goes on."""
+# Enough turns of the loop for a result to pass through asyncio's own `gather` or `wait` to the handler.
+_SETTLING_TURNS = 4
+
+
+class Attempt(RunState):
+    """A run's state, with the moves that only its driver makes."""
+
+    _root_task: Task
+    _was_parked = False
+    _last_known: tuple[int, r.Record]
+
+    def begin(self, actor: Actor, hooks: HookChain, replay: bool) -> None:
+        self._was_parked = replay and resting_record(self.log.stored.records) is not None
+        self.start(replay)
+        self._open_root(actor, hooks, None)
+
+    def _open_root(self, actor: Actor, hooks: HookChain, failed: Task | None) -> None:
+        sent = self.submission
+        goal = sent.goal if sent.input is None else sent.input
+        terms = Terms(budget=sent.budget, attachments=sent.attachments)
+        self._root_task = open_root(self, actor, goal, terms, hooks, failed)
+
+    async def watch(self, on_caught_up: Callable[[], None]) -> Outcome | None:
+        """The outcome, once the root has closed or the attempt has parked. `None` if the attempt was dropped."""
+        while True:
+            root = self._root_task
+            if root.closed:
+                if self.phase is DROPPED:
+                    return None
+                if self.log.summary.stop is not None or not has_retry_left(root):
+                    return self._final_outcome(root)
+                self._open_root(root.actor, root.hooks, root)
+            elif not self._is_idle():
+                if self.phase is not REPLAYING:
+                    await self.driver_called()
+                elif not await self._replay_progresses():
+                    self._go_on_after_stall(on_caught_up)
+            elif await self._stays_idle():
+                if self.phase is REPLAYING:
+                    on_caught_up()
+                elif self.phase is HALTING:
+                    self.drop()
+                else:
+                    return self._park()
+
+    def _is_idle(self) -> bool:
+        """Whether the handlers have gone as far as they can in this phase."""
+        if self._root_task.is_waiting:
+            return True
+        # A run that was parked will wait again, which is the surer sign. Any other may well go on working for long.
+        log = self.log
+        return self.phase is REPLAYING and not (log.unvisited or self._was_parked or log.summary.stop)
+
+    async def _stays_idle(self) -> bool:
+        for _ in range(_SETTLING_TURNS):
+            await asyncio.sleep(0)
+        return self._is_idle() and not self._root_task.closed
+
+    async def _replay_progresses(self) -> bool:
+        unvisited = len(self.log.unvisited)
+        was_called, _ = await asyncio.wait([self.driver_called()], timeout=STALLED_REPLAY_SECONDS)
+        return bool(was_called) or len(self.log.unvisited) < unvisited or self.phase is not REPLAYING
+
+    def _go_on_after_stall(self, on_caught_up: Callable[[], None]) -> None:
+        if (stop := self.log.summary.stop) is not None:
+            self._root_task.stop(stop.status, stop.failure, record=False)
+        elif self.holds_new_steps or not self._was_parked:
+            on_caught_up()
+
+    def _final_outcome(self, root: Task) -> Outcome | None:
+        summary = self.log.summary
+        if self.phase is REPLAYING:
+            self.catch_up()
+        if self.has_unheard_steering:
+            text = "the run ended before any agent was given the last steering"
+            self.log.step(r.CAVEAT, f"{ROOT}.s", summary.owner).once(r.CaveatNoted, text)
+        output = root.output if root.status == "completed" else None
+        return summary.outcome(root.status or "cancelled", root.failure, output=output, actor=root.actor_name)
+
+    def _park(self) -> Outcome:
+        summary = self.log.summary
+        # A branch that was cancelled before its replay reached its question has left that open.
+        for step, question in list(summary.open_questions.items()):
+            if not self.is_awaited(step):
+                self.log.write(r.QuestionDropped(step, question.actor, time()))
+        if self.phase is not DROPPED:
+            self.park()
+            for hook in self._root_task.hooks.hooks:
+                hook.on_park(self.id)
+        return summary.waiting_outcome()
+
+    def release_log(self) -> None:
+        """Note where the log ends, as it is given up."""
+        records = self.log.stored.records
+        self._last_known = len(records), records[-1]
+
+    def take_log(self, stored: Log, feed: EventFeed) -> bool:
+        """Go on with the log under a new claim. That is possible only if nothing but requests were added to it."""
+        count, last = self._last_known
+        records = stored.records
+        if self.phase is not PARKED or len(records) < count or not records[count - 1].is_same_as(last):
+            return False
+        if not all(record.from_outside for record in records[count:]):
+            return False
+        self.log.stored, self.log.feed = stored, feed
+        for record in records[count:]:
+            self.log.summary.take(record)
+        return True
+
+    def wake(self) -> None:
+        for hook in self._root_task.hooks.hooks:
+            hook.on_wake(self.id)
+        super().wake()

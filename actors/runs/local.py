@@ -1,0 +1,190 @@
+"""The runs that are live in this process: admitting them, finding them again, and passing requests to them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from remit.actors.core.actor import Actor
+from remit.actors.core.hooks import HookChain
+from remit.actors.core.services import Services
+from remit.actors.core.supervision import ActorTree
+from remit.actors.journal.store import Store
+from remit.actors.runs.conversation import Conversations
+from remit.actors.runs.deps import DepsSource
+from remit.actors.runs.driver import RunDriver
+from remit.actors.runs.handle import Run
+from remit.actors.runs.local_handle import LocalRun
+from remit.actors.runs.placement import Placement
+from remit.actors.runs.requests import AnswerRequest, RunRequest, SteerRequest, StopRequest
+from remit.actors.runs.shapes import Shapes
+from remit.actors.runs.turns import is_queued
+from remit.actors.runs.warm import WarmRuns
+from remit.protocol.errors import Busy, Closed, JournalError, NotFound, Overloaded, ReplayError
+from remit.protocol.lifecycle import OPEN
+from remit.protocol.messages import Answer, Failure, Outcome, Submission
+
+logger = logging.getLogger("remit")
+# How long shutdown waits for a run that is stuck outside its handlers, as in a `deps` factory.
+_ADMISSION_SECONDS = 1.0
+
+
+@dataclass(kw_only=True, eq=False, repr=False, match_args=False)
+class LocalRuns:
+    """The `Dispatcher` of a system that is not in a cluster. It also holds what all drivers use."""
+
+    services: Services
+    tree: ActorTree
+    store: Store
+    conversations: Conversations
+    warm: WarmRuns
+    deps: DepsSource
+    shapes: Shapes
+    placement: Placement
+    hooks: Callable[[], HookChain]
+    """Gives the hooks for an attempt that begins now."""
+    compactor: Callable[[], Awaitable[Actor]]
+    """Gives the actor that a run of `System.compact` starts with."""
+    max_live: int
+    live: dict[str, RunDriver] = field(default_factory=dict)
+
+    def submit(self, submission: Submission, deps: Any) -> Run:
+        if (driver := self.live.get(submission.run_id)) is not None:
+            return LocalRun(driver, started=False)
+        return LocalRun(self._launch(submission.run_id, submission, deps), started=True)
+
+    def resume(self, run_id: str, deps: Any = None) -> Run:
+        return LocalRun(self.driver_of(run_id, deps), started=False)
+
+    async def answer(self, question_id: str, answer: Answer, deps: Any = None) -> Run:
+        request = AnswerRequest(question_id, answer)
+        driver = await self.request(request.run_id, request, deps, watched=True)
+        return LocalRun(driver, started=False, since=request.position)
+
+    async def steer(self, run_id: str, text: str) -> None:
+        await self.request(run_id, SteerRequest(text))
+
+    async def cancel(self, run_id: str, *, missing_ok: bool = False) -> Outcome | None:
+        try:
+            driver = await self.request(run_id, StopRequest())
+        except NotFound:
+            if missing_ok:
+                return None
+            raise
+        return await driver.result()
+
+    async def request(self, run_id: str, request: RunRequest, deps: Any = None, watched: bool = False) -> RunDriver:
+        """Return once the request is on disk, with the driver that took it."""
+        while True:
+            is_ours = run_id not in self.live
+            driver = self.driver_of(run_id, deps)
+            driver.feed.is_watched |= watched
+            taken = driver.take(request)
+            # A cancellation goes ahead even if whoever asked for it stops waiting.
+            if await (asyncio.shield(taken) if isinstance(request, StopRequest) else taken):
+                break
+            # An earlier caller's driver may have failed for reasons of its own, such as missing deps.
+            if driver.error is not None and is_ours:
+                raise driver.error
+        if driver.stage is OPEN:
+            await driver.log.flush()
+            return driver
+        await driver.finished()
+        if isinstance(driver.error, JournalError) and not isinstance(driver.error, ReplayError):
+            raise driver.error
+        return driver
+
+    def driver_of(self, run_id: str, deps: Any = None) -> RunDriver:
+        """The run's driver. If it has none, one is launched to resume it."""
+        if (driver := self.live.get(run_id)) is None:
+            return self._launch(run_id, None, deps)
+        if driver.given_deps is None:
+            driver.given_deps = deps
+        return driver
+
+    def resume_unattended(self, run_id: str) -> RunDriver:
+        """Resume a run for the sake of its conversation. It gets none of the caller's context variables."""
+        if (driver := self.live.get(run_id)) is None:
+            driver = contextvars.Context().run(self.driver_of, run_id)
+            driver.finished().add_done_callback(lambda _: _report_unattended(driver))
+        return driver
+
+    def _launch(self, run_id: str, submission: Submission | None, deps: Any) -> RunDriver:
+        if self.services.closing and (submission is not None or self.store.durable):
+            raise Closed("the system has shut down. Make a new System.")
+        if submission is not None and len(self.live) >= self.max_live:
+            raise Overloaded(f"{self.max_live:,} runs are live, which is max_live_runs. Try again later, or raise it.")
+        driver = self.live[run_id] = RunDriver(self, run_id, submission, deps)
+        self.services.pacer.count(len(self.live))
+        driver.runner = asyncio.Task(self._drive(driver), loop=self.services.loop)
+        return driver
+
+    async def _drive(self, driver: RunDriver) -> None:
+        at_end = self.services.at_end
+        try:
+            driver.outcome = await driver.drive()
+            if driver.id in at_end and driver.outcome.status != "waiting":
+                await asyncio.gather(*(release() for release in at_end.pop(driver.id)), return_exceptions=True)
+        except asyncio.CancelledError:
+            driver.error = driver.error or Closed(f"the event loop stopped before run {driver.id} ended")
+        except Exception as error:
+            driver.error = error
+        del self.live[driver.id], driver.runner
+        self.services.pacer.count(len(self.live))
+        driver.finish()
+        if driver.outcome is None:
+            logger.info("run %s stopped: %s", driver.id, driver.error)
+        else:
+            logger.debug("run %s is %s, with %s", driver.id, driver.outcome.status, driver.owner)
+            self._follow_up(driver, driver.outcome)
+
+    def _follow_up(self, driver: RunDriver, outcome: Outcome) -> None:
+        if outcome.status != "waiting":
+            self.deps.forget(driver.id)
+        elif driver.given_deps is not None:
+            self.deps.keep(driver.id, driver.given_deps)
+        if driver.conversation is None or (first := driver.conversation.first) is None or self.services.closing:
+            return
+        # The next message may have parked behind this run, or this one behind a run that has ended meanwhile.
+        if outcome.status != "waiting" or (first == driver.id and is_queued(outcome)):
+            self.resume_unattended(first)
+
+    def forget(self, run_id: str) -> None:
+        """The run has been deleted."""
+        self.warm.drop(run_id)
+        self.deps.forget(run_id)
+
+    def stop_all(self, request: StopRequest) -> None:
+        for driver in list(self.live.values()):
+            if driver.stage is OPEN:
+                driver.take(request)
+
+    async def drain(self, seconds: float) -> None:
+        """Let runs finish for a while. Then leave them resumable or, with no journal to resume from, cancel them."""
+        loop = self.services.loop
+        if self.live and seconds > 0:
+            await asyncio.wait([driver.runner for driver in self.live.values()], timeout=seconds)
+        # An effect that is cut off leaves a question for a person, so those under way get a little longer.
+        grace = min(seconds, self.services.cancel_grace)
+        given_up = loop.time() + grace + _ADMISSION_SECONDS
+        while self.live:
+            if not self.store.durable:
+                self.stop_all(StopRequest(failure=Failure(kind="cancelled", message="cancelled: the system shut down")))
+            for driver in list(self.live.values()):
+                if self.store.durable:
+                    driver.leave(grace)
+                if driver.stage is not OPEN and driver.error is None and loop.time() > given_up:
+                    driver.error = driver.shut_down_error()
+                    driver.runner.cancel()
+            # A run that was still being admitted is caught on the next round.
+            await asyncio.wait([driver.runner for driver in self.live.values()], timeout=0.05)
+        self.warm.drop_all()
+
+
+def _report_unattended(driver: RunDriver) -> None:
+    if driver.error is not None and not isinstance(driver.error, Busy | Closed | NotFound):
+        logger.warning("run %s holds up its conversation: %s", driver.id, driver.error)

@@ -1,0 +1,83 @@
+"""The parts of one open system, and the order in which they are opened and closed."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Collection, Coroutine
+from typing import Any, TypeVar
+
+from remit.actors.runs.handle import Dispatcher
+from remit.actors.runs.local import LocalRuns
+from remit.actors.runs.requests import StopRequest
+from remit.protocol.messages import Failure
+
+T = TypeVar("T")
+logger = logging.getLogger("remit")
+
+
+class OpenSystem:
+    """It lives on one event loop, and shares nothing with any other. `dispatcher` is where runs are sent."""
+
+    loop_watcher: asyncio.Task[None] | None = None
+    """Waits to be cancelled by the end of the loop, if nobody closes the system before."""
+    _closer: asyncio.Task[None] | None = None
+
+    def __init__(self, runs: LocalRuns, dispatcher: Dispatcher) -> None:
+        self.runs, self.dispatcher = runs, dispatcher
+        self.services, self.tree, self.store = runs.services, runs.tree, runs.store
+        self.services.opening = asyncio.Task(self._open(), loop=self.services.loop)
+
+    async def _open(self) -> None:
+        await self.store.open()
+        await self.tree.root.launch()
+        await self.runs.placement.open()
+        self.services.is_open = True
+
+    async def use_store(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await a call on the store, from any loop."""
+
+        async def once_open() -> T:
+            await self.services.opened()
+            return await work
+
+        return await self.services.bridge(once_open())
+
+    def runs_deleted(self, ids: Collection[str]) -> None:
+        for id in ids:
+            self.runs.forget(id)
+
+    def give_up(self, error: BaseException) -> None:
+        """A failure has moved up past the root. Every caller is answered, and the system shuts down."""
+        logger.error("the system is shutting down: %s", error)
+        failure = Failure(kind="supervision", message=f"restarts did not help, so the system stopped: {error}")
+        self.runs.stop_all(StopRequest("failed", failure))
+        self.close(drain=0)
+
+    def close(self, drain: float) -> Awaitable[None]:
+        """Shut down, leaving no task, thread or child process. A second call waits for the first."""
+        if self._closer is None:
+            first = self.runs.placement.before_closing(drain)
+            self.services.closing = first is None
+            watcher = None if self.loop_watcher is asyncio.current_task() else self.loop_watcher
+            self._closer = asyncio.Task(self._close(drain, first, watcher), loop=self.services.loop)
+        return asyncio.shield(self._closer)
+
+    async def _close(self, drain: float, first: Awaitable[object] | None, watcher: asyncio.Task[None] | None) -> None:
+        services = self.services
+        if first is not None:
+            await first
+            services.closing = True
+        await asyncio.wait([services.opening], timeout=drain + services.cancel_grace)
+        services.cancel(services.opening)
+        await asyncio.gather(services.opening, return_exceptions=True)
+        await self.runs.drain(await self.runs.placement.drain(drain))
+        if watcher is not None:
+            watcher.cancel()
+            await asyncio.wait([watcher])
+        await services.stop_background()
+        await self.tree.root.halt()
+        self.tree.root.retire()
+        await services.close_resources()
+        await self.store.close()
+        services.stop_threads()
