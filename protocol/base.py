@@ -18,10 +18,29 @@ class Message(BaseModel):
         Pydantic keeps a set of the given names on each instance, which is half of its size. Equal sets are shared.
         """
         message: Self = cls.__pydantic_validator__.validate_python(fields)
-        object.__setattr__(message, "__pydantic_fields_set__", _names(*fields))
+        _set_given(message, _layout(cls, *fields)[0])
+        return message
+
+    @classmethod
+    def assembled(cls, fields: dict[str, Any]) -> Self:
+        """Put together values that have the fields' types already. A field with a default factory must be given."""
+        given, defaults = _layout(cls, *fields)
+        message = _new(cls)
+        _set_fields(message, defaults | fields)
+        _set_given(message, given)
+        _set_extra(message, None)
+        _set_private(message, None)
         return message
 
 
+# `model_construct` sets the same four slots, and takes longer than validation.
+_new = object.__new__
+_set_fields, _set_given, _set_extra, _set_private = (
+    vars(BaseModel)[slot].__set__
+    for slot in ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+)
+
+
 @cache
-def _names(*names: str) -> set[str]:
-    return set(names)
+def _layout(cls: type[Message], *given: str) -> tuple[set[str], dict[str, Any]]:
+    return set(given), {name: field.default for name, field in cls.model_fields.items()}

@@ -8,6 +8,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -134,20 +135,31 @@ class Decoder:
         builders: Mapping[str, Callable[[Any], Any]] | None = None,
     ) -> None:
         self._resolve, self._large, self._builders = resolve, large or LargeValues(), builders or {}
+        self._needs_classes = False
         self.misfits: list[str] = []
 
     def decode(self, data: bytes) -> Any:
         _check_size(data)
         _check_version(data)
         try:
-            body = memoryview(data)[1:]
-            return msgpack.unpackb(body, list_hook=self._array, strict_map_key=False, unicode_errors="surrogatepass")
+            return self._unpacked(memoryview(data)[1:])
         except CodecError:
             raise
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             is_short = "incomplete input" in str(error) or "exceeds max" in str(error)
             problem = "truncated" if is_short else "malformed"
             raise CodecError(f"{problem} message: {error or type(error).__name__}") from error
+
+    def _unpacked(self, body: memoryview) -> Any:
+        unpack = partial(msgpack.unpackb, list_hook=self._array, strict_map_key=False, unicode_errors="surrogatepass")
+        try:
+            return unpack(body)
+        except TypeError:
+            # An object whose class is not loaded cannot come back as a dict if it was in a set, or was a key.
+            self._needs_classes = True
+            return unpack(body)
+        finally:
+            self._needs_classes = False
 
     def _array(self, items: list[Any]) -> Any:
         if not items or items[0] != _MARKER:
@@ -168,13 +180,17 @@ class Decoder:
 
     def _object(self, fields: Any, name: str, *details: Any) -> Any:
         cls = self._resolve(name) if self._resolve else None
-        if cls is None or not objects.is_storable_class(cls):
+        if cls is not None and objects.is_storable_class(cls):
+            try:
+                return objects.rebuild(cls, fields, *details)
+            except Exception as change:  # A default factory of the class's own may raise anything.
+                problem = f"a stored {cls.__qualname__} no longer fits its class: {change}"
+        elif self._needs_classes:
+            problem = f"the class of a stored {name} is not loaded"
+        else:
             return fields
-        try:
-            return objects.rebuild(cls, fields, *details)
-        except objects.ClassChanged as change:
-            self.misfits.append(problem := f"a stored {cls.__qualname__} no longer fits its class: {change}")
-            return objects.Misfit(fields if isinstance(fields, dict) else {"value": fields}, problem)
+        self.misfits.append(problem)
+        return objects.Misfit(fields if isinstance(fields, dict) else {"value": fields}, problem)
 
 
 def _packed(value: Any, take_apart: Callable[[Any], Any]) -> bytes:

@@ -57,6 +57,8 @@ def _opening(kind: str, source: str) -> str:
 
 def prompt(contract: Contract) -> str:
     """A contract as a user message. With nothing to add, that is the goal."""
+    if not (contract.context or contract.artifacts or contract.acceptance):
+        return inert(contract.goal)
     parts = [frame(note.kind, note.source, note.text) for note in contract.context]
     for ref in contract.artifacts:
         parts.append(frame("artifact", ref.author, f"id {ref.id} ({ref.kind}): {ref.summary}"))

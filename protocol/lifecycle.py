@@ -8,7 +8,11 @@ from enum import Enum
 from typing import Literal, TypeVar
 
 
-class Phase(Enum):
+class _State(Enum):
+    __hash__ = object.__hash__  # Enum's own is written in Python, and each move looks a state up.
+
+
+class Phase(_State):
     READY = "no handler has started"
     REPLAYING = "the handlers go through the recorded steps, and new steps wait"
     WORKING = "new steps start"
@@ -18,7 +22,7 @@ class Phase(Enum):
     ENDED = "the outcome is known"
 
 
-class Stage(Enum):
+class Stage(_State):
     OPENING = "the log is being claimed and checked"
     OPEN = "answers, steering and cancellation are taken"
     CLOSING = "the outcome is being stored and the log released"

@@ -69,6 +69,17 @@ class Contract(Message):
     deadline: float | None = None
 
 
+class Carried(Message):
+    """The parts of a `Contract` that its sender gives, checked before the contract is put together."""
+
+    model_config = ConfigDict(title="Contract")
+
+    context: tuple[Note, ...] = ()
+    attachments: tuple[Media, ...] = ()
+    artifacts: tuple[ArtifactRef, ...] = ()
+    acceptance: tuple[str, ...] = ()
+
+
 class Handoff(Message):
     """Returned by a peer to pass ownership on. `context` is what the sender chooses to tell the target."""
 

@@ -26,6 +26,8 @@ class Misfit(dict[str, Any]):
         super().__init__(fields)
         self.problem = problem
 
+    __hash__ = object.__hash__  # type: ignore[assignment]  # It may stand in a set, or as a key.
+
 
 class DeclaredField(NamedTuple):
     """`default` is given the other fields, and is `None` for a field that must have a value."""
@@ -160,9 +162,11 @@ def _has_type(cls: type, name: str, value: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _adapter(cls: type, name: str) -> TypeAdapter[Any]:
-    annotation = declared_fields(cls)[name].annotation
-    if not issubclass(cls, BaseModel):
-        annotation = typing.get_type_hints(cls).get(name, Any)
+    holder = cls
+    if issubclass(cls, BaseModel):
+        holder = type("Holder", (), {"__annotations__": {name: declared_fields(cls)[name].annotation}})
+    # This leaves out what `Annotated` adds at any depth, so that no validator runs.
+    annotation = typing.get_type_hints(holder).get(name, Any)
     # In a tuple, since an adapter for a model itself takes no config.
     return TypeAdapter(tuple[annotation], config=ConfigDict(arbitrary_types_allowed=True))  # type: ignore[valid-type]
 

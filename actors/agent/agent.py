@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from typing_extensions import TypeForm
@@ -167,5 +167,6 @@ class Agent(Definition[Out]):
     async def start(self, actor: Actor) -> AgentRunner:
         return actor.resource or AgentRunner(self, actor.services)
 
-    async def handle(self, ctx: Context, contract: Contract) -> Any:
-        return await ctx.resource.handle(ctx)
+    def handle(self, ctx: Context, contract: Contract) -> Coroutine[Any, Any, Any]:
+        runner: AgentRunner = ctx.resource
+        return runner.handle(ctx)

@@ -57,10 +57,13 @@ class Loop:
         settings: Settings,
     ) -> None:
         self.agent, self.ctx, self.task, self.transcript = agent, ctx, ctx.task, transcript
-        self.offer = offer.including(PAGER) if COUNT in transcript.facts else offer
+        self._use_offer(offer)
         self.models, self.settings = models, settings
         self.rejections = 0
         self.warned = False
+
+    def _use_offer(self, offer: AgentOffer) -> None:
+        self.offer = offer.including(PAGER) if COUNT in self.transcript.facts else offer
 
     async def run(self) -> Any:
         task, transcript, log = self.task, self.transcript, self.task.run.log
@@ -73,13 +76,16 @@ class Loop:
         transcript.add("user", goal := goal_blocks(task.contract), len(goal) > 1)
         self.goal = goal[-1]
         full = self.models[0].context_window * (self.agent.compact_at or inf)
-        resends, result, reason = 0, _AGAIN, ""
+        resends, result, reason, times_woken = 0, _AGAIN, "", task.run.times_woken
         for _ in range(self.agent.max_turns):
             id = task.next_step()
             steered = steerable and log.summary.steering and self._hear(id)
             if result is not _AGAIN and not steered:
                 return result
             step = log.step(r.MODEL_CALL, id, task.actor_name)
+            if times_woken != task.run.times_woken:
+                times_woken = task.run.times_woken
+                self._use_offer(await self.ctx.resource.offer_after_wait(self.ctx, self.offer, id))
             if log.is_replay or reason == _OVERFLOW or transcript.most_tokens(self.offer.size) > full:
                 await self._make_room(step, full, forced=reason == _OVERFLOW)
             try:
@@ -101,7 +107,7 @@ class Loop:
                 self._keep(reply, with_calls=True)
                 if (handoff := await self._use_tools(reply, calls)) is not None:
                     return handoff
-                if task.run.services.models.switched:  # The agent's model may have been changed meanwhile.
+                if self.ctx.resource.switched:  # The agent's model may have been changed meanwhile.
                     self.models, _ = self.ctx.resource.models_for(task.run)
                     await self.models[0].prepare()
             elif reason in ("end_turn", "stop_sequence", "tool_use"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from base64 import b64decode
-from collections.abc import Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -81,9 +81,15 @@ class View:
                 ctx.publish(KIND, item, note, tool_output=True, key=f"x{key}")
 
 
-async def complete_with_media(ctx: Context, transcript: Transcript, model: Model, request: Request) -> Reply:
+async def complete_with_media(
+    complete: Callable[[Model, Request], Awaitable[Reply]],
+    ctx: Context,
+    transcript: Transcript,
+    model: Model,
+    request: Request,
+) -> Reply:
     """Only the provider can tell a corrupt or encrypted file, and it seldom says which, so that is found by trying."""
-    complete, place = ctx.task.run.services.models.complete, (View, id(model))
+    place = (View, id(model))
     view: View = transcript.memo.setdefault(place, View(model))
     fitted = view.of(ctx, transcript, request)
     view.report(ctx, transcript)
@@ -116,7 +122,7 @@ def remember_left_out(ctx: Context, transcript: Transcript) -> None:
 
 def _reported_in_task(ctx: Context) -> list[str]:
     path = ctx.task.path
-    kept = (record for record in ctx.task.run.log.summary.products(path) if isinstance(record, ArtifactKept))
+    kept = (record for record in ctx.task.products() if isinstance(record, ArtifactKept))
     return [record.step[len(path) + 1 :] for record in kept if record.step.startswith(f"{path}.x")]
 
 

@@ -12,7 +12,7 @@ from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.transcript import Transcript
 from remit.actors.core.budgets import out_of_budget
 from remit.actors.core.context import Context
-from remit.actors.core.hooks import through
+from remit.actors.core.hooks import round_step
 from remit.actors.core.waiting import wait_to_start
 from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step, StepLog
@@ -48,7 +48,7 @@ async def call_model(
             try:
                 step.write(r.ModelCalled, tokens, cost)
                 await log.flush()
-                began = services.loop.time()
+                began, is_watched = services.loop.time(), log.feed.is_watched
                 request = Request(
                     step.actor,
                     run.id,
@@ -58,17 +58,18 @@ async def call_model(
                     transcript.memo,
                     settings,
                     held.max_tokens,
-                    _ignore if quiet else _announcer(log, r.TextStreamed, step),
-                    _announcer(log, r.ModelTried, step),
+                    _announcer(log, r.TextStreamed, step) if is_watched and not quiet else _ignore,
+                    _announcer(log, r.ModelTried, step) if is_watched else _ignore,
                     None if task.due is None else began + task.due - run.clock.now(),
                 )
                 complete = services.models.complete
                 if transcript.has_media:
                     from remit.actors.agent.media import complete_with_media
 
-                    complete = partial(complete_with_media, ctx, transcript)
+                    complete = partial(complete_with_media, complete, ctx, transcript)
                 if task.hooks.model:
-                    reply = await through(task.hooks.model, partial(complete, model, request), ctx, model, request)
+                    work = partial(complete, model, request)
+                    reply = await round_step(step.id, task.hooks.model, work, ctx, model, request)
                 else:
                     reply = await complete(model, request)
                 tokens, cost = reply.input_tokens + reply.output_tokens, reply.cost or 0.0
@@ -108,8 +109,6 @@ def _by_pages(documents: Sequence[Block], models: Sequence[Model]) -> int:
 
 
 def _announcer(log: StepLog, kind: type[r.TextStreamed | r.ModelTried], step: Step) -> Callable[[str], None]:
-    if not log.feed.is_watched:
-        return _ignore
     return lambda text: log.announce(kind(step.id, step.actor, time(), text))
 
 

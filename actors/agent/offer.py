@@ -26,7 +26,7 @@ class AgentOffer:
     It is built once for each distinct set of inputs, so that a turn does no work for each tool.
     """
 
-    __slots__ = ("_wider", "digest", "sent", "size", "sources", "tools", "withheld")
+    __slots__ = ("_wider", "digest", "instruction", "sent", "size", "sources", "tools", "withheld")
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class AgentOffer:
         targets: Mapping[str, str],
         expected: Output | None,
     ) -> None:
-        self.sources = sources
+        self.instruction, self.sources = instruction, sources
         every: dict[str, Tool] = {}
         for source in sources:
             for tool in source:

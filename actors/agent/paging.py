@@ -3,7 +3,7 @@
 from typing import Any
 
 from remit.actors.agent.transcript import Transcript
-from remit.actors.core.context import Context, leave
+from remit.actors.core.context import Context, keep_product
 from remit.actors.journal.records import ArtifactKept
 from remit.actors.tools.base import Tool, ToolError
 from remit.protocol.content import ToolResult
@@ -21,7 +21,7 @@ def shortened(ctx: Context, transcript: Transcript, step: str, name: str, result
     whole = Artifact(
         id=f"{ctx.run_id}:{id}", kind="tool_result", author=ctx.task.actor_name, summary=summary, content=text
     )
-    leave(ctx.task, id, False, ArtifactKept, whole, False)
+    keep_product(ctx.task, id, False, ArtifactKept, whole, False)
     shown = min(PREVIEW, limit // 2)
     head, tail = shown * 3 // 4, shown // 4
     gap = f"{len(text) - head - tail:,} characters left out. Read on with {PAGER.name}(id={number}, offset={head})."

@@ -10,7 +10,9 @@ from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.transcript import Transcript
 from remit.actors.core.context import Context
 from remit.actors.core.run_state import RunState
+from remit.actors.core.scope import numbered_apart
 from remit.actors.core.services import Services
+from remit.actors.core.task import Task
 from remit.actors.models.base import Model, Settings
 from remit.actors.tools.base import Tool
 from remit.actors.tools.toolbox import Toolbox
@@ -32,20 +34,20 @@ class AgentRunner(Toolbox):
         except DefinitionError as error:
             raise agent.fault(str(error)) from error
         self._agent, self._settings = agent, agent.settings.over(services.settings)
-        self._switched = services.models.switched
+        self.switched = services.models.switched
         self._offers: dict[tuple[Any, ...], AgentOffer] = {}
 
     @property
     def model(self) -> Model | None:
-        return self._switched.get(self._agent)
+        return self.switched.get(self._agent)
 
     def models_for(self, run: RunState) -> tuple[list[Model], Settings]:
         """The model to use in this run, then its fallbacks, and their settings."""
         models, submission = self._models, run.submission
         if submission.model is not None:
             models = [run.services.models.recorded_as(submission.model), *models[1:]]
-        elif self._agent in self._switched:
-            models = [self._switched[self._agent], *models[1:]]
+        elif self._agent in self.switched:
+            models = [self.switched[self._agent], *models[1:]]
         return models, Settings(**submission.settings).over(self._settings) if submission.settings else self._settings
 
     async def handle(self, ctx: Context) -> Any:
@@ -62,12 +64,7 @@ class AgentRunner(Toolbox):
             sources += [await toolset.tools(ctx) for toolset in toolsets]
             active = [bool(source) for source in sources[1:]]
             instruction = await agent.template.text_for(ctx, transcript, models[0], toolsets, active)
-        targets = task.seat.targets if task.seat else _NO_TARGETS
-        key = (instruction, task.grant.permits, task.expected, *targets.items(), *map(id, sources))
-        if (offer := self._offers.get(key)) is None:
-            if len(self._offers) >= _KEPT_OFFERS:
-                del self._offers[next(iter(self._offers))]
-            offer = self._offers[key] = AgentOffer(instruction, sources, task.grant, agent.role, targets, task.expected)
+        offer = self._offer_of(task, instruction, sources)
         try:
             return await Loop(agent, ctx, transcript, offer, models, settings).run()
         finally:
@@ -75,3 +72,21 @@ class AgentRunner(Toolbox):
                 from remit.actors.agent.media import remember_left_out
 
                 remember_left_out(ctx, transcript)
+
+    async def offer_after_wait(self, ctx: Context, earlier: AgentOffer, step_id: str) -> AgentOffer:
+        """What the toolsets offer now, as a replay would find it: a tool may have been withdrawn meanwhile."""
+        if not self.toolsets:
+            return earlier
+        with numbered_apart(f"{step_id}.l"):
+            sources = [self.tools, *[await toolset.tools(ctx) for toolset in self.toolsets]]
+        return self._offer_of(ctx.task, earlier.instruction, sources)
+
+    def _offer_of(self, task: Task, instruction: str, sources: Sequence[Sequence[Tool]]) -> AgentOffer:
+        targets = task.seat.targets if task.seat else _NO_TARGETS
+        key = (instruction, task.grant.permits, task.expected, *targets.items(), *map(id, sources))
+        if (offer := self._offers.get(key)) is None:
+            if len(self._offers) >= _KEPT_OFFERS:
+                del self._offers[next(iter(self._offers))]
+            offer = AgentOffer(instruction, sources, task.grant, self._agent.role, targets, task.expected)
+            self._offers[key] = offer
+        return offer

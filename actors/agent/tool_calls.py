@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 from remit.actors.agent.offer import AgentOffer
-from remit.actors.core.context import Context, leave
+from remit.actors.core.context import Context, keep_product
 from remit.actors.core.effects import Effect, EffectTimedOut, NotRepeated
 from remit.actors.core.endings import failure_of
 from remit.actors.core.exceptions import Crash, Escalate
-from remit.actors.core.hooks import through
+from remit.actors.core.hooks import round_step
 from remit.actors.core.waiting import ask
 from remit.actors.journal.records import QUESTION, ArtifactKept, EffectBegun, ToolReturned
 from remit.actors.tools.base import ResultUnknown, Tool, ToolError
@@ -39,7 +39,7 @@ async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call: Block
     else:
         if task.hooks.tool:
             work = partial(_result_of, ctx, effect, offer, tool, arguments)
-            result = await through(task.hooks.tool, work, ctx, ToolCall(name, arguments, call["id"]))
+            result = await round_step(effect.path, task.hooks.tool, work, ctx, ToolCall(name, arguments, call["id"]))
         else:
             result = await _result_of(ctx, effect, offer, tool, arguments)
         effect.step.write(ToolReturned, name, result.text, result.is_error, [*result.media], result.unknown)
@@ -54,7 +54,7 @@ async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call: Block
             summary=summary,
             content=result.text,
         )
-        leave(effect.caller, id, False, ArtifactKept, evidence, True)
+        keep_product(effect.caller, id, False, ArtifactKept, evidence, True)
     return result
 
 
@@ -65,8 +65,8 @@ async def _result_of(
         if tool is None or tool.native:
             raise _not_offered(effect, offer)
         parsed = tool.parse(arguments)
-        if tool.approval or ctx.task.run.log.is_replay or _is_in_doubt(ctx, tool, arguments):
-            await _get_approval(ctx, effect, tool, arguments)
+        if tool.approval or effect.run.log.is_replay or _is_in_doubt(ctx, tool, arguments):
+            await _get_approval(ctx, effect, offer, tool, arguments)
         if tool.replayed:
             value = await effect.replay(tool.run, (ctx, parsed))
         else:
@@ -99,24 +99,30 @@ def _error_result(ctx: Context, effect: Effect, error: BaseException, may_repeat
     if isinstance(error, EffectTimedOut) and not may_repeat:
         text += " Its result is unknown: it may have taken effect."
     if isinstance(error, ResultUnknown | NotRepeated | EffectTimedOut):
-        return ToolResult(text, is_error=True, unknown=not may_repeat, raised=raised)
+        is_unknown = error.is_in_doubt if isinstance(error, NotRepeated) else not may_repeat
+        return ToolResult(text, is_error=True, unknown=is_unknown, raised=raised)
     if not isinstance(error, ToolError):
         logger.info("run %s: tool %s raised", ctx.run_id, effect.name, exc_info=error)
         text = failure_of(error).message
     return ToolResult(text, is_error=True, raised=raised)
 
 
-async def _get_approval(ctx: Context, effect: Effect, tool: Tool, arguments: dict[str, Any]) -> None:
+async def _get_approval(ctx: Context, effect: Effect, offer: AgentOffer, tool: Tool, arguments: dict[str, Any]) -> None:
     """Once a person has been asked, their answer decides, whether or not today's code would ask."""
-    step = ctx.task.run.log.step(QUESTION, f"{effect.path}.a", effect.actor_name)
+    step = effect.run.log.step(QUESTION, f"{effect.path}.a", effect.actor_name)
     is_in_doubt = _is_in_doubt(ctx, tool, arguments)
     has_result = effect.step.last(ToolReturned) is not None
     if not step.records and (has_result or effect.step.last(EffectBegun) or not (tool.approval or is_in_doubt)):
         return
     prompt = f"Run {tool.name}?" + (" An identical call may already have taken effect." if is_in_doubt else "")
+    times_woken = effect.run.times_woken
     answer = await ask(effect.caller, step, kind="approval", prompt=prompt, tool=tool.name, arguments=arguments)
     if not answer.approve:
         raise ToolError(f"A person denied this call, and it did not run. {answer.text or ''}".strip())
+    if effect.run.times_woken != times_woken:
+        offer = await ctx.resource.offer_after_wait(ctx, offer, effect.path)
+        if tool.name not in offer.tools:
+            raise _not_offered(effect, offer)
 
 
 def _is_cancelled(ctx: Context, effect: Effect) -> bool:

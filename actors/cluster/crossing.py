@@ -11,7 +11,7 @@ from contextlib import nullcontext, suppress
 from remit.actors.cluster.names import DEFAULT_POOL, PINNED, pool_of
 from remit.actors.cluster.pools import FollowedRun, Pools
 from remit.actors.cluster.records import PinnedSent
-from remit.actors.cluster.shared_budget import Lender
+from remit.actors.cluster.shared_budget import BudgetLender
 from remit.actors.core.endings import failure_of
 from remit.actors.core.task import Task
 from remit.actors.core.waiting import wait_for_an_answer, wait_to_start
@@ -52,7 +52,7 @@ class Crossing:
         self._task, self._step, self._pools, self._submission = task, step, pools, submission
         self._run, self._log = task.run, task.run.log
         self._id = f"{task.run.id}{PINNED}{task.path}"
-        self._lender = Lender(task, self._id, pools)
+        self._lender = BudgetLender(task, self._id, pools)
         self._heard_before = task.run.steering_heard(task.history_key)
         self._records_read = 0
         self._seen: Counter[tuple[str, str]] = Counter()
@@ -60,7 +60,7 @@ class Crossing:
     async def see_through(self) -> Outcome:
         task, was_sent = self._task, bool(self._step.records)
         if was_sent:
-            self._lender.hold_earlier_loans()
+            self._lender.hold_room_lent_earlier()
         try:
             if not task.may_start():
                 await wait_to_start(task, self._step)

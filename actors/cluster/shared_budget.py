@@ -94,7 +94,7 @@ class _PriceInPool(NamedTuple):
         return self.asked.input_cost + self.asked.cost_per_token * output_tokens
 
 
-class _Loan:
+class _LentRoom:
     """`held` is set once the room has been reserved. `work` reserves it, and sends the reply."""
 
     held: Reservation | None = None
@@ -105,20 +105,20 @@ class _Loan:
         self.call = call
 
 
-class Lender:
+class BudgetLender:
     """The sending run's side, for one attempt at one contract. The contract is the run `inner_id`."""
 
     def __init__(self, task: Task, inner_id: str, pools: Pools) -> None:
         self._task, self._log, self._inner_id, self._pools = task, task.run.log, inner_id, pools
-        self._open: dict[str, _Loan] = {}
+        self._open: dict[str, _LentRoom] = {}
 
-    def hold_earlier_loans(self) -> None:
+    def hold_room_lent_earlier(self) -> None:
         """Calls in a pool go on while the sending run moves. The log has charged them; their refunds are still due."""
         lent = (record for step in self._log.steps_under(self._task.path) if (record := step.last(RoomLent)))
         for record in {record.call: record for record in lent}.values():
             call = self._call(record.call, record.actor)
             if isinstance(started := call.records[-1], ModelCalled):
-                loan = self._open[record.step] = _Loan(call)
+                loan = self._open[record.step] = _LentRoom(call)
                 loan.held = Reservation(record.max_tokens, started.tokens, started.cost, record.lowered_by)
                 self._task.ledger.add(0, 0, 0.0, in_flight=1)
 
@@ -153,7 +153,7 @@ class Lender:
     def _take_request(self, asked: RoomAsked) -> None:
         step = self._log.step(LOAN, asked.step, asked.actor)
         if not step.records:
-            self._open[asked.step] = _Loan(self._call(asked.call, asked.actor))
+            self._open[asked.step] = _LentRoom(self._call(asked.call, asked.actor))
         if (loan := self._open.get(asked.step)) is not None:
             loan.asked = asked
             loan.work = self._task.run.services.spawn(self._lend(loan, asked, step))
@@ -168,7 +168,7 @@ class Lender:
                 loan.call.write(ModelFailed, tokens, cost)
             self._task.ledger.settle(loan.held, tokens, cost)
 
-    async def _lend(self, loan: _Loan, asked: RoomAsked, step: Step) -> None:
+    async def _lend(self, loan: _LentRoom, asked: RoomAsked, step: Step) -> None:
         reply: object
         try:
             if loan.held is None:

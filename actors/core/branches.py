@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from remit.actors.core.scope import SCOPE, Scope, Wait
 from remit.actors.core.slots import Slot, Slots
+from remit.actors.core.waiting import wait_to_be_cancelled
 from remit.actors.journal.records import BRANCHES, FINISHING_ORDER, BranchesCancelled, BranchTaken
 from remit.protocol.lifecycle import DROPPED
 
@@ -20,12 +21,13 @@ _REPLAY_SECONDS = 2.0
 class Branch(Scope):
     """One finished branch: its `key`, and its `result()`."""
 
-    error: BaseException | None = None
-    value: Any = None
+    __slots__ = ("error", "index", "key", "value")
 
     def __init__(self, owner: Scope, path: str, index: int, key: Any) -> None:
         Scope.__init__(self, owner.run, path, owner.actor_name, owner)
         self.index, self.key = index, key
+        self.error: BaseException | None = None
+        self.value: Any = None
 
     def result(self) -> Any:
         if self.error is not None:
@@ -80,14 +82,14 @@ class Branches:
             self._failed += isinstance(error, Exception)
             if inspect.iscoroutine(work):
                 work.close()
-        if self._log.is_replay and not branch.only_replays():
-            self._refuse_if_left_out(branch.path, branch.count)
+        if self._log.is_replay:
+            branch.refuse_if_left_out()
         self._finished[branch.index] = self._running.pop(branch.index)
         # The owner is woken first, so that it never looks as if only waiting branches were left to it.
         if self._wait is not None:
             self._wait.end()
         branch.runner = None
-        branch.stop_waiting()
+        branch.never_wait_again()
         self._owner.count_branch(-1)
         if branch.slot is not None:
             branch.slot.give_back()
@@ -99,8 +101,9 @@ class Branches:
             # Another has failed, so this one is not started. It waits to be cancelled with the rest.
             await asyncio.Event().wait()
 
-    def _refuse_if_left_out(self, path: str, count: int) -> None:
-        if left_out := self._log.left_out(path, count):
+    def _refuse_if_fewer(self) -> None:
+        """Call when no more branches will be started."""
+        if left_out := self._log.left_out(self._path, self._started):
             self._owner.run.abort(self._log.refusal(left_out))
 
     async def _until_one_finishes(self) -> None:
@@ -126,7 +129,11 @@ class Branches:
             elif recorded:
                 self._log.refuse(f"branch {index} of step {self._path} had finished, and now does not exist")
             else:
-                return None
+                break
+        if self._cancelled_before and not recorded:
+            await wait_to_be_cancelled(owner)
+        if index is None:
+            return None
         if not recorded:
             if owner.only_replays() or owner.run.phase is DROPPED:
                 raise asyncio.CancelledError
@@ -139,6 +146,7 @@ class Branches:
         self._fail_fast = True
         for awaitable in work:
             self.start(awaitable)
+        self._refuse_if_fewer()
         if (failed := await self._take(self._first_failed)) is not None:
             failed.result()
         return [self._finished[index].result() for index in range(self._started)]
@@ -163,7 +171,7 @@ class Branches:
             if self._running:
                 await self._cancel()
         if not is_cancelled:
-            self._refuse_if_left_out(self._path, self._started)
+            self._refuse_if_fewer()
 
     async def _cancel(self) -> None:
         run = self._owner.run
@@ -171,7 +179,7 @@ class Branches:
             self._step.once(BranchesCancelled, list(self._running))
         for branch in self._running.values():
             branch.replay_only = True
-            branch.stop_waiting()
+            branch.never_wait_again()
             assert branch.runner is not None
             # A runner that has not begun would never reach its clean-up, so the cancellation queues behind it.
             run.services.loop.call_soon(run.services.cancel, branch.runner)

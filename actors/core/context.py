@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import re
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping
 from functools import partial
-from numbers import Number
 from time import time
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, TypeVarTuple, Unpack, overload
 
@@ -19,12 +17,14 @@ from remit.actors.core.delegation import delegate
 from remit.actors.core.effects import Effect, run_step, snapshot
 from remit.actors.core.exceptions import OutOfBudget, TaskFailed
 from remit.actors.core.history import History, passing_key
+from remit.actors.core.inputs import inputs_of_step, kind_of
 from remit.actors.core.mailbox import on_loop
 from remit.actors.core.scope import SCOPE, Scope
 from remit.actors.core.task import Task
 from remit.actors.core.terms import CommonTerms, Terms
 from remit.actors.core.waiting import ask, question_at, wait_to_be_cancelled
 from remit.actors.journal import records as r
+from remit.actors.journal.ids import is_key
 from remit.protocol.budget import Budget
 from remit.protocol.errors import DefinitionError, NotFound, RemitError
 from remit.protocol.generics import Deps, Out, OutputType
@@ -45,10 +45,6 @@ if TYPE_CHECKING:
 
     class Results(tuple[*Ts], list[Any]):  # type: ignore[misc]
         """At run time a plain list. It is also a tuple to a checker, which then knows each item's type."""
-
-
-# A lone letter, with or without digits, is how the runtime names steps of its own.
-_KEY = r"(?![a-z]\d{0,9}$)[a-zA-Z][a-zA-Z0-9_-]{1,199}"
 
 
 class Context(Generic[Deps]):
@@ -296,21 +292,10 @@ class Context(Generic[Deps]):
         A replay must ask for it with the same name and arguments. Give a `fingerprint` to compare in their place.
         """
         name = name or threads.name_of(fn)
-        inputs = self._inputs_of_step(name, fn, args) if fingerprint is ... else {"name": name, "chosen": fingerprint}
+        inputs: Any = {"name": name, "chosen": fingerprint}
+        if fingerprint is ...:
+            inputs = inputs_of_step(name, fn, args, self.contract, self.deps)
         return run_step(self._numbered_in_order(), name, inputs, fn, args, idempotent)
-
-    def _inputs_of_step(self, name: str, fn: Callable[..., Any], args: Iterable[Any]) -> list[Any]:
-        inputs = [name, *map(self._as_input, args)]
-        if isinstance(fn, partial):
-            keywords = {keyword: self._as_input(value) for keyword, value in fn.keywords.items()}
-            inputs.append([[*map(self._as_input, fn.args)], keywords])
-        return inputs
-
-    def _as_input(self, argument: Any) -> Any:
-        """The contract has been compared already, and deps are made anew in each process."""
-        if isinstance(argument, Contract) and argument.task_id == self.task.path:
-            return None
-        return None if argument is self.deps and not isinstance(argument, str | Number) else argument
 
     @overload
     def call(self, fn: Callable[[*Ts], Awaitable[T]], *args: *Ts) -> Coroutine[Any, Any, T]: ...
@@ -330,7 +315,7 @@ class Context(Generic[Deps]):
         def keep() -> Any:
             log = self.task.run.log
             kept = log.step(r.VALUE, id, self.task.actor_name, keyed=key is not None).once(r.ValueKept, snapshot(value))
-            was, now = _kind_of(kept.value), _kind_of(value)
+            was, now = kind_of(kept.value), kind_of(value)
             if key is None and was and now and was != now:
                 log.refuse(f"step {id} recorded {was}, and ctx.record is now given {now}")
             return snapshot(kept.value)
@@ -395,7 +380,7 @@ class Context(Generic[Deps]):
         artifact = Artifact(
             id=f"{task.run.id}:{id}", kind=kind, author=task.actor_name, summary=summary, content=content
         )
-        self._on_loop(partial(leave, SCOPE.get(), id, key is not None, r.ArtifactKept, artifact, evidence))
+        self._on_loop(partial(keep_product, SCOPE.get(), id, key is not None, r.ArtifactKept, artifact, evidence))
         return artifact.ref
 
     def open(self, ref: ArtifactRef | str) -> Artifact:
@@ -413,7 +398,7 @@ class Context(Generic[Deps]):
     def caveat(self, text: str, *, key: str | None = None) -> None:
         """Say that the result is less than was asked for. It shows in every outcome above, the run's included."""
         id = SCOPE.get().next_step() if key is None else _keyed(key)
-        self._on_loop(partial(leave, SCOPE.get(), id, key is not None, r.CaveatNoted, text))
+        self._on_loop(partial(keep_product, SCOPE.get(), id, key is not None, r.CaveatNoted, text))
 
     def progress(self, message: str, fraction: float | None = None) -> None:
         made = r.ProgressMade(SCOPE.get().path, self.task.actor_name, time(), message, fraction)
@@ -446,7 +431,7 @@ class Context(Generic[Deps]):
         return asyncio.run_coroutine_threadsafe(from_thread(), loop).result()
 
 
-def leave(scope: Scope, id: str, keyed: bool, kind: Any, *fields: Any) -> None:
+def keep_product(scope: Scope, id: str, keyed: bool, kind: Any, *fields: Any) -> None:
     """Record an artifact or a caveat.
 
     A branch that was cancelled just as its step finished gets further in a replay. It must leave nothing more behind.
@@ -457,17 +442,9 @@ def leave(scope: Scope, id: str, keyed: bool, kind: Any, *fields: Any) -> None:
 
 
 def _keyed(key: str) -> str:
-    if not (isinstance(key, str) and re.fullmatch(_KEY, key)):
+    if not is_key(key):
         raise DefinitionError(f"{key!r:.80} cannot be a key: use a word of ASCII letters, digits, '_' or '-'.")
     return f"{SCOPE.get().path}.{key}"
-
-
-def _kind_of(value: Any) -> str:
-    """Empty for `None`, which may stand for a value of any kind."""
-    for kind, name in ((bool, "a truth value"), (Number, "a number"), (str, "a text"), (list | tuple, "a list")):
-        if isinstance(value, kind):
-            return name
-    return "" if value is None else "an object"
 
 
 async def _gather(branches: Branches, work: list[Awaitable[Any]]) -> list[Any]:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from remit.actors.core.actor import Actor
 from remit.actors.core.exceptions import LimitReached
 from remit.actors.core.history import passing_key
-from remit.actors.core.hooks import HookChain
 from remit.actors.core.output import output_for
 from remit.actors.core.run_state import RunState
 from remit.actors.core.scope import SCOPE, Scope
@@ -21,14 +20,14 @@ from remit.actors.journal.records import CAVEAT, CONTRACT, ROOT, VALUE, CaveatNo
 from remit.protocol.budget import Budget
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.framing import as_text
-from remit.protocol.messages import Artifact, Contract, Failure, Status
+from remit.protocol.messages import Artifact, Carried, Contract, Failure, Status
 from remit.protocol.roles import Role
 
 if TYPE_CHECKING:
     from remit.actors.core.definition import Definition
 
 _TERMS = frozenset(Terms.__annotations__)
-_CARRIED = ("context", "attachments", "artifacts", "acceptance")
+_CARRIED = frozenset(Carried.model_fields)
 # A task that had timed out gets this long to replay its steps, in case it then blocks on something of its own.
 _REPLAY_SECONDS = 1.0
 
@@ -55,6 +54,8 @@ async def delegate(
     failed = None
     while True:
         task = _draw_up(run, parent, caller, _next_id(id, failed), actor, goal, terms)
+        if failed is None:
+            id = task.path
         if not task.step.records and not caller.may_start():
             await wait_to_start(caller, task.step)
         if seat is not None:
@@ -67,6 +68,7 @@ async def delegate(
             await task.when_closed()
         except asyncio.CancelledError:
             await task.cancel_and_wait()
+            await run.on_cancelled_wait()
             raise
         finally:
             caller.end_call()
@@ -79,12 +81,9 @@ async def delegate(
         failed = task
 
 
-def open_root(
-    run: RunState, actor: Actor[Definition], goal: Any, terms: Terms, hooks: HookChain, failed: Task | None = None
-) -> Task:
+def open_root(run: RunState, actor: Actor[Definition], goal: Any, terms: Terms, failed: Task | None = None) -> Task:
     """Send a run's first contract, or send it again after the try that `failed`."""
-    task = _draw_up(run, None, None, _next_id(ROOT, failed), actor, goal, terms)
-    task.hooks, task.ledger, run.root = hooks, run.ledger, task
+    task = run.root = _draw_up(run, None, None, _next_id(ROOT, failed), actor, goal, terms)
     _open(task, terms, failed)
     return task
 
@@ -106,9 +105,11 @@ def _draw_up(
     fields: dict[str, Any] = {"run_id": run.id, "task_id": id, "sender": "user", "receiver": name, "goal": goal}
     if not isinstance(goal, str):
         fields["input"], fields["goal"] = goal, as_text(goal)
+    elif type(goal) is not str:
+        fields["goal"] = str.__str__(goal)
     expected, budget, history = definition.declared_output, definition.budget, terms.get("history", True)
     if terms:
-        _add_carried(fields, terms)
+        fields |= _carried_by(terms)
         expected = output_for(terms.get("returns")) or expected
         if asked := terms.get("budget"):
             budget = asked.within(budget)
@@ -130,9 +131,13 @@ def _draw_up(
         history_key = f"{parent.history_key}/{place}:{name}"
     if not history or not definition.remembers:
         history_key = passing_key(id)
-    contract = Contract.of(fields)
+    contract = Contract.assembled(fields)
     if parent is not None:
         inputs = _inputs_of(contract, terms, parent)
+    if run.log.is_replay and caller is not None and caller.reads_the_world:
+        free_id = run.log.free_id(CONTRACT, id, name, inputs)
+        if free_id != id:
+            return _draw_up(run, parent, caller, free_id, actor, goal, terms)
     task = Task(run, parent, caller, actor, contract, run.log.step(CONTRACT, id, name, inputs), expected, history_key)
     if history is not True or definition.retries or (parent.keeps_history if parent else run.conversation):
         task.keeps_history = True
@@ -143,7 +148,8 @@ def _draw_up(
     return task
 
 
-def _add_carried(fields: dict[str, Any], terms: Any) -> None:
+def _carried_by(terms: Any) -> dict[str, Any]:
+    fields = {}
     for term, value in terms.items():
         if term not in _TERMS:
             raise DefinitionError(f"a contract has no term {term!r}. {suggest(term, Terms.__annotations__)}")
@@ -151,6 +157,8 @@ def _add_carried(fields: dict[str, Any], terms: Any) -> None:
             fields[term] = [ref.ref if isinstance(ref, Artifact) else ref for ref in value]
         elif term in _CARRIED and value:
             fields[term] = value
+    checked = vars(Carried.of(fields)) if fields else fields
+    return {term: checked[term] for term in fields}
 
 
 def _inputs_of(contract: Contract, terms: Terms, parent: Task) -> Any:
@@ -184,7 +192,7 @@ def _withhold(role: Role, fields: dict[str, Any]) -> set[str]:
     withheld = set()
     for field in ("context", "artifacts", "attachments"):
         kinds = [(getattr(item, "kind", "attachment"), item) for item in fields.get(field, ())]
-        fields[field] = [item for kind, item in kinds if role.takes(kind)]
+        fields[field] = tuple(item for kind, item in kinds if role.takes(kind))
         withheld |= {kind for kind, _ in kinds if not role.takes(kind)}
     return withheld
 

@@ -19,11 +19,16 @@ from remit.actors.core.threads import call
 from remit.actors.core.waiting import ask, question_at, wait_for_an_answer, wait_to_be_cancelled, wait_to_start
 from remit.actors.journal import records as r
 from remit.protocol.errors import CodecError, RemitError
+from remit.protocol.lifecycle import DROPPED
 from remit.protocol.messages import Answer, Failure
 
 
 class NotRepeated(RemitError):
     """An effect was interrupted, and a person's word keeps it from being entered again."""
+
+    def __init__(self, message: str, is_in_doubt: bool = True) -> None:
+        super().__init__(message)
+        self.is_in_doubt = is_in_doubt
 
 
 class EffectTimedOut(RemitError):
@@ -33,16 +38,16 @@ class EffectTimedOut(RemitError):
 class Effect(Scope):
     """One effect. Steps that it takes itself are numbered under it."""
 
-    attempt = 0
-    """Which try has been entered, from 1. It is 0 if the effect has not been entered."""
-    timeout: asyncio.Timeout | None = None
-    _seconds_left = 0.0
+    __slots__ = ("_seconds_left", "arguments", "attempt", "caller", "name", "step", "timeout")
 
     def __init__(self, caller: Scope, id: str, name: str, arguments: dict[str, Any] | None, inputs: Any = None) -> None:
         Scope.__init__(self, caller.run, id, caller.actor_name, caller)
         self.caller, self.name, self.arguments = caller, name, arguments
-        if caller.ended_before:
-            self.ended_before = True
+        self.ended_before = caller.ended_before
+        self.attempt = 0
+        """Which try has been entered, from 1. It is 0 if the effect has not been entered."""
+        self.timeout: asyncio.Timeout | None = None
+        self._seconds_left = 0.0
         self.step = caller.run.log.step(r.EFFECT, id, caller.actor_name, inputs)
 
     async def perform(
@@ -74,15 +79,22 @@ class Effect(Scope):
             return await fn(*args)
         finally:
             self._leave(token)
-            if not self.only_replays() and (left_out := self.run.log.left_out(self.path, self.count)):
-                self.run.log.refuse(left_out)
+            self.refuse_if_left_out()
+            if self.run.error is not None:
+                raise asyncio.CancelledError
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
         """Nothing of the effect is under way inside this block, so a crash there lets it be entered again unasked."""
         self.step.write(r.EffectPaused)
-        yield
-        await self._begin(self)
+        try:
+            yield
+        finally:
+            await self._begin(self)  # Its code may catch what is raised, and go on.
+
+    @property
+    def reads_the_world(self) -> bool:
+        return self.attempt > 0 or self.caller.reads_the_world
 
     @property
     def has_timed_out(self) -> bool:
@@ -114,7 +126,7 @@ class Effect(Scope):
 
     def _leave(self, token: Any) -> None:
         SCOPE.reset(token)
-        self.stop_waiting()
+        self.never_wait_again()
         self.caller.end_call()
 
     async def _begin(self, scope: Scope) -> None:
@@ -137,15 +149,16 @@ class Effect(Scope):
         begun, caller, log = self.step.last(r.EffectBegun), self.caller, self.run.log
         if begun is None:
             return None
-        is_in_doubt = not idempotent and not isinstance(self.step.records[-1], r.EffectPaused)
+        is_paused = isinstance(self.step.records[-1], r.EffectPaused)
+        is_in_doubt = not (idempotent or is_paused)
         self.attempt = begun.attempt if is_in_doubt else 0
         if caller.ended_before:
             await wait_to_be_cancelled(caller)
         # The questions that it had asked were shown to someone, so they stay open, and their answers are kept for it.
-        asked = [record for step in log.steps_under(self.path) if (record := step.last(r.Asked))]
+        asked = log.questions_under(self.path)
         while still_open := [record.step for record in asked if record.step in log.summary.open_questions]:
             await wait_for_an_answer(caller, still_open)
-        answer = self._own_denial(asked)
+        answer = self._denial_among(asked, is_paused)
         if answer is not None:
             refusal = f"A person denied what {self.name} had asked, and it was interrupted, so it was not run again."
         elif not is_in_doubt or (answer := await self._ask_about(begun)).approve:
@@ -154,17 +167,18 @@ class Effect(Scope):
             refusal = f"{self.name} was interrupted, and a person chose not to repeat it."
         self.run.close_unfinished_tasks(self.path, "cancelled", CANCELLED)
         if answer.approve is False:
-            raise NotRepeated(f"{refusal} {answer.text or ''}".strip())
+            raise NotRepeated(f"{refusal} {answer.text or ''}".strip(), is_in_doubt)
         return answer
 
-    def _own_denial(self, asked: list[r.Asked]) -> Answer | None:
-        """Its own code is not replayed step by step. Entered again, it might not ask, and do what was denied."""
-        for record in asked:
-            answer = self.run.log.summary.answers.get(record.step)
-            is_own = record.actor == self.actor_name and record.question.kind in ("approval", "review")
-            if is_own and answer is not None and answer.approve is False:
-                return answer
-        return None
+    def _denial_among(self, asked: Sequence[r.Asked], is_paused: bool) -> Answer | None:
+        """Its own code is not replayed step by step. Entered again, it might not ask, and do what was denied.
+
+        One that paused to ask for information is entered to hear that this was declined.
+        """
+        summary = self.run.log.summary
+        binding = ("approval", "review") if is_paused else ("approval", "review", "question")
+        denied = (each.step for each in asked if each.question.kind in binding and summary.is_denied(each.step))
+        return summary.answers.get(next(denied, ""))
 
     async def _ask_about(self, begun: r.EffectBegun) -> Answer:
         prompt = (
@@ -180,12 +194,17 @@ async def run_step(
     id: str, name: str, inputs: Any, fn: Callable[..., Any], args: Sequence[Any], idempotent: bool
 ) -> Any:
     """`fn(*args)`, once. An exception is recorded too, and raised as `StepFailed`."""
-    effect = Effect(SCOPE.get(), id, name, None, inputs)
+    caller = SCOPE.get()
+    if caller.run.log.is_replay and caller.reads_the_world:
+        id = caller.run.log.free_id(r.EFFECT, id, caller.actor_name, inputs)
+    effect = Effect(caller, id, name, None, inputs)
     if effect.step.records:
         if returned := effect.step.last(r.StepReturned):
             return snapshot(returned.value)
         if raised := effect.step.last(r.StepRaised):
             raise _error_for(raised.failure)
+        if effect.step.last(r.StepAbandoned):
+            await wait_to_be_cancelled(caller)
     try:
         value = await effect.perform(call, (fn, *args), idempotent)
         try:
@@ -194,9 +213,19 @@ async def run_step(
             raise CodecError(f"the result of {name} cannot be journaled: {error}") from error
     except Crash:
         raise
+    except asyncio.CancelledError:
+        if (runner := asyncio.current_task()) is not None and runner.cancelling() and not caller.only_replays():
+            # Not at once: a loop that is stopping cancels all its tasks, and the attempt is dropped by then.
+            caller.run.services.loop.call_soon(_note_abandoned, effect)
+        raise
     except Exception as error:
         raise _error_for(effect.step.write(r.StepRaised, _failure_for(error)).failure) from error
     return value
+
+
+def _note_abandoned(effect: Effect) -> None:
+    if effect.run.phase is not DROPPED:
+        effect.step.write(r.StepAbandoned)
 
 
 def _failure_for(error: Exception) -> Failure:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+from remit.actors.core.scope import SCOPE, numbered_apart
 from remit.actors.models.base import Model, Reply, Request
 from remit.protocol.content import ToolCall, ToolResult
 from remit.protocol.messages import Contract
@@ -54,6 +56,14 @@ class HookChain:
         self.model = self._overriding("around_model")
         self.tool = self._overriding("around_tool")
 
+    def tell(self, event: Literal["on_park", "on_wake"], run_id: str) -> None:
+        """These decide nothing, so one that raises does not keep the run from parking or waking."""
+        for hook in self.hooks:
+            try:
+                getattr(hook, event)(run_id)
+            except Exception:
+                logging.getLogger("remit").exception("run %s: %s of %r raised", run_id, event, hook)
+
     def _overriding(self, name: str) -> tuple[Around, ...]:
         return tuple(getattr(hook, name) for hook in self.hooks if getattr(type(hook), name) is not getattr(Hook, name))
 
@@ -63,3 +73,23 @@ def through(seam: tuple[Around, ...], work: Callable[[], Awaitable[Any]], *argum
     for around in reversed(seam):
         work = partial(around, *arguments, work)
     return work()
+
+
+async def round_step(id: str, seam: tuple[Around, ...], work: Callable[[], Awaitable[Any]], *arguments: Any) -> Any:
+    """Like `through`, for a call whose result is recorded at `id`.
+
+    A replay then skips the hooks, so any steps that they take are numbered apart, under the call.
+    """
+    caller = SCOPE.get()
+
+    async def proceed() -> Any:
+        token = SCOPE.set(caller)
+        caller.end_call()
+        try:
+            return await work()
+        finally:
+            caller.begin_call()
+            SCOPE.reset(token)
+
+    with numbered_apart(f"{id}.g"):
+        return await through(seam, proceed, *arguments)

@@ -33,27 +33,30 @@ class RootTask(Protocol):
 class RunState:
     """An attempt starts the handlers from the top. One that is dropped is not used again: a new one reads the log."""
 
-    phase = READY
-    deps: Any = None
-    conversation: SavedHistories | None = None
-    root: RootTask | None = None
-    error: BaseException | None = None
-    """Why the attempt was dropped, if another attempt would not help. The run's caller gets it."""
-    effects = 0
-    """How many effects have been entered and not left."""
     ledger: Ledger
     clock: RunClock
-    # Most runs never wait or are steered, and very many may be in flight, so these start as shared defaults.
-    _waits_for_answers: dict[str, list[Wait]] = _NOTHING
-    _waits_to_start: list[Wait] | None = None
-    _steering_heard: dict[str, int] = _NOTHING
-    _driver: asyncio.Future[None] | None = None
 
     def __init__(self, services: Services, stored: Log, feed: EventFeed) -> None:
         self.services, self.log = services, StepLog(stored, feed, self)
         self.submission = self.log.summary.submission
         self.id = self.submission.run_id
+        self.phase = READY
+        self.deps: Any = None
+        self.hooks: Any = None
+        """The `HookChain` of its first contract."""
+        self.conversation: SavedHistories | None = None
         self.histories: dict[str, History] = {}
+        self.root: RootTask | None = None
+        self.error: BaseException | None = None
+        """Why the attempt was dropped, if another attempt would not help. The run's caller gets it."""
+        self.times_woken = 0
+        self.effects = 0
+        """How many effects have been entered and not left."""
+        # Most runs never wait or are steered, and very many may be in flight, so these start as one shared dict.
+        self._waits_for_answers: dict[str, list[Wait]] = _NOTHING
+        self._steering_heard: dict[str, int] = _NOTHING
+        self._waits_to_start: list[Wait] | None = None
+        self._driver: asyncio.Future[None] | None = None
 
     def _move(self, move: PhaseMove) -> None:
         self.phase = after(PHASES, self.phase, move)
@@ -73,6 +76,9 @@ class RunState:
         """The replay has contradicted nothing, so new steps may start."""
         self._move("catch up")
         self.log.release_writes()
+        self._release_new_steps()
+
+    def _release_new_steps(self) -> None:
         waits, self._waits_to_start = self._waits_to_start or (), None
         for wait in waits:
             wait.end()
@@ -84,8 +90,10 @@ class RunState:
 
     def wake(self) -> None:
         self._move("wake")
+        self.times_woken += 1
         self.clock.resume()
         self.log.unseal()
+        self._release_new_steps()
         self._pass_on_requests(list(self._waits_for_answers))
 
     def halt(self, grace: float) -> None:
@@ -104,6 +112,18 @@ class RunState:
         if self.phase is DROPPED and self.root is not None:
             self.root.stop("cancelled", _INTERRUPTED, record=False)
         self.call_driver()
+
+    async def on_cancelled_wait(self) -> None:
+        """Await this where a handler's wait has been cancelled.
+
+        In a parked run that was the handler's own doing, as with `asyncio.timeout`. It must not go on, since nothing
+        would be recorded. So the attempt is dropped, and a second cancellation keeps the timeout from catching it.
+        """
+        if self.phase in (PARKED, DROPPED):
+            self.drop()
+            if (runner := asyncio.current_task()) is not None:
+                runner.cancel()
+                await asyncio.sleep(0)
 
     def abort(self, error: BaseException) -> None:
         """Drop the attempt, and have `error` raised to the run's caller. The run stays as its log has it."""
@@ -157,7 +177,7 @@ class RunState:
         return step in self._waits_for_answers
 
     def await_start(self, wait: Wait) -> None:
-        """Hold a new step until the replay has caught up. While the run halts, that is for good."""
+        """Hold a new step until the replay has caught up or the run is woken. While the run halts, that is for good."""
         self._waits_to_start = self._waits_to_start or []
         self._waits_to_start.append(wait)
 

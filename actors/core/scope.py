@@ -7,6 +7,8 @@ when all that it has under way waits for a person. When the root is waiting, the
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from remit.actors.core.run_state import RunState
@@ -15,25 +17,39 @@ from remit.protocol.lifecycle import WORKING
 
 
 class Scope:
-    count = 0
-    """How many steps it has numbered."""
-    replay_only = False
-    """It was cancelled, now or when it was recorded. It may replay recorded steps, and starts none."""
-    ended_before = False
-    """An earlier attempt recorded its end, so it has nothing new to add."""
-    in_effect = False
-    """It is an effect, or lies under one."""
-    is_waiting = False
-    slot: Slot | None = None
-    runner: asyncio.Task[None] | None = None
-    """The asyncio task in which its code runs, if it has one of its own."""
-    # What it has under way: calls that its code awaits, and branches. `_stalled` of these wait for a person.
-    _calls = _branches = _stalled = 0
+    __slots__ = (
+        "_branches",
+        "_calls",
+        "_stalled",
+        "above",
+        "actor_name",
+        "count",
+        "ended_before",
+        "in_effect",
+        "is_waiting",
+        "path",
+        "replay_only",
+        "run",
+        "runner",
+        "slot",
+    )
 
     def __init__(self, run: RunState, path: str, actor_name: str, above: Scope | None) -> None:
         self.run, self.path, self.actor_name, self.above = run, path, actor_name, above
-        if above is not None and above.in_effect:
-            self.in_effect = True
+        self.count = 0
+        """How many steps it has numbered."""
+        self.replay_only = False
+        """It was cancelled, now or when it was recorded. It may replay recorded steps, and starts none."""
+        self.ended_before = False
+        """An earlier attempt recorded its end, so it has nothing new to add."""
+        self.in_effect: bool = above is not None and above.in_effect
+        """It is an effect, or lies under one."""
+        self.is_waiting = False
+        self.slot: Slot | None = None
+        self.runner: asyncio.Task[None] | None = None
+        """The asyncio task in which its code runs, if it has one of its own."""
+        # What it has under way: calls that its code awaits, and branches. `_stalled` of these wait for a person.
+        self._calls = self._branches = self._stalled = 0
 
     def next_step(self) -> str:
         self.count += 1
@@ -45,6 +61,16 @@ class Scope:
     @property
     def has_timed_out(self) -> bool:
         return False
+
+    @property
+    def reads_the_world(self) -> bool:
+        """Whether its code is an effect's own. If that is entered again, it need not ask for the same steps."""
+        return self.above is not None and self.above.reads_the_world
+
+    def refuse_if_left_out(self) -> None:
+        """Call when its code has ended. A replay that ends early would pass over steps, such as a denied question."""
+        if not self.only_replays() and (left_out := self.run.log.left_out(self.path, self.count)):
+            self.run.abort(self.run.log.refusal(left_out))
 
     def may_start(self) -> bool:
         """Whether a new step can start now. If not, await `wait_to_start` first."""
@@ -70,7 +96,7 @@ class Scope:
         self._stalled += change
         self._review()
 
-    def stop_waiting(self) -> None:
+    def never_wait_again(self) -> None:
         """It is ending or being cancelled, so it counts as working from now on."""
         self.count_branch(1)
 
@@ -117,6 +143,10 @@ class Wait:
         scope.count_stalled(1)
         try:
             await self._future
+        except asyncio.CancelledError:
+            self.end()
+            await scope.run.on_cancelled_wait()
+            raise
         finally:
             self.end()
 
@@ -132,3 +162,18 @@ class Wait:
 
 SCOPE: ContextVar[Scope] = ContextVar("remit_scope")
 """The scope whose code is running."""
+
+
+@contextmanager
+def numbered_apart(id: str) -> Iterator[None]:
+    """For code that a replay may skip. Its steps are numbered under `id`, so that they move no other."""
+    caller = SCOPE.get()
+    own = Scope(caller.run, id, caller.actor_name, caller)
+    token = SCOPE.set(own)
+    caller.begin_call()
+    try:
+        yield
+    finally:
+        own.never_wait_again()
+        caller.end_call()
+        SCOPE.reset(token)

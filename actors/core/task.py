@@ -22,6 +22,7 @@ from remit.actors.core.scope import SCOPE, Scope
 from remit.actors.core.seat import Seat
 from remit.actors.journal.records import ArtifactKept, ModelReplied, TaskClosed, TaskOpened, TaskStopped
 from remit.actors.journal.steps import Step
+from remit.actors.journal.summary import Product
 from remit.actors.journal.usage import usage_of
 from remit.protocol.errors import RemitError
 from remit.protocol.lifecycle import DROPPED
@@ -42,40 +43,13 @@ class Task(Scope):
     How a task ended is recorded. If it did not complete, its replay goes as far as its records and ends the same way.
     """
 
-    hooks: HookChain
-    ledger: Ledger
-    status: Status | None = None
-    output: Any = None
-    failure: Failure | None = None
-    closed = False
-    level = 0
-    """How many delegations deep it is."""
-    due: float | None = None
-    """Its deadline, on the run's clock."""
-    keeps_history = False
-    """Whether a later task may go on with this one's history."""
-    steerable = True
-    """Whether steering is for this task. It is for the agent in charge, and not for those that it calls."""
-    evidence_wanted: tuple[str, ...] = ()
-    """The kinds of evidence that it, or a task above it, asks for."""
-    seat: Seat | None = None
-    """Set on a peer: its view of the supervisor."""
-    owner: str | None = None
-    """Set on a group of peers: who has its contract now. `depth` and `transfers` say how that came about."""
-    depth = 0
-    transfers: tuple[Transfer, ...] = ()
-    temporary_actors: dict[Definition, Actor[Definition]] | None = None
-    """Actors that were started for this task or one above it, since the system did not define them."""
-    withheld: Collection[str] = ()
-    """The kinds of note and artifact that were taken out of its contract, since its role does not receive them."""
-    has_free_wording = False
-    """Whether a replay may word its goal and context otherwise, since its sender gave a fingerprint in their place."""
-    retries_used = 0
-    _replies: Sequence[ModelReplied] = ()
-    _children: set[Task] | None = None
-    _alarm: Callable[[], None] | None = None
-    _has_begun = _is_cancelled = False
-    _waiters: tuple[asyncio.Future[None], ...] = ()
+    __slots__ = (
+        *("actor", "contract", "expected", "grant", "history_key", "parent", "step"),
+        *("depth", "due", "evidence_wanted", "hooks", "ledger", "level", "steerable"),
+        *("has_free_wording", "keeps_history", "retries_used", "seat", "temporary_actors", "withheld"),
+        *("closed", "failure", "output", "owner", "status", "transfers"),
+        *("_alarm", "_children", "_has_begun", "_is_cancelled", "_replies", "_variables", "_waiters"),
+    )
 
     def __init__(
         self,
@@ -91,20 +65,58 @@ class Task(Scope):
         Scope.__init__(self, run, step.id, actor.name, caller)
         self.parent, self.actor, self.contract, self.step = parent, actor, contract, step
         self.expected, self.history_key = expected, history_key
-        self._variables: contextvars.Context | None = contextvars.copy_context()
         definition = actor.definition
         self.grant = contract.grant if definition.role is None else definition.role.own_grant(contract.grant)
-        if parent is not None:
-            self.hooks, self.ledger, self.level = parent.hooks, parent.ledger, parent.level + 1
-            self.depth, self.steerable, self.evidence_wanted = parent.depth, parent.steerable, parent.evidence_wanted
-        if definition.evidence_wanted:
-            self.evidence_wanted += definition.evidence_wanted
+
+        # What it takes over from the task above.
+        self.hooks: HookChain = parent.hooks if parent else run.hooks
+        self.ledger: Ledger = parent.ledger if parent else run.ledger
+        self.level: int = parent.level + 1 if parent else 0
+        """How many delegations deep it is."""
+        self.depth: int = parent.depth if parent else 0
+        self.due: float | None = None
+        """Its deadline, on the run's clock."""
+        self.steerable: bool = parent.steerable if parent else True
+        """Whether steering is for this task. It is for the agent in charge, and not for those that it calls."""
+        self.evidence_wanted: tuple[str, ...] = (parent.evidence_wanted if parent else ()) + definition.evidence_wanted
+        """The kinds of evidence that it, or a task above it, asks for."""
+
+        # What its sender may set before it is opened.
+        self.has_free_wording = False
+        """Whether a replay may word its goal and context otherwise, since its sender gave a fingerprint for them."""
+        self.keeps_history = False
+        """Whether a later task may go on with this one's history."""
+        self.retries_used = 0
+        self.seat: Seat | None = None
+        """Set on a peer: its view of the supervisor."""
+        self.temporary_actors: dict[Definition, Actor[Definition]] | None = None
+        """Actors that were started for this task or one above it, since the system did not define them."""
+        self.withheld: Collection[str] = ()
+        """The kinds of note and artifact that were taken out of its contract, since its role does not receive them."""
+
+        # How it stands.
+        self.closed = self._has_begun = self._is_cancelled = False
+        self.status: Status | None = None
+        self.output: Any = None
+        self.failure: Failure | None = None
+        self.owner: str | None = None
+        """Set on a group of peers: who has its contract now. `depth` and `transfers` say how that came about."""
+        self.transfers: tuple[Transfer, ...] = ()
+        self._alarm: Callable[[], None] | None = None
+        self._children: set[Task] | None = None
+        self._replies: Sequence[ModelReplied] = ()
+        self._variables: contextvars.Context | None = contextvars.copy_context()
+        self._waiters: tuple[asyncio.Future[None], ...] = ()
         if step.records:
             self._take_recorded_end()
 
     def only_replays(self) -> bool:
         # A task is stopped by its own `stop`, and not by a mark on a scope above it.
         return self.replay_only
+
+    @property
+    def reads_the_world(self) -> bool:
+        return False
 
     def open(self) -> None:
         """Record the contract, and send it to the actor's mailbox."""
@@ -145,7 +157,7 @@ class Task(Scope):
             if record and self.run.phase is not DROPPED and not self.ended_before:
                 self.step.write(TaskStopped, status, self.failure)
         self.replay_only = True
-        self.stop_waiting()
+        self.never_wait_again()
         if self.runner is None:
             self._close()
         elif not self._is_cancelled:
@@ -202,12 +214,15 @@ class Task(Scope):
                 raise InvalidOutput(f"its role requires evidence that it has not produced: {', '.join(missing)}")
         return output
 
+    def products(self) -> Sequence[Product]:
+        """The artifacts and caveats of this task and those below it."""
+        return self.run.log.summary.products(self.path)
+
     def missing_evidence(self) -> list[str]:
         role = self.actor.definition.role
         if role is None or role.completion is None:
             return []
-        products = self.run.log.summary.products(self.path)
-        made = {record.artifact.kind for record in products if isinstance(record, ArtifactKept)}
+        made = {record.artifact.kind for record in self.products() if isinstance(record, ArtifactKept)}
         return [kind for kind in role.completion.required_evidence if kind not in made]
 
     def _end_with(self, error: BaseException) -> None:
@@ -240,7 +255,7 @@ class Task(Scope):
 
     async def _cancel_children(self) -> None:
         """These were started in asyncio tasks of the handler's own, and left behind."""
-        self.stop_waiting()
+        self.never_wait_again()
         while self._children:
             for child in list(self._children):
                 child.stop("cancelled", CANCELLED)
@@ -252,7 +267,7 @@ class Task(Scope):
         self.replay_only = True  # An asyncio task that the handler left behind may start nothing.
         run, parent = self.run, self.parent
         if self.is_waiting:
-            self.stop_waiting()
+            self.never_wait_again()
         if self._alarm is not None:
             run.clock.cancel_alarm(self._alarm)
             self._alarm = None

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
-from itertools import count
 from time import time
 from typing import Any, NoReturn
 
 from remit.actors.core.scope import Scope, Wait
 from remit.actors.journal.records import QUESTION, Asked, QuestionDropped
 from remit.actors.journal.steps import Step
-from remit.protocol.lifecycle import DROPPED, ENDED, HALTING, PARKED, WORKING
+from remit.protocol.lifecycle import DROPPED, ENDED, HALTING, WORKING
 from remit.protocol.messages import Answer, Question
 
 
@@ -19,8 +18,6 @@ async def wait_to_start(scope: Scope, step: Step) -> None:
     """Return when `scope` may start this new step. If it never may, the scope's code is cancelled."""
     run = scope.run
     while True:
-        if run.phase is PARKED:
-            run.drop()  # Something of the handler's own woke it, such as a timer. The next answer replays it.
         if run.phase in (DROPPED, ENDED) or scope.only_replays():
             raise asyncio.CancelledError
         if scope.ended_before:
@@ -46,8 +43,7 @@ def question_at(scope: Scope, id: str, inputs: Any) -> Step:
     log = scope.run.log
     if scope.in_effect:
         # An effect that is entered again reads the world again. A question that has changed is then a new one.
-        ids = (id if number == 1 else f"{id}-{number}" for number in count(1))
-        id = next(each for each in ids if not log.has_other_inputs(each, inputs))
+        id = log.free_id(QUESTION, id, scope.actor_name, inputs)
     return log.step(QUESTION, id, scope.actor_name, inputs, keyed=True)
 
 

@@ -18,13 +18,16 @@ TRANSIENT_RECORDS = 2_048
 
 
 class EventFeed:
-    is_watched = False
-    """Whether anyone could read what is announced. If not, streamed text need not be passed on at all."""
-    relay: Callable[[Record], None] | None = None
-    """Is also given each announced record, to send it to readers in other processes."""
-    announced = 0
-    waiters: list[asyncio.Future[None]] | None = None
-    _newest: deque[tuple[int, Record]] | None = None
+    __slots__ = ("_newest", "announced", "is_watched", "relay", "waiters")
+
+    def __init__(self) -> None:
+        self.is_watched = False
+        """Whether anyone could read what is announced. If not, streamed text need not be passed on at all."""
+        self.relay: Callable[[Record], None] | None = None
+        """Is also given each announced record, to send it to readers in other processes."""
+        self.announced = 0
+        self.waiters: list[asyncio.Future[None]] | None = None
+        self._newest: deque[tuple[int, Record]] | None = None
 
     def announce(self, record: Record, position: int) -> None:
         """Pass on a record that is not stored. It comes after `position` stored ones."""

@@ -1,8 +1,8 @@
 """Fingerprints tell whether a replay asks for a step with the inputs that it was recorded with.
 
 Inputs are put in a form that is the same in every process. Plain data counts by value, whatever the order of a dict or
-set. So do the fields of models and dataclasses, and objects that define equality. Anything else, such as a client or a
-connection, has no such form and is left out.
+set. So do the fields of models and dataclasses, objects that define equality, and objects that hold nothing but public
+scalars. Anything else, such as a client or a connection, has no such form and is left out.
 """
 
 import zlib
@@ -13,18 +13,21 @@ from enum import Enum
 from hashlib import blake2b
 from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 import msgpack
-from pydantic import AnyUrl
+from pydantic import AnyUrl, BaseModel
 
-from remit.protocol.objects import declared_fields, fields_of, is_storable_class
+from remit.protocol.objects import declared_fields, is_storable_class
 
 Fingerprint = bytes | Callable[[Any], bool]
 """A digest, then a mark for each field of the objects among the inputs. A migration may give a test in its place."""
 
 _DIGEST_BYTES, _MARK_BYTES = 8, 2
 _PLAIN = frozenset({str, bytes, float, bool, type(None)})
+_SUBCLASSED: Any = ((str, str.__str__), (float, float), (bytes, bytes))
 _KNOWN_BY_TEXT = (int, date, time, timedelta, Decimal, PurePath, AnyUrl)
+_SCALARS: Any = (*_PLAIN, *_KNOWN_BY_TEXT, Enum, UUID)
 
 
 def fingerprint_of(inputs: Any) -> bytes:
@@ -79,6 +82,9 @@ class _CanonicalForm:
     def _of_compound(self, value: Any) -> Any:
         if isinstance(value, Enum):
             return self._of(value.value)
+        for base, exactly in _SUBCLASSED:
+            if isinstance(value, base):
+                return exactly(value)
         if is_storable_class(type(value)):
             # The same as a dict, which is how a stored object comes back when its class is not loaded.
             value = self._fields(value)
@@ -93,15 +99,18 @@ class _CanonicalForm:
         return self._of_other(value)
 
     def _of_other(self, value: Any) -> Any:
-        is_value = any("__eq__" in vars(base) for base in type(value).__mro__[:-1]) and not callable(value)
         # A secret may be rotated, and nothing that is derived from one belongs in the journal.
-        if not is_value or hasattr(value, "get_secret_value"):
+        if callable(value) or hasattr(value, "get_secret_value"):
             return None
+        if not any("__eq__" in vars(base) for base in type(value).__mro__[:-1]):
+            attributes = getattr(value, "__dict__", {})
+            is_data = all(name[0] != "_" and isinstance(item, _SCALARS) for name, item in attributes.items())
+            return self._of(attributes) if attributes and is_data else None
         if isinstance(value, Mapping):
             return self._of(dict(value))
         try:
             _, *state = value.__reduce_ex__(2)  # What pickle would keep of it. Nothing is pickled.
-        except TypeError:
+        except Exception:
             return None
         return self._of([list(part) if hasattr(part, "__next__") else part for part in state])
 
@@ -109,7 +118,10 @@ class _CanonicalForm:
         return {kind: sorted(map(_packed, items))}
 
     def _fields(self, value: Any) -> dict[str, Any]:
-        cls, fields = value.__class__, fields_of(value)
+        cls = value.__class__
+        # A dataclass may leave a field unset until it is needed.
+        fields = {name: getattr(value, name, None) for name in declared_fields(cls)}
+        fields |= (value.model_extra or {}) if isinstance(value, BaseModel) else {}
         kept = dict(fields)
         for name, field in declared_fields(cls).items():
             mark = zlib.crc32(f"{cls.__name__}.{name}".encode()).to_bytes(4)[:_MARK_BYTES]

@@ -246,6 +246,11 @@ class StepRaised(Record):
     failure: Failure
 
 
+@record("abandoned", EFFECT)
+class StepAbandoned(Record):
+    """The handler itself cancelled a step, as `asyncio.timeout` does, and went on without its result."""
+
+
 # Questions.
 
 

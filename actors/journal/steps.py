@@ -10,18 +10,19 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from time import time
-from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar, TypeVarTuple
 
 from remit.actors.journal import records as r
 from remit.actors.journal.feed import EventFeed
 from remit.actors.journal.fingerprints import Fingerprint, fingerprint_of, fits
+from remit.actors.journal.ids import is_key, paths_above
 from remit.actors.journal.records import Record
 from remit.actors.journal.store import Log
-from remit.actors.journal.summary import RunSummary, paths_above
+from remit.actors.journal.summary import SUMMED, RunSummary
 from remit.protocol.errors import JournalError, ReplayError
 
 R = TypeVar("R", bound=Record)
-Fields = ParamSpec("Fields")
+Fields = TypeVarTuple("Fields")
 _NOTHING: Any = {}
 
 
@@ -41,21 +42,17 @@ class Step:
                 return record
         return None
 
-    def write(
-        self, kind: Callable[Concatenate[str, str, float, Fields], R], *fields: Fields.args, **named: Fields.kwargs
-    ) -> R:
+    def write(self, kind: Callable[[str, str, float, *Fields], R], *fields: *Fields) -> R:
         """Add a record about this step. Raises `CodecError`, and adds nothing, if it cannot be stored."""
-        record = kind(self.id, self.actor, time(), *fields, **named)
+        record = kind(self.id, self.actor, time(), *fields)
         self._log.write(record)
         if type(self.records) is list:
             self.records.append(record)
         return record
 
-    def once(
-        self, kind: Callable[Concatenate[str, str, float, Fields], R], *fields: Fields.args, **named: Fields.kwargs
-    ) -> R:
+    def once(self, kind: Callable[[str, str, float, *Fields], R], *fields: *Fields) -> R:
         """For a step of one record: the recorded one, or else this one, which is then written."""
-        return self.records[0] if self.records else self.write(kind, *fields, **named)  # type: ignore[return-value]
+        return self.records[0] if self.records else self.write(kind, *fields)  # type: ignore[return-value]
 
 
 class LogUser(Protocol):
@@ -74,20 +71,26 @@ class LogUser(Protocol):
 class StepLog:
     """The log of one run, for one attempt at running its handlers."""
 
-    is_replay = False
-    # Only a replay has a past, so these start as shared defaults.
-    _steps: dict[str, Step] = _NOTHING
-    _highest_number: dict[str, int] = _NOTHING
-    _model_records: dict[str, list[Record]] = _NOTHING
-    unvisited: set[str] | frozenset[str] = frozenset()
-    """The numbered steps and questions that the replay has not asked for yet."""
-    _held: list[Record] | None = None
-    _is_sealed = False
-    _failure: JournalError | None = None
+    __slots__ = (
+        *("feed", "is_replay", "stored", "summary", "unvisited"),
+        *("_failure", "_held", "_highest_number", "_is_sealed", "_model_records", "_steps", "_user"),
+        *("_keyed_questions_before", "_questions"),
+    )
 
     def __init__(self, stored: Log, feed: EventFeed, user: LogUser) -> None:
         self.stored, self.feed, self._user = stored, feed, user
         self.summary = RunSummary(stored.records)
+        self.is_replay = self._is_sealed = False
+        self._held: list[Record] | None = None
+        self._failure: JournalError | None = None
+        # Only a replay has a past, so these start as one shared dict.
+        self._steps: dict[str, Step] = _NOTHING
+        self._highest_number: dict[str, int] = _NOTHING
+        self._model_records: dict[str, list[Record]] = _NOTHING
+        self._questions: dict[str, list[r.Asked]] = _NOTHING
+        self._keyed_questions_before: dict[str, list[r.Asked]] = _NOTHING
+        self.unvisited: set[str] = _NOTHING
+        """The numbered steps and questions that the replay has not asked for yet."""
 
     def step(self, sort: str, id: str, actor: str, inputs: Any = None, *, keyed: bool = False) -> Step:
         """The step at `id`. The run is refused if that was recorded as another sort, for another actor or other inputs.
@@ -96,12 +99,12 @@ class StepLog:
         attempt may ask for again, and then gives what this attempt wrote.
         """
         today = None if inputs is None else fingerprint_of(inputs)
-        step = self._steps.get(id)
-        if step is None:
+        if id in self._keyed_questions_before and (passed_over := self._passed_over(id)):
+            self.refuse(passed_over)
+        if id not in self._steps:
             step = Step(self, sort, id, actor, today)
-            if keyed:
-                self._index(step)
-            return step
+            return self._index(step) if keyed else step
+        step = self._steps[id]
         asked = f"step {id}, {sort} for {actor!r}, is now asked for"
         if step.sort != sort:
             self.refuse(f"{asked}, where {step.sort} of {step.actor!r} was recorded")
@@ -111,23 +114,41 @@ class StepLog:
             self.refuse(f"step {id} was recorded for {actor!r} and is now asked for with other input")
         step.actor, step.fingerprint = actor, today
         if id in self.unvisited:
-            self.unvisited.remove(id)  # type: ignore[union-attr]
+            self.unvisited.remove(id)
             if not self.unvisited:
                 self._user.call_driver()
         return step
 
-    def has_other_inputs(self, id: str, inputs: Any) -> bool:
-        """Whether `step` would refuse these inputs. Only code that need not repeat itself has a use for this."""
-        return id in self._steps and not _fits(self._steps[id], fingerprint_of(inputs), inputs)
+    def free_id(self, sort: str, id: str, actor: str, inputs: Any) -> str:
+        """For code that need not repeat itself: `id`, or one beside it if `step` would refuse this there."""
+        today, candidate, number = None if inputs is None else fingerprint_of(inputs), id, 1
+        while step := self._steps.get(candidate):
+            if step.sort == sort and (step.actor == actor or not step.records) and _fits(step, today, inputs):
+                break
+            number += 1
+            candidate = f"{id}-{number}"
+        return candidate
 
     def left_out(self, path: str, count: int) -> str | None:
-        """Call when the code under `path` has ended, having numbered `count` steps. Names a recorded one beyond."""
+        """Call when the code under `path` has ended, having numbered `count` steps. Names one that it left out."""
         highest = self._highest_number.get(path, 0)
         if highest <= count:
-            return None
+            return self._passed_over(f"{path}.{count + 1}")
         ids = (f"{path}.{number}" for number in range(count + 1, highest + 1))
         step = next(self._steps[id] for id in ids if id in self._steps)
         return f"step {step.id}, {step.sort} of {step.actor!r}, was recorded and is now left out"
+
+    def _passed_over(self, id: str) -> str | None:
+        """Leaving out a keyed step moves no other. A question is the exception, unless it was agreed to or dropped."""
+        for asked in self._keyed_questions_before.get(id, ()):
+            is_binding = asked.step in self.summary.open_questions or self.summary.is_denied(asked.step)
+            if is_binding and asked.step in self.unvisited:
+                return f"step {asked.step}, a question of {asked.actor!r}, was recorded and is now left out"
+        return None
+
+    def questions_under(self, path: str) -> Sequence[r.Asked]:
+        """What earlier attempts asked below `path`."""
+        return self._questions.get(path, ())
 
     def has_steps_under(self, path: str) -> bool:
         return path in self._highest_number
@@ -157,11 +178,12 @@ class StepLog:
         if self._held is not None:
             self.stored.check(record)
             self._held.append(record)
-            self.summary.take(record)
         elif self._is_sealed:
-            self._user.drop()
+            return self._user.drop()
         else:
-            self.append(record)
+            self._store(record)
+        if type(record) in SUMMED:
+            self.summary.take(record)
 
     def append(self, record: Record) -> None:
         """Add a record at once, whatever the handlers may do now."""
@@ -197,6 +219,7 @@ class StepLog:
     def read_past(self) -> None:
         """Get ready to answer `step` from the records of earlier attempts."""
         self.is_replay, self._steps, self._highest_number, self._model_records = True, {}, {}, {}
+        self._questions, self._keyed_questions_before = {}, {}
         self.unvisited = unvisited = set()
         for record in self.stored.records:
             if record.sort is None:
@@ -211,6 +234,16 @@ class StepLog:
             if record.sort == r.MODEL_CALL:
                 for path in paths_above(record.step.rpartition(".")[0]):
                     self._model_records.setdefault(path, []).append(record)
+            elif isinstance(record, r.Asked):
+                self._note_question(record)
+
+    def _note_question(self, asked: r.Asked) -> None:
+        parent, _, last = asked.step.rpartition(".")
+        for path in paths_above(parent):
+            self._questions.setdefault(path, []).append(asked)
+        if is_key(last):
+            following = f"{parent}.{self._highest_number.get(parent, 0) + 1}"
+            self._keyed_questions_before.setdefault(following, []).append(asked)
 
     def _index(self, step: Step) -> Step:
         if self._steps is _NOTHING:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from remit.actors.journal import records as r
+from remit.actors.journal.ids import paths_above, tree_order
 from remit.actors.journal.records import ROOT, Record
-from remit.actors.journal.usage import UsageSum
+from remit.actors.journal.usage import usage_of
 from remit.protocol.budget import Usage
 from remit.protocol.messages import Answer, Failure, Outcome, Question, Status, Submission, Transfer
 
@@ -18,28 +19,31 @@ _NOTHING: Any = {}
 class RunSummary:
     """It is given each record once, in order, whether that was just written or is being read back."""
 
-    # Most runs never change these, and very many runs may be in flight, so they start as shared defaults.
-    depth = 0
-    transfers: tuple[Transfer, ...] = ()
-    steering: tuple[str, ...] = ()
-    stop: r.TaskStopped | None = None
-    """Set once the run as a whole has been cancelled or has timed out."""
-    unreadable: r.Unreadable | None = None
-    open_questions: Mapping[str, Question] = _NOTHING
-    answers: Mapping[str, Answer] = _NOTHING
-    _products: dict[str, list[Product]] = _NOTHING
-    _usage: UsageSum | None = None
+    __slots__ = (
+        *("answers", "depth", "open_questions", "owner", "steering", "stop", "submission", "transfers", "unreadable"),
+        *("_new_replies", "_products", "_usage"),
+    )
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.submission = submission_in(records)
-        self.owner = self.submission.to
+        self.owner, self.depth = self.submission.to, 0
+        self.transfers: tuple[Transfer, ...] = ()
+        self.steering: tuple[str, ...] = ()
+        self.stop: r.TaskStopped | None = None
+        """Set once the run as a whole has been cancelled or has timed out."""
+        self.unreadable: r.Unreadable | None = None
+        # Most runs never add to these, and very many may be in flight, so they start as one shared dict.
+        self.open_questions: Mapping[str, Question] = _NOTHING
+        self.answers: Mapping[str, Answer] = _NOTHING
+        self._products: dict[str, list[Product]] = _NOTHING
+        self._usage: Usage | None = None
         self._new_replies: list[r.ModelReplied] = []
         for record in records:
             self.take(record)
 
     def take(self, record: Record) -> None:
-        if (taker := _TAKERS.get(type(record))) is not None:
-            taker(self, record)
+        if type(record) in SUMMED:
+            SUMMED[type(record)](self, record)
 
     def _take_reply(self, record: r.ModelReplied) -> None:
         self._new_replies.append(record)
@@ -78,6 +82,9 @@ class RunSummary:
         for path in paths_above(record.step):
             self._products.setdefault(path, []).append(record)
 
+    def is_denied(self, step: str) -> bool:
+        return step in self.answers and self.answers[step].approve is False
+
     def products(self, path: str) -> list[Product]:
         """The artifacts and caveats at or below `path`."""
         return self._products.get(path, [])
@@ -88,10 +95,8 @@ class RunSummary:
 
     def usage(self) -> Usage:
         # The sum is kept, so that a run that parks many times adds each call up once.
-        self._usage = self._usage or UsageSum()
-        self._usage.add(self._new_replies)
-        self._new_replies = []
-        return self._usage.usage()
+        self._usage, self._new_replies = usage_of(self._new_replies, self._usage), []
+        return self._usage
 
     def outcome(self, status: Status, failure: Failure | None = None, **fields: Any) -> Outcome:
         """The outcome of the run. For that of one task, `fields` gives its id, actor, usage and ownership."""
@@ -111,20 +116,21 @@ class RunSummary:
             fields["failure"], fields["error"] = failure, str(failure)
         if products := self.products(str(fields["task_id"])):
             kept = [each for each in products if isinstance(each, r.ArtifactKept)]
-            fields["artifacts"] = [each.artifact for each in kept]
-            fields["evidence_refs"] = [each.artifact.id for each in kept if each.is_evidence]
-            fields["caveats"] = [f"{each.actor}: {each.text}" for each in products if isinstance(each, r.CaveatNoted)]
-        return Outcome(**fields)
+            fields["artifacts"] = tuple(each.artifact for each in kept)
+            fields["evidence_refs"] = tuple(each.artifact.id for each in kept if each.is_evidence)
+            caveats = [each for each in products if isinstance(each, r.CaveatNoted)]
+            fields["caveats"] = tuple(f"{each.actor}: {each.text}" for each in caveats)
+        return Outcome.assembled(fields)
 
     def outcome_at(self, record: r.Parked | r.Ended) -> Outcome:
         """The outcome that the newest record stands for."""
         if isinstance(record, r.Parked):
-            return self.outcome("waiting", waiting=record.behind) if record.behind else self.waiting_outcome()
+            return self.outcome("waiting", waiting=(*record.behind,)) if record.behind else self.waiting_outcome()
         return self.with_artifacts(record.outcome)
 
     def waiting_outcome(self) -> Outcome:
-        steps = sorted(self.open_questions, key=_tree_order)
-        return self.outcome("waiting", waiting=[self.open_questions[step] for step in steps])
+        steps = sorted(self.open_questions, key=tree_order)
+        return self.outcome("waiting", waiting=tuple(self.open_questions[step] for step in steps))
 
     def with_artifacts(self, outcome: Outcome) -> Outcome:
         """Undo `without_artifacts`."""
@@ -132,7 +138,7 @@ class RunSummary:
         return outcome.model_copy(update={"artifacts": artifacts}) if artifacts else outcome
 
 
-_TAKERS: dict[type[Record], Callable[[RunSummary, Any], None]] = {
+SUMMED: dict[type[Record], Callable[[RunSummary, Any], None]] = {
     r.ModelReplied: RunSummary._take_reply,
     r.OwnerSet: RunSummary._take_owner,
     r.SteeringSent: RunSummary._take_steering,
@@ -174,14 +180,3 @@ def outcome_in(records: Sequence[Record]) -> Outcome | None:
 def without_artifacts(outcome: Outcome) -> Outcome:
     """An outcome as it is stored. Its artifacts are in the run's log already, and may be of any size together."""
     return outcome.model_copy(update={"artifacts": ()}) if outcome.artifacts else outcome
-
-
-def paths_above(step: str) -> Iterable[str]:
-    """The step's own id, then each one that it lies under."""
-    while step:
-        yield step
-        step = step.rpartition(".")[0]
-
-
-def _tree_order(step: str) -> list[str]:
-    return [part.zfill(9) for part in step.split(".")]

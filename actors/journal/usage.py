@@ -1,65 +1,45 @@
 """Adding up what model calls used."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Any
 
 from remit.actors.journal.records import ModelReplied
 from remit.protocol.budget import Usage
 
 
-class _Totals:
-    __slots__ = ("cache_read", "cache_write", "calls", "cost", "input", "output", "unpriced")
+def usage_of(replies: Sequence[ModelReplied], before: Usage | None = None) -> Usage:
+    """What these calls used, whole and by actor, on top of what was used `before`."""
+    of_actor: dict[str, list[ModelReplied]] = {}
+    for reply in replies:
+        of_actor.setdefault(reply.actor, []).append(reply)
+    by_actor = dict(before.by_actor) if before else {}
+    for actor, own in of_actor.items():
+        by_actor[actor] = _sum(own, by_actor.get(actor), {})
+    return _sum(replies, before, by_actor)
 
-    def __init__(self) -> None:
-        self.calls = self.input = self.output = self.cache_read = self.cache_write = self.unpriced = 0
-        self.cost = 0.0
 
-    def add(self, reply: ModelReplied) -> None:
-        self.calls += 1
-        self.input += reply.input_tokens
-        self.output += reply.output_tokens
-        self.cache_read += reply.cache_read_tokens
-        self.cache_write += reply.cache_write_tokens
+def _sum(replies: Sequence[ModelReplied], before: Usage | None, by_actor: dict[str, Usage]) -> Usage:
+    read = written = cache_read = cache_written = unpriced = 0
+    cost = 0.0
+    for reply in replies:
+        read += reply.input_tokens
+        written += reply.output_tokens
+        cache_read += reply.cache_read_tokens
+        cache_written += reply.cache_write_tokens
         if reply.cost is None:
-            self.unpriced += 1
+            unpriced += 1
         else:
-            self.cost += reply.cost
-
-    def usage(self, by_actor: dict[str, Usage]) -> Usage:
-        return Usage.of(
-            {
-                "model_calls": self.calls,
-                "input_tokens": self.input,
-                "output_tokens": self.output,
-                "cache_read_tokens": self.cache_read,
-                "cache_write_tokens": self.cache_write,
-                "cost": self.cost,
-                "unpriced_calls": self.unpriced,
-                "by_actor": by_actor,
-            }
-        )
-
-
-class UsageSum:
-    """A running sum, whole and by actor."""
-
-    __slots__ = ("_by_actor", "_whole")
-
-    def __init__(self) -> None:
-        self._whole = _Totals()
-        self._by_actor: dict[str, _Totals] = {}
-
-    def add(self, replies: Iterable[ModelReplied]) -> None:
-        for reply in replies:
-            if (own := self._by_actor.get(reply.actor)) is None:
-                own = self._by_actor[reply.actor] = _Totals()
-            own.add(reply)
-            self._whole.add(reply)
-
-    def usage(self) -> Usage:
-        return self._whole.usage({actor: totals.usage({}) for actor, totals in self._by_actor.items()})
-
-
-def usage_of(replies: Iterable[ModelReplied]) -> Usage:
-    total = UsageSum()
-    total.add(replies)
-    return total.usage()
+            cost += reply.cost
+    fields: dict[str, Any] = {
+        "model_calls": len(replies),
+        "input_tokens": read,
+        "output_tokens": written,
+        "cache_read_tokens": cache_read,
+        "cache_write_tokens": cache_written,
+        "cost": cost,
+        "unpriced_calls": unpriced,
+    }
+    if before is not None:
+        fields = {name: amount + getattr(before, name) for name, amount in fields.items()}
+    fields["by_actor"] = by_actor
+    return Usage.assembled(fields)

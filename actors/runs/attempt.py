@@ -29,6 +29,7 @@ _SETTLING_TURNS = 4
 class Attempt(RunState):
     """A run's state, with the moves that only its driver makes."""
 
+    hooks: HookChain
     _root_task: Task
     _was_parked = False
     _last_known: tuple[int, r.Record]
@@ -36,13 +37,14 @@ class Attempt(RunState):
     def begin(self, actor: Actor, hooks: HookChain, replay: bool) -> None:
         self._was_parked = replay and resting_record(self.log.stored.records) is not None
         self.start(replay)
-        self._open_root(actor, hooks, None)
+        self.hooks = hooks
+        self._open_root(actor, None)
 
-    def _open_root(self, actor: Actor, hooks: HookChain, failed: Task | None) -> None:
+    def _open_root(self, actor: Actor, failed: Task | None) -> None:
         sent = self.submission
         goal = sent.goal if sent.input is None else sent.input
         terms = Terms(budget=sent.budget, attachments=sent.attachments)
-        self._root_task = open_root(self, actor, goal, terms, hooks, failed)
+        self._root_task = open_root(self, actor, goal, terms, failed)
 
     async def watch(self, on_caught_up: Callable[[], None]) -> Outcome | None:
         """The outcome, once the root has closed or the attempt has parked. `None` if the attempt was dropped."""
@@ -53,7 +55,7 @@ class Attempt(RunState):
                     return None
                 if self.log.summary.stop is not None or not has_retry_left(root):
                     return self._final_outcome(root)
-                self._open_root(root.actor, root.hooks, root)
+                self._open_root(root.actor, root)
             elif not self._is_idle():
                 if self.phase is not REPLAYING:
                     await self.driver_called()
@@ -109,8 +111,7 @@ class Attempt(RunState):
                 self.log.write(r.QuestionDropped(step, question.actor, time()))
         if self.phase is not DROPPED:
             self.park()
-            for hook in self._root_task.hooks.hooks:
-                hook.on_park(self.id)
+            self.hooks.tell("on_park", self.id)
         return summary.waiting_outcome()
 
     def release_log(self) -> None:
@@ -132,6 +133,5 @@ class Attempt(RunState):
         return True
 
     def wake(self) -> None:
-        for hook in self._root_task.hooks.hooks:
-            hook.on_wake(self.id)
+        self.hooks.tell("on_wake", self.id)
         super().wake()

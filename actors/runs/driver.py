@@ -17,8 +17,9 @@ from remit.actors.journal.summary import is_at_rest, resting_record, without_art
 from remit.actors.runs import turns
 from remit.actors.runs.attempt import Attempt
 from remit.actors.runs.conversation import Conversation
+from remit.actors.runs.inbox import Inbox
 from remit.actors.runs.requests import RunRequest
-from remit.protocol.errors import Closed, CodecError, NotFound, RemitError, ReplayError
+from remit.protocol.errors import Closed, CodecError, NotFound, ReplayError
 from remit.protocol.lifecycle import CLOSED, DROPPED, OPEN, OPENING, PARKED, READY, REPLAYING, STAGES, StageMove, after
 from remit.protocol.messages import Failure, Outcome, Submission
 
@@ -46,12 +47,11 @@ class RunDriver:
     runner: asyncio.Task[None]
     _deps: Any = None
     _is_leaving = False
-    _requests: Sequence[tuple[RunRequest, asyncio.Future[bool]]] = ()
     _followers: Sequence[asyncio.Future[None]] = ()
 
     def __init__(self, runs: LocalRuns, id: str, submission: Submission | None, deps: Any) -> None:
         self.runs, self.id, self.submission, self.given_deps = runs, id, submission, deps
-        self.feed = EventFeed()
+        self.feed, self._inbox = EventFeed(), Inbox()
 
     @property
     def owner(self) -> str:
@@ -128,11 +128,13 @@ class RunDriver:
         if isinstance(last, r.Ended):
             self._serve_requests(has_ended=True)
             return summary.outcome_at(last)
-        self._refuse_bad_requests()
-        is_stopping = summary.stop is not None or any(not each.needs_handlers for each, _ in self._requests)
+        requests = [request for request, _ in self._inbox.valid(summary, has_ended=False)]
+        is_stopping = summary.stop is not None or not all(request.needs_handlers for request in requests)
+        if self.given_deps is None:
+            self.given_deps = self._inbox.deps_given()
         if not is_stopping and attempt.phase is READY:
             self._refuse_changed_code()
-        if last is not None and is_at_rest(self.log.records) and not self._requests:
+        if last is not None and is_at_rest(self.log.records) and not requests:
             return summary.outcome_at(last)
         if not is_stopping and self.runs.placement.works_here:
             await self.make_deps()
@@ -167,42 +169,26 @@ class RunDriver:
 
     def _open(self) -> None:
         self._move("open")
-        if self._requests:
+        if self._inbox:
             self._serve_requests()
 
     # Requests.
 
     def take(self, request: RunRequest) -> asyncio.Future[bool]:
         """Resolves when the request has been recorded or, with false, when the run was released without that."""
-        taken: asyncio.Future[bool] = self.runs.services.loop.create_future()
-        self._requests = [*self._requests, (request, taken)]
+        taken = self._inbox.add(request)
         if self.stage is OPEN:
             self._serve_requests()
         return taken
 
-    def _refuse_bad_requests(self) -> None:
-        for request, taken in self._requests:
-            self._record_for(request, taken, has_ended=False)
-        self._requests = [(request, taken) for request, taken in self._requests if not taken.done()]
-
-    def _record_for(self, request: RunRequest, taken: asyncio.Future[bool], has_ended: bool) -> r.Record | None:
-        try:
-            return None if taken.done() else request.record_for(self.attempt.log.summary, has_ended)
-        except RemitError as refusal:
-            taken.set_exception(refusal)
-            return None
-
     def _serve_requests(self, has_ended: bool = False) -> None:
-        requests, self._requests = self._requests, ()
-        for request, taken in requests:
-            record = self._record_for(request, taken, has_ended)
-            if record is not None and request.needs_handlers and self._is_untried():
-                self._requests = [*self._requests, (request, taken)]
-            elif not taken.done():
-                request.position = len(self.log.records)
+        for request, record in self._inbox.valid(self.attempt.log.summary, has_ended):
+            if self.given_deps is None:
+                self.given_deps = request.deps
+            if record is None or not (request.needs_handlers and self._is_untried()):
+                self._inbox.confirm(request, position=len(self.log.records))
                 if record is not None:
-                    self.record_request(record)
-                taken.set_result(True)
+                    self._record_request(record)
 
     def _is_untried(self) -> bool:
         """Whether today's code has yet to show that it can go on with the run. Until then no answer is consumed."""
@@ -211,7 +197,7 @@ class RunDriver:
             return self.runs.placement.works_here and self.has_begun
         return phase in (REPLAYING, DROPPED)
 
-    def record_request(self, record: r.Record) -> None:
+    def _record_request(self, record: r.Record) -> None:
         # The run is listed as running first, so that recovery finds it after a crash.
         self._describe("running")
         if self.attempt.phase is REPLAYING:
@@ -349,9 +335,7 @@ class RunDriver:
         self._move("release")
         if self.outcome is not None:
             del self.attempt  # A handle may keep this driver for long.
-        for _, taken in self._requests:
-            if not taken.done():
-                taken.set_result(False)
+        self._inbox.give_up()
         for follower in self._followers:
             if not follower.done():
                 follower.set_result(None)

@@ -61,8 +61,8 @@ class LocalRuns:
         return LocalRun(self.driver_of(run_id, deps), started=False)
 
     async def answer(self, question_id: str, answer: Answer, deps: Any = None) -> Run:
-        request = AnswerRequest(question_id, answer)
-        driver = await self.request(request.run_id, request, deps, watched=True)
+        request = AnswerRequest(question_id, answer, deps)
+        driver = await self.request(request.run_id, request, watched=True)
         return LocalRun(driver, started=False, since=request.position)
 
     async def steer(self, run_id: str, text: str) -> None:
@@ -77,11 +77,11 @@ class LocalRuns:
             raise
         return await driver.result()
 
-    async def request(self, run_id: str, request: RunRequest, deps: Any = None, watched: bool = False) -> RunDriver:
+    async def request(self, run_id: str, request: RunRequest, watched: bool = False) -> RunDriver:
         """Return once the request is on disk, with the driver that took it."""
         while True:
             is_ours = run_id not in self.live
-            driver = self.driver_of(run_id, deps)
+            driver = self.driver_of(run_id)
             driver.feed.is_watched |= watched
             taken = driver.take(request)
             # A cancellation goes ahead even if whoever asked for it stops waiting.
@@ -124,11 +124,10 @@ class LocalRuns:
         return driver
 
     async def _drive(self, driver: RunDriver) -> None:
-        at_end = self.services.at_end
         try:
             driver.outcome = await driver.drive()
-            if driver.id in at_end and driver.outcome.status != "waiting":
-                await asyncio.gather(*(release() for release in at_end.pop(driver.id)), return_exceptions=True)
+            if driver.id in self.services.at_end and driver.outcome.status != "waiting":
+                await self._release_what_it_held(driver.id)
         except asyncio.CancelledError:
             driver.error = driver.error or Closed(f"the event loop stopped before run {driver.id} ended")
         except Exception as error:
@@ -157,6 +156,12 @@ class LocalRuns:
         """The run has been deleted."""
         self.warm.drop(run_id)
         self.deps.forget(run_id)
+        if run_id in self.services.at_end:
+            self.services.spawn(self._release_what_it_held(run_id))
+
+    async def _release_what_it_held(self, run_id: str) -> None:
+        releases = self.services.at_end.pop(run_id, ())
+        await asyncio.gather(*(release() for release in releases), return_exceptions=True)
 
     def stop_all(self, request: StopRequest) -> None:
         for driver in list(self.live.values()):

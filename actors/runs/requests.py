@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from time import time
+from typing import Any
 
 from remit.actors.core.endings import CANCELLED
 from remit.actors.journal.records import ROOT, AnswerGiven, Record, SteeringSent, TaskStopped
@@ -15,6 +16,8 @@ from remit.protocol.messages import Answer, Failure, Question, Status
 class RunRequest(ABC):
     needs_handlers = True
     """Whether it is of use only if today's code can go on with the run. It is then recorded after the replay."""
+    deps: Any = None
+    """The run's deps, if its caller gave some. They are used only if the request is not refused."""
     position = 0
     """Where its record stands in the log, once it has been taken."""
 
@@ -24,7 +27,8 @@ class RunRequest(ABC):
 
 
 class AnswerRequest(RunRequest):
-    def __init__(self, question_id: str, answer: Answer) -> None:
+    def __init__(self, question_id: str, answer: Answer, deps: Any = None) -> None:
+        self.deps = deps
         self.run_id, _, self._step = question_id.rpartition(":")
         if not self.run_id:
             raise NotFound(f"{question_id!r} is not the id of a question. Those are in `outcome.waiting`.")

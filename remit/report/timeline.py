@@ -48,7 +48,7 @@ class Timeline:
         self.started = records[0].time
         self.outcome = outcome_in(records)
         self.status = self.outcome.status if self.outcome else "unfinished"
-        self.usage = usage_of(record for record in records if isinstance(record, r.ModelReplied))
+        self.usage = usage_of([record for record in records if isinstance(record, r.ModelReplied)])
         self.tenures = [Tenure(self.submission.to, 0.0)]
         self.pauses: list[tuple[float, float]] = []
         self.seconds = 0.0
@@ -87,6 +87,8 @@ class Timeline:
                 self._end(record, "step", record.actor, "", Result=as_text(value))
             case r.StepRaised(failure=failure):
                 self._end(record, "step", record.actor, "failed", Error=failure.message)
+            case r.StepAbandoned():
+                self._end(record, "step", record.actor, "cancelled")
             case r.Asked(question=asked):
                 step = self._begin(record, "question", asked.kind.replace("_", " "), asked.prompt)
                 step.details = {"Id": asked.id, "Prompt": asked.prompt, "Input": as_text(asked.arguments or "")}

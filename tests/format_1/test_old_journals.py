@@ -86,7 +86,11 @@ async def test_its_runs_finish_with_nothing_repeated_and_the_conversation_goes_o
 async def test_a_denial_binds(old):
     denied = await old.finish(approve=False)
     assert not [effect for effect in denied["effects"] if effect.startswith("pay")]
-    assert_same(denied, old.expected["denied"])
+    if old.scenario.waits_inside_a_tool:
+        # The old release entered the tool again, and so repeated what it had done before it asked.
+        assert (denied["effects"], denied["results"][SECOND]["status"]) == ([], "completed")
+    else:
+        assert_same(denied, old.expected["denied"])
 
 
 @journals(["partly_answered"])

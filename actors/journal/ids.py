@@ -1,0 +1,37 @@
+"""The ids of steps. An id is a path, such as `0.2.1`: the first step under the second step of the run's root task.
+
+A part is a number, a key that a handler chose, or one of the runtime's own, which is a letter and perhaps a number:
+
+    a    a tool call's approval             l    the listing of tools after a wait
+    b1   room lent to a pinned model call   n1   a branch's place in a race
+    c    a caveat on a thread or a summary  o1   a change of owner
+    e    a tool call's evidence             p    a contract that went to a pinned pool
+    f1   a fallback from a model            r1   a contract's retry
+    g    what hooks do round a call         s    the caveat for steering that nobody heard
+    h    the steering before a model call   t    a task's deadline
+    k1   a compaction before a model call   u1   the question about an effect in doubt
+                                            w    the caveat for what a role withheld
+
+`3-2` is the second thing that was asked for in place 3, by an effect that was entered again and had read other data.
+"""
+
+import re
+from collections.abc import Iterable
+
+_KEY = r"(?![a-z]\d{0,9}$)[a-zA-Z][a-zA-Z0-9_-]{1,199}"
+
+
+def is_key(part: object) -> bool:
+    return isinstance(part, str) and re.fullmatch(_KEY, part) is not None
+
+
+def paths_above(step: str) -> Iterable[str]:
+    """The step's own id, then each one that it lies under."""
+    while step:
+        yield step
+        step = step.rpartition(".")[0]
+
+
+def tree_order(step: str) -> list[str]:
+    """A key for sorting ids."""
+    return [part.zfill(9) for part in step.split(".")]
