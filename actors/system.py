@@ -21,12 +21,10 @@ from remit.actors.core.options import Supervision
 from remit.actors.core.services import Services
 from remit.actors.core.supervision import ActorTree
 from remit.actors.core.wiring import collect
-from remit.actors.journal.journal import Journal, store_for
-from remit.actors.journal.pacing import Pacer
+from remit.actors.journal.opening import store_for
 from remit.actors.journal.store import Store
 from remit.actors.models.base import Model, Settings
 from remit.actors.models.pool import ModelPool
-from remit.actors.runs.conversation import Conversations
 from remit.actors.runs.deps import DepsSource
 from remit.actors.runs.handle import Run
 from remit.actors.runs.local import LocalRuns
@@ -43,6 +41,7 @@ from remit.protocol.messages import Answer, Contract, Outcome
 from remit.protocol.options import Count, PositiveCount, Seconds, checked
 
 if TYPE_CHECKING:
+    from remit.actors.journal.journal import Journal
     from remit.actors.mcp.control import McpControl
 
 DepsFactory = Annotated[
@@ -110,10 +109,8 @@ class System(LoopOwner, Generic[Out]):
 
                 node = ClusterNode(in_cluster, roots)
                 roots, store = node.roots, node.store
-            placement, loop = node or Placement(), asyncio.get_running_loop()
+            placement = node or Placement()
             services = Services(
-                loop=loop,
-                pacer=Pacer(loop),
                 threads=ThreadPoolExecutor(max_threads, thread_name_prefix="remit"),
                 models=ModelPool(max_calls=max_model_calls, most_recorded=2 * max_live_runs),
                 model=model,
@@ -132,14 +129,13 @@ class System(LoopOwner, Generic[Out]):
                 give_up=lambda error: opened.give_up(error),
             )
             runs = LocalRuns(
-                services=services,
-                tree=tree,
-                store=store,
-                conversations=Conversations(store),
+                services,
+                tree,
+                store,
+                placement,
                 warm=WarmRuns(max_warm_runs),
                 deps=DepsSource(deps, services, max_live_runs),
                 shapes=Shapes(roots, placement.shape_of),
-                placement=placement,
                 hooks=self._hooks_now,
                 compactor=lambda: _compactor_in(tree),
                 max_live=max_live_runs,
@@ -249,6 +245,8 @@ class System(LoopOwner, Generic[Out]):
 
     @property
     def journal(self) -> Journal:
+        from remit.actors.journal.journal import Journal
+
         opened = self._open()
         return Journal(opened.store, opened)
 

@@ -22,6 +22,7 @@ from remit.protocol.base import Message
 from remit.protocol.errors import CodecError
 
 VERSION = 1
+_VERSION_BYTE = bytes((VERSION,))
 MAX_BYTES = 256 * 1024 * 1024
 LARGE = 4_096
 """From this length on, a text or bytes value is written once for a whole series of messages."""
@@ -38,6 +39,8 @@ MESSAGES: dict[str, type[Message]] = {
 _MARKER = msgpack.ExtType(0, b"")
 # Large values are looked for only in containers this small and this shallow, so that looking stays cheap.
 _SEARCHED_ITEMS, _SEARCHED_DEPTH = 16, 8
+# Making a packer costs as much as using it. One that is taken from here is in no other thread's hands.
+_idle_packers: list[Any] = []
 _FACTORIES = {factory.__name__: factory for factory in (list, set, dict, int, float, str)}
 # Tag: the type, how to take it apart, how to build it. A subclass comes before its base.
 _STANDARD: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -71,7 +74,14 @@ _STANDARD: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = 
 
 def encode(value: Any) -> bytes:
     """One version byte, then msgpack."""
-    return _packed(value, _take_apart)
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = _new_packer(_take_apart)
+    data = _packed(value, packer)
+    if len(data) < LARGE:  # A packer keeps the largest buffer that it has needed.
+        _idle_packers.append(packer)
+    return data
 
 
 def decode(data: bytes, resolve: Resolve | None = None) -> Any:
@@ -139,7 +149,8 @@ class Decoder:
         self.misfits: list[str] = []
 
     def decode(self, data: bytes) -> Any:
-        _check_size(data)
+        if len(data) > MAX_BYTES:
+            raise _oversized(data)
         _check_version(data)
         try:
             return self._unpacked(memoryview(data)[1:])
@@ -193,24 +204,24 @@ class Decoder:
         return objects.Misfit(fields if isinstance(fields, dict) else {"value": fields}, problem)
 
 
-def _packed(value: Any, take_apart: Callable[[Any], Any]) -> bytes:
+def _new_packer(take_apart: Callable[[Any], Any]) -> Any:
+    return msgpack.Packer(default=take_apart, strict_types=True, unicode_errors="surrogatepass", buf_size=512)
+
+
+def _packed(value: Any, packer: Any) -> bytes:
     try:
-        packer = msgpack.Packer(default=take_apart, strict_types=True, unicode_errors="surrogatepass", buf_size=512)
         body: bytes = packer.pack(value)
     except CodecError:
         raise
     except (ValueError, RecursionError) as error:
         raise CodecError(f"this value cannot be stored: {error}") from error
-    _check_size(body)
+    if len(body) > MAX_BYTES:
+        raise _oversized(body)
     return _VERSION_BYTE + body
 
 
-_VERSION_BYTE = bytes((VERSION,))
-
-
-def _check_size(data: bytes) -> None:
-    if len(data) > MAX_BYTES:
-        raise CodecError(f"oversized message: {len(data):,} bytes, over the limit of {MAX_BYTES:,}. Pass a reference.")
+def _oversized(data: bytes) -> CodecError:
+    return CodecError(f"oversized message: {len(data):,} bytes, over the limit of {MAX_BYTES:,}. Pass a reference.")
 
 
 def _check_version(data: bytes) -> None:
@@ -229,7 +240,7 @@ def _take_apart(value: Any) -> list[Any]:
     if cls is tuple:
         return [_MARKER, "tuple", list(value)]
     if MESSAGES.get(cls.__name__) is cls:
-        given = value.model_fields_set
+        given = value.__pydantic_fields_set__
         return [_MARKER, cls.__name__, {name: field for name, field in vars(value).items() if name in given}]
     if objects.is_storable_class(cls):
         # Not a client, a lock, or a link back to a parent.
@@ -250,7 +261,7 @@ def _take_apart_standard(value: Any) -> list[Any]:
 
 def _is_plain(value: Any) -> bool:
     try:
-        _packed(value, _take_apart_standard)
+        _packed(value, _new_packer(_take_apart_standard))
     except CodecError:
         return False
     return True

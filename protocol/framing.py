@@ -3,7 +3,6 @@
 import json
 import re
 from functools import lru_cache, partial
-from html import escape, unescape
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
@@ -43,6 +42,8 @@ def frame(kind: str, source: str, text: str) -> str:
 
 def unframed(text: str) -> list[tuple[str, str]]:
     """The source and text of each frame, for a person to read. Empty unless `text` is frames and nothing else."""
+    from html import unescape
+
     parts, position = [], 0
     while found := _FRAME.match(text, position):
         parts.append((unescape(found[1]), _MADE_INERT.sub(lambda tag: unescape(tag[0]), found[2])))
@@ -52,6 +53,8 @@ def unframed(text: str) -> list[tuple[str, str]]:
 
 @lru_cache(maxsize=4096)
 def _opening(kind: str, source: str) -> str:
+    from html import escape  # Its table of entities takes a millisecond to load.
+
     return f'<remit:note kind="{escape(kind)}" from="{escape(source)}">'
 
 

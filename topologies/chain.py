@@ -11,12 +11,12 @@ from remit.protocol.messages import ArtifactRef, Contract, Note
 from remit.protocol.options import checked
 from remit.topologies.terms import (
     Calls,
+    KeptOnFailure,
     carried,
     completed,
     demanded,
     framed,
     goal_of,
-    kept_on_failure,
     note,
     wants_text,
 )
@@ -54,7 +54,7 @@ class Chain(Workflow[Out]):
 
     async def handle(self, ctx: Context, contract: Contract) -> Any:
         outputs: dict[int, Any] = {}
-        with kept_on_failure(ctx, outputs, self.steps.__getitem__):
+        with KeptOnFailure(ctx, outputs, self.steps.__getitem__):
             if self.cumulative:
                 return await self._accumulate(ctx, contract, outputs)
             value, terms = goal_of(contract), carried(contract)

@@ -17,11 +17,11 @@ from remit.protocol.messages import Contract, Outcome
 from remit.protocol.options import PositiveCount, PositiveSeconds, checked
 from remit.topologies.terms import (
     Calls,
+    KeptOnFailure,
     carried,
     demanded,
     excerpt,
     goal_of,
-    kept_on_failure,
     note,
     request_of,
     wants_text,
@@ -102,7 +102,7 @@ class Parallel(Workflow[Out]):
                 raise TaskFailed(outcome)
             return outcome
 
-        with kept_on_failure(ctx, outputs, lambda index: jobs[index][0]):
+        with KeptOnFailure(ctx, outputs, lambda index: jobs[index][0]):
             if self.on_failure == "quorum":
                 outcomes = await self._until_quorum(ctx, branch, len(jobs))
                 for index in outputs.keys() - outcomes.keys():

@@ -2,7 +2,6 @@
 
 from asyncio import CancelledError
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from remit.actors.core.context import Context
@@ -69,16 +68,23 @@ def keep(ctx: Context, kind: str, content: Any, summary: str) -> ArtifactRef | N
     return ctx.publish(kind, content, summary) if ctx.grant.may_write(kind) else None
 
 
-@contextmanager
-def kept_on_failure(ctx: Context, outputs: dict[int, Any], author: Callable[[int], Definition]) -> Iterator[None]:
-    """If the block fails or is cancelled, publish what is in `outputs` by then."""
-    try:
-        yield
-    except (RemitError, CancelledError):
-        # Recorded, since a branch that was cancelled as it finished may get further in a replay.
-        for index in ctx.record(sorted(outputs)) if outputs and not ctx.interrupted else ():
-            keep(ctx, "result", outputs.get(index), f"{author(index).name}: {excerpt(outputs.get(index))}")
-        raise
+class KeptOnFailure:
+    """If the `with` block fails or is cancelled, publish what is in `outputs` by then."""
+
+    __slots__ = ("_author", "_ctx", "_outputs")
+
+    def __init__(self, ctx: Context, outputs: dict[int, Any], author: Callable[[int], Definition]) -> None:
+        self._ctx, self._outputs, self._author = ctx, outputs, author
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        ctx, outputs = self._ctx, self._outputs
+        if isinstance(error, (RemitError, CancelledError)) and outputs and not ctx.interrupted:
+            # Recorded, since a branch that was cancelled as it finished may get further in a replay.
+            for index in ctx.record(sorted(outputs)):
+                keep(ctx, "result", outputs.get(index), f"{self._author(index).name}: {excerpt(outputs.get(index))}")
 
 
 def may_see(ctx: Context, owner: Definition, reader: Definition, artifact: Artifact) -> bool:

@@ -9,15 +9,16 @@ from remit.protocol.messages import Contract, Media
 
 
 def goal_blocks(contract: Contract) -> list[Block]:
-    return [*map(_media_block, contract.attachments), {"type": "text", "text": prompt(contract)}]
+    text = {"type": "text", "text": prompt(contract)}
+    return [*map(_media_block, contract.attachments), text] if contract.attachments else [text]
 
 
 def result_blocks(calls: Sequence[Block], results: Sequence[ToolResult]) -> list[Block]:
     blocks: list[Block] = []
     after: list[Block] = []
-    for call, result in zip(calls, results, strict=True):
+    for index, result in enumerate(results):
         text = inert(result.text) if result.text.strip() else "(no output)"
-        blocks.append(block := {"type": "tool_result", "tool_use_id": call["id"], "content": text})
+        blocks.append(block := {"type": "tool_result", "tool_use_id": calls[index]["id"], "content": text})
         if result.is_error:
             block["is_error"] = True
             after += map(_media_block, result.media)  # An error result may hold only text.

@@ -14,6 +14,7 @@ from remit.actors.core.effects import Effect, EffectTimedOut, NotRepeated
 from remit.actors.core.endings import failure_of
 from remit.actors.core.exceptions import Crash, Escalate
 from remit.actors.core.hooks import round_step
+from remit.actors.core.run_state import RunState
 from remit.actors.core.waiting import ask
 from remit.actors.journal.records import QUESTION, ArtifactKept, EffectBegun, ToolReturned
 from remit.actors.tools.base import ResultUnknown, Tool, ToolError
@@ -65,12 +66,14 @@ async def _result_of(
         if tool is None or tool.native:
             raise _not_offered(effect, offer)
         parsed = tool.parse(arguments)
-        if tool.approval or effect.run.log.is_replay or _is_in_doubt(ctx, tool, arguments):
+        if tool.approval or effect.run.log.is_replay or _is_in_doubt(effect.run, tool, arguments):
             await _get_approval(ctx, effect, offer, tool, arguments)
         if tool.replayed:
             value = await effect.replay(tool.run, (ctx, parsed))
         else:
             value = await effect.perform(tool.run, (ctx, parsed), tool.idempotent, tool.timeout)
+        if type(value) is str:
+            return ToolResult(value)
         if isinstance(value, ToolResult):
             return value if isinstance(value.text, str) else value._replace(text=as_text(value.text))
         return ToolResult("", media=(value,)) if isinstance(value, Media) else ToolResult(as_text(value))
@@ -110,7 +113,7 @@ def _error_result(ctx: Context, effect: Effect, error: BaseException, may_repeat
 async def _get_approval(ctx: Context, effect: Effect, offer: AgentOffer, tool: Tool, arguments: dict[str, Any]) -> None:
     """Once a person has been asked, their answer decides, whether or not today's code would ask."""
     step = effect.run.log.step(QUESTION, f"{effect.path}.a", effect.actor_name)
-    is_in_doubt = _is_in_doubt(ctx, tool, arguments)
+    is_in_doubt = _is_in_doubt(effect.run, tool, arguments)
     has_result = effect.step.last(ToolReturned) is not None
     if not step.records and (has_result or effect.step.last(EffectBegun) or not (tool.approval or is_in_doubt)):
         return
@@ -131,9 +134,8 @@ def _is_cancelled(ctx: Context, effect: Effect) -> bool:
     return bool(effect.only_replays() or ctx.interrupted or (runner and runner.cancelling()))
 
 
-def _is_in_doubt(ctx: Context, tool: Tool, arguments: dict[str, Any]) -> bool:
+def _is_in_doubt(run: RunState, tool: Tool, arguments: dict[str, Any]) -> bool:
     """Whether the same call was made before, with an unknown result."""
-    run = ctx.task.run
     if tool.idempotent or (run.conversation is None and _UNKNOWN not in run.histories):
         return False
     unknown = run.history(_UNKNOWN).entries

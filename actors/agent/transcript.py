@@ -13,6 +13,7 @@ from remit.protocol.messages import Note
 
 THINKING = ("thinking", "redacted_thinking")
 MEDIA = ("image", "document")
+_TURN_BYTES, _BLOCK_BYTES = 16, 40  # More than the tokens that an API puts round each.
 _IMAGE_TOKENS = 6_000  # Providers scale an image down, so its bytes say nothing of its tokens.
 
 
@@ -99,7 +100,12 @@ class Transcript:
     def most_tokens(self, offer_bytes: int) -> int:
         """An upper bound on the next request's input: what the model last counted, and a token for each new byte."""
         new = self.turns[self._measured :]
-        bound = (self.tokens or offer_bytes) + len(as_json(new))
+        bound = (self.tokens or offer_bytes) + _TURN_BYTES * len(new)
+        for turn in new:
+            for block in turn["content"]:
+                text = block.get("text") or block.get("content")
+                # The size of plain text, which most blocks are, is known without encoding it.
+                bound += len(text) + _BLOCK_BYTES if type(text) is str and text.isascii() else len(as_json(block))
         if self.has_media:
             bound += sum(_IMAGE_TOKENS - len(b["source"]["data"]) for b in _media_in(new) if b["type"] == "image")
         return bound

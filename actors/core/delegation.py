@@ -12,7 +12,6 @@ from remit.actors.core.history import passing_key
 from remit.actors.core.output import output_for
 from remit.actors.core.run_state import RunState
 from remit.actors.core.scope import SCOPE, Scope
-from remit.actors.core.seat import Seat
 from remit.actors.core.task import Task
 from remit.actors.core.terms import Terms
 from remit.actors.core.waiting import wait_to_start
@@ -25,6 +24,7 @@ from remit.protocol.roles import Role
 
 if TYPE_CHECKING:
     from remit.actors.core.definition import Definition
+    from remit.actors.core.seat import Seat
 
 _TERMS = frozenset(Terms.__annotations__)
 _CARRIED = frozenset(Carried.model_fields)
@@ -81,11 +81,10 @@ async def delegate(
         failed = task
 
 
-def open_root(run: RunState, actor: Actor[Definition], goal: Any, terms: Terms, failed: Task | None = None) -> Task:
+def open_root(run: RunState, actor: Actor[Definition], goal: Any, terms: Terms, failed: Task | None = None) -> None:
     """Send a run's first contract, or send it again after the try that `failed`."""
     task = run.root = _draw_up(run, None, None, _next_id(ROOT, failed), actor, goal, terms)
     _open(task, terms, failed)
-    return task
 
 
 def has_retry_left(task: Task) -> bool:

@@ -132,8 +132,9 @@ class Effect(Scope):
     async def _begin(self, scope: Scope) -> None:
         if not scope.may_start():
             await wait_to_start(scope, self.step)
-        earlier = self.step.last(r.EffectBegun) if self.step.records else None
-        attempt = max(self.attempt, earlier.attempt if earlier else 0) + 1
+        attempt = self.attempt + 1
+        if self.step.records and (earlier := self.step.last(r.EffectBegun)):
+            attempt = max(attempt, earlier.attempt + 1)
         self.step.write(r.EffectBegun, self.step.fingerprint, self.name, self.arguments, attempt)
         try:
             await self.run.log.flush()

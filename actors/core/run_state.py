@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import weakref
 from time import time
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -37,7 +38,8 @@ class RunState:
     clock: RunClock
 
     def __init__(self, services: Services, stored: Log, feed: EventFeed) -> None:
-        self.services, self.log = services, StepLog(stored, feed, self)
+        # With no cycle between the two, a finished run is freed at once.
+        self.services, self.log = services, StepLog(stored, feed, weakref.proxy(self))
         self.submission = self.log.summary.submission
         self.id = self.submission.run_id
         self.phase = READY

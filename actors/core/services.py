@@ -6,7 +6,6 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from remit.actors.core.mailbox import on_loop
@@ -20,28 +19,33 @@ logger = logging.getLogger("remit")
 _CLEAN_UP_SECONDS = 3.0
 
 
-@dataclass(kw_only=True, eq=False, repr=False, match_args=False)
 class Services:
     """`model`, `fallback` and `settings` are the defaults for agents. `shared` backs `ctx.shared`."""
 
-    loop: asyncio.AbstractEventLoop
-    pacer: Pacer
-    threads: ThreadPoolExecutor
-    models: ModelPool
-    model: str | Model
-    fallback: Sequence[str | Model]
-    settings: Settings
-    max_delegation_depth: int
-    cancel_grace: float
-    shared: dict[Hashable, Any] = field(default_factory=dict)
-    parts: dict[type, Any] = field(default_factory=dict)
-    """The system itself and the parts that plug into it, by class, for `ctx.find`."""
-    at_end: dict[str, list[Callable[[], Awaitable[object]]]] = field(default_factory=dict)
-    """What to await when a run ends for good, by the run's id."""
-    opening: asyncio.Task[None] = field(init=False)
-    is_open: bool = False
-    closing: bool = False
-    _background: set[asyncio.Task[Any]] = field(default_factory=set)
+    opening: asyncio.Task[None]
+
+    def __init__(
+        self,
+        *,
+        threads: ThreadPoolExecutor,
+        models: ModelPool,
+        model: str | Model,
+        fallback: Sequence[str | Model],
+        settings: Settings,
+        max_delegation_depth: int,
+        cancel_grace: float,
+    ) -> None:
+        self.loop, self.threads = asyncio.get_running_loop(), threads
+        self.pacer = Pacer(self.loop)
+        self.models, self.model, self.fallback, self.settings = models, model, fallback, settings
+        self.max_delegation_depth, self.cancel_grace = max_delegation_depth, cancel_grace
+        self.shared: dict[Hashable, Any] = {}
+        self.parts: dict[type, Any] = {}
+        """The system itself and the parts that plug into it, by class, for `ctx.find`."""
+        self.at_end: dict[str, list[Callable[[], Awaitable[object]]]] = {}
+        """What to await when a run ends for good, by the run's id."""
+        self.is_open = self.closing = False
+        self._background: set[asyncio.Task[Any]] = set()
 
     async def opened(self) -> None:
         """Return once the store is open and the actors are up, or raise why they are not."""

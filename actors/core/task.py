@@ -19,7 +19,6 @@ from remit.actors.core.hooks import HookChain, through
 from remit.actors.core.output import InvalidOutput, Output
 from remit.actors.core.run_state import RunState
 from remit.actors.core.scope import SCOPE, Scope
-from remit.actors.core.seat import Seat
 from remit.actors.journal.records import ArtifactKept, ModelReplied, TaskClosed, TaskOpened, TaskStopped
 from remit.actors.journal.steps import Step
 from remit.actors.journal.summary import Product
@@ -31,9 +30,11 @@ from remit.protocol.messages import Contract, Failure, Handoff, Outcome, Status,
 if TYPE_CHECKING:
     from remit.actors.core.context import Context
     from remit.actors.core.definition import Definition
+    from remit.actors.core.seat import Seat
 
 logger = logging.getLogger("remit")
 _KEPT_OF_GOAL = 2_000
+_NO_CRITERIA: list[str] = []
 _NOT_OUTPUTS = (Handoff, CoroutineType)
 
 
@@ -122,7 +123,7 @@ class Task(Scope):
         """Record the contract, and send it to the actor's mailbox."""
         step, contract = self.step, self.contract
         if not step.records:
-            goal, acceptance = contract.goal[:_KEPT_OF_GOAL], [*contract.acceptance]
+            goal, acceptance = contract.goal[:_KEPT_OF_GOAL], [*contract.acceptance] or _NO_CRITERIA
             step.write(TaskOpened, step.fingerprint, contract.parent_id, contract.sender, goal, acceptance)
         if (parent := self.parent) is not None:
             if parent._children is None:

@@ -37,7 +37,7 @@ class LogCodec:
 
     def encode(self, record: Record) -> bytes:
         """A snapshot that later changes to the record's values do not reach. Raises `CodecError`."""
-        fields = [record.kind, *record.values()]
+        fields = [record.kind, *type(record).values_of(record)]
         data = codec.encode(fields)
         if _CLASS_TAG in data:
             remember(fields)

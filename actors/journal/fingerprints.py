@@ -1,40 +1,25 @@
 """Fingerprints tell whether a replay asks for a step with the inputs that it was recorded with.
 
-Inputs are put in a form that is the same in every process. Plain data counts by value, whatever the order of a dict or
-set. So do the fields of models and dataclasses, objects that define equality, and objects that hold nothing but public
-scalars. Anything else, such as a client or a connection, has no such form and is left out.
+Most inputs are one text. `canonical` is for all others, and is imported on first use to keep start-up short.
 """
 
-import zlib
-from collections.abc import Callable, Mapping, Set
-from datetime import date, time, timedelta
-from decimal import Decimal
-from enum import Enum
+from collections.abc import Callable
 from hashlib import blake2b
-from pathlib import PurePath
 from typing import Any
-from uuid import UUID
-
-import msgpack
-from pydantic import AnyUrl, BaseModel
-
-from remit.protocol.objects import declared_fields, is_storable_class
 
 Fingerprint = bytes | Callable[[Any], bool]
 """A digest, then a mark for each field of the objects among the inputs. A migration may give a test in its place."""
 
-_DIGEST_BYTES, _MARK_BYTES = 8, 2
-_PLAIN = frozenset({str, bytes, float, bool, type(None)})
-_SUBCLASSED: Any = ((str, str.__str__), (float, float), (bytes, bytes))
-_KNOWN_BY_TEXT = (int, date, time, timedelta, Decimal, PurePath, AnyUrl)
-_SCALARS: Any = (*_PLAIN, *_KNOWN_BY_TEXT, Enum, UUID)
+_DIGEST_BYTES = 8
 
 
 def fingerprint_of(inputs: Any) -> bytes:
     if type(inputs) is str:
         return _digest(inputs.encode(errors="surrogatepass"))
-    form = _CanonicalForm(None)
-    return form.digest(inputs) + b"".join(sorted(form.marks))
+    from remit.actors.journal.canonical import CanonicalForm
+
+    form = CanonicalForm(None)
+    return _digest(form.bytes_of(inputs)) + b"".join(sorted(form.marks))
 
 
 def fits(recorded: Fingerprint, today: bytes, inputs: Any) -> bool:
@@ -43,90 +28,12 @@ def fits(recorded: Fingerprint, today: bytes, inputs: Any) -> bool:
         return recorded(inputs)
     if recorded[:_DIGEST_BYTES] == today[:_DIGEST_BYTES]:
         return True
+    from remit.actors.journal.canonical import MARK_BYTES, CanonicalForm
+
     # A class may have gained a field since. While that field has its default, the input is the same.
-    marks = {recorded[start : start + _MARK_BYTES] for start in range(_DIGEST_BYTES, len(recorded), _MARK_BYTES)}
-    return _CanonicalForm(marks).digest(inputs) == recorded[:_DIGEST_BYTES]
+    marks = {recorded[start : start + MARK_BYTES] for start in range(_DIGEST_BYTES, len(recorded), MARK_BYTES)}
+    return _digest(CanonicalForm(marks).bytes_of(inputs)) == recorded[:_DIGEST_BYTES]
 
 
 def _digest(data: bytes) -> bytes:
     return blake2b(data, digest_size=_DIGEST_BYTES).digest()
-
-
-def _packed(value: Any) -> bytes:
-    data: bytes = msgpack.Packer(unicode_errors="surrogatepass", buf_size=512).pack(value)
-    return data
-
-
-class _CanonicalForm:
-    """If `known` marks are given, a field that is not among them is left out while it has its default."""
-
-    def __init__(self, known: set[bytes] | None) -> None:
-        self._known = known
-        self.marks: set[bytes] = set()
-        self._enclosing: set[int] = set()
-
-    def digest(self, value: Any) -> bytes:
-        return _digest(_packed(self._of(value)))
-
-    def _of(self, value: Any) -> Any:
-        if type(value) in _PLAIN:
-            return value
-        if id(value) in self._enclosing:
-            return None  # It holds itself.
-        self._enclosing.add(id(value))
-        try:
-            return self._of_compound(value)
-        finally:
-            self._enclosing.remove(id(value))
-
-    def _of_compound(self, value: Any) -> Any:
-        if isinstance(value, Enum):
-            return self._of(value.value)
-        for base, exactly in _SUBCLASSED:
-            if isinstance(value, base):
-                return exactly(value)
-        if is_storable_class(type(value)):
-            # The same as a dict, which is how a stored object comes back when its class is not loaded.
-            value = self._fields(value)
-        if isinstance(value, list | tuple):
-            return [self._of(item) for item in value]
-        if isinstance(value, dict):
-            return self._unordered("dict", [[self._of(key), self._of(item)] for key, item in value.items()])
-        if isinstance(value, Set):
-            return self._unordered("set", [self._of(item) for item in value])
-        if isinstance(value, _KNOWN_BY_TEXT):
-            return {"text": hex(value) if isinstance(value, int) else str(value)}
-        return self._of_other(value)
-
-    def _of_other(self, value: Any) -> Any:
-        # A secret may be rotated, and nothing that is derived from one belongs in the journal.
-        if callable(value) or hasattr(value, "get_secret_value"):
-            return None
-        if not any("__eq__" in vars(base) for base in type(value).__mro__[:-1]):
-            attributes = getattr(value, "__dict__", {})
-            is_data = all(name[0] != "_" and isinstance(item, _SCALARS) for name, item in attributes.items())
-            return self._of(attributes) if attributes and is_data else None
-        if isinstance(value, Mapping):
-            return self._of(dict(value))
-        try:
-            _, *state = value.__reduce_ex__(2)  # What pickle would keep of it. Nothing is pickled.
-        except Exception:
-            return None
-        return self._of([list(part) if hasattr(part, "__next__") else part for part in state])
-
-    def _unordered(self, kind: str, items: list[Any]) -> dict[str, list[bytes]]:
-        return {kind: sorted(map(_packed, items))}
-
-    def _fields(self, value: Any) -> dict[str, Any]:
-        cls = value.__class__
-        # A dataclass may leave a field unset until it is needed.
-        fields = {name: getattr(value, name, None) for name in declared_fields(cls)}
-        fields |= (value.model_extra or {}) if isinstance(value, BaseModel) else {}
-        kept = dict(fields)
-        for name, field in declared_fields(cls).items():
-            mark = zlib.crc32(f"{cls.__name__}.{name}".encode()).to_bytes(4)[:_MARK_BYTES]
-            self.marks.add(mark)
-            is_new = self._known is not None and mark not in self._known
-            if is_new and field.default is not None and self._of(field.default(fields)) == self._of(fields[name]):
-                del kept[name]
-        return kept

@@ -47,7 +47,7 @@ class Format1Reader:
             case "stopped" | "finished" | "owner" | "artifact" | "turn":
                 return [KINDS[kind](*at, *value)]
             case "steer" | "ended" | "fault" | "order" | "caveat" | "queued" | "dead_letter":
-                return [KINDS[kind](*at, value)]  # type: ignore[call-arg]
+                return [KINDS[kind](*at, value)]
             case "resumed":
                 return [r.Resumed(*at)]
             case "parked":
@@ -69,12 +69,12 @@ class Format1Reader:
                 return [r.ToolReturned(*at, name, text, is_error, list(media), unknown)]
             case "result" if step in self._pinned:
                 outcome, _, heard = value
-                return [KINDS["unpinned"](f"{step}.p", actor, time, outcome, heard)]  # type: ignore[call-arg]
+                return [KINDS["unpinned"](f"{step}.p", actor, time, outcome, heard)]
             case "result":
                 return [r.StepReturned(*at, value)]
             case "pinned":
                 self._pinned.add(step)
-                return [KINDS["pinned"](f"{step}.p", actor, time, value)]  # type: ignore[call-arg]
+                return [KINDS["pinned"](f"{step}.p", actor, time, value)]
             case "question":
                 self._open_questions[step] = value
                 return [r.Asked(*at, partial(_is_same_question, value), value)]

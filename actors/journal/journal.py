@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, TypeVar, get_a
 from pydantic import Field
 
 from remit.actors.journal.listings import conversation_entry
-from remit.actors.journal.memory import MemoryStore
+from remit.actors.journal.opening import store_for
 from remit.actors.journal.records import Record, TurnEnded, TurnQueued
 from remit.actors.journal.store import UNFINISHED, LogEntry, Shelf, Store
 from remit.actors.journal.summary import RunSummary, outcome_in
@@ -27,14 +27,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Age = Annotated[timedelta, Field(ge=timedelta(0))]
 _DELETED_AT_ONCE = 512
-
-
-def store_for(journal: str | os.PathLike[str] | Store | None) -> Store:
-    if journal is None or isinstance(journal, Store):
-        return MemoryStore() if journal is None else journal
-    from remit.actors.journal.sqlite import SqliteStore
-
-    return SqliteStore(journal)
 
 
 class StoreOwner(Protocol):

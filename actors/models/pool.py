@@ -106,7 +106,7 @@ class ModelPool:
 
 def _checked(reply: Reply, model: Model) -> Reply:
     """A malformed block in a history would spoil every later request of its conversation."""
-    if not (isinstance(reply, Reply) and isinstance(reply.content, list | tuple)):
+    if not (isinstance(reply, Reply) and isinstance(reply.content, (list, tuple))):
         raise ModelError(f"{model.name} must give a Reply with a list of blocks, not {reply!r:.200}")
     ids: set[str] = set()
     for block in reply.content:

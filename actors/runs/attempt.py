@@ -30,7 +30,7 @@ class Attempt(RunState):
     """A run's state, with the moves that only its driver makes."""
 
     hooks: HookChain
-    _root_task: Task
+    root: Task | None
     _was_parked = False
     _last_known: tuple[int, r.Record]
 
@@ -44,24 +44,25 @@ class Attempt(RunState):
         sent = self.submission
         goal = sent.goal if sent.input is None else sent.input
         terms = Terms(budget=sent.budget, attachments=sent.attachments)
-        self._root_task = open_root(self, actor, goal, terms, failed)
+        open_root(self, actor, goal, terms, failed)
 
     async def watch(self, on_caught_up: Callable[[], None]) -> Outcome | None:
         """The outcome, once the root has closed or the attempt has parked. `None` if the attempt was dropped."""
         while True:
-            root = self._root_task
+            root = self.root
+            assert root is not None
             if root.closed:
                 if self.phase is DROPPED:
                     return None
                 if self.log.summary.stop is not None or not has_retry_left(root):
                     return self._final_outcome(root)
                 self._open_root(root.actor, root)
-            elif not self._is_idle():
+            elif not self._is_idle(root):
                 if self.phase is not REPLAYING:
                     await self.driver_called()
                 elif not await self._replay_progresses():
-                    self._go_on_after_stall(on_caught_up)
-            elif await self._stays_idle():
+                    self._go_on_after_stall(root, on_caught_up)
+            elif await self._stays_idle(root):
                 if self.phase is REPLAYING:
                     on_caught_up()
                 elif self.phase is HALTING:
@@ -69,27 +70,27 @@ class Attempt(RunState):
                 else:
                     return self._park()
 
-    def _is_idle(self) -> bool:
+    def _is_idle(self, root: Task) -> bool:
         """Whether the handlers have gone as far as they can in this phase."""
-        if self._root_task.is_waiting:
+        if root.is_waiting:
             return True
         # A run that was parked will wait again, which is the surer sign. Any other may well go on working for long.
         log = self.log
         return self.phase is REPLAYING and not (log.unvisited or self._was_parked or log.summary.stop)
 
-    async def _stays_idle(self) -> bool:
+    async def _stays_idle(self, root: Task) -> bool:
         for _ in range(_SETTLING_TURNS):
             await asyncio.sleep(0)
-        return self._is_idle() and not self._root_task.closed
+        return self._is_idle(root) and not root.closed
 
     async def _replay_progresses(self) -> bool:
         unvisited = len(self.log.unvisited)
         was_called, _ = await asyncio.wait([self.driver_called()], timeout=STALLED_REPLAY_SECONDS)
         return bool(was_called) or len(self.log.unvisited) < unvisited or self.phase is not REPLAYING
 
-    def _go_on_after_stall(self, on_caught_up: Callable[[], None]) -> None:
+    def _go_on_after_stall(self, root: Task, on_caught_up: Callable[[], None]) -> None:
         if (stop := self.log.summary.stop) is not None:
-            self._root_task.stop(stop.status, stop.failure, record=False)
+            root.stop(stop.status, stop.failure, record=False)
         elif self.holds_new_steps or not self._was_parked:
             on_caught_up()
 

@@ -19,7 +19,6 @@ from remit.actors.journal.records import Record, TurnEnded, TurnQueued, Unreadab
 from remit.actors.journal.store import Log, Store
 from remit.protocol.errors import RemitError
 from remit.protocol.messages import Outcome, Submission
-from remit.protocol.objects import misfit_in
 
 IDLE_CONVERSATIONS = 256
 
@@ -73,12 +72,18 @@ class Conversation:
         if (history := self._ready.pop(key, None)) is not None:
             return history
         entries = self._saved.get(key, [])
-        if self._may_hold_misfits and (misfit := misfit_in(entries)) is not None:
+        if self._may_hold_misfits:
+            self._refuse_misfits(entries)
+        return History(list(entries))
+
+    def _refuse_misfits(self, entries: list[Any]) -> None:
+        from remit.protocol.objects import misfit_in
+
+        if (misfit := misfit_in(entries)) is not None:
             raise RemitError(
                 f"the history of conversation {self.id!r} cannot be used, since {misfit.problem}. "
                 "Restore the class, or begin a new conversation."
             )
-        return History(list(entries))
 
     async def claim(self, store: Store) -> None:
         """Take the log. If it is still in memory from the last time, only what was added since is read."""

@@ -6,7 +6,6 @@ import asyncio
 import contextvars
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from remit.actors.core.actor import Actor
@@ -33,24 +32,30 @@ logger = logging.getLogger("remit")
 _ADMISSION_SECONDS = 1.0
 
 
-@dataclass(kw_only=True, eq=False, repr=False, match_args=False)
 class LocalRuns:
-    """The `Dispatcher` of a system that is not in a cluster. It also holds what all drivers use."""
+    """The `Dispatcher` of a system that is not in a cluster. It also holds what all drivers use.
 
-    services: Services
-    tree: ActorTree
-    store: Store
-    conversations: Conversations
-    warm: WarmRuns
-    deps: DepsSource
-    shapes: Shapes
-    placement: Placement
-    hooks: Callable[[], HookChain]
-    """Gives the hooks for an attempt that begins now."""
-    compactor: Callable[[], Awaitable[Actor]]
-    """Gives the actor that a run of `System.compact` starts with."""
-    max_live: int
-    live: dict[str, RunDriver] = field(default_factory=dict)
+    `hooks` gives those for an attempt that begins now. `compactor` gives the actor that `System.compact` starts with.
+    """
+
+    def __init__(
+        self,
+        services: Services,
+        tree: ActorTree,
+        store: Store,
+        placement: Placement,
+        *,
+        warm: WarmRuns,
+        deps: DepsSource,
+        shapes: Shapes,
+        hooks: Callable[[], HookChain],
+        compactor: Callable[[], Awaitable[Actor]],
+        max_live: int,
+    ) -> None:
+        self.services, self.tree, self.store, self.placement = services, tree, store, placement
+        self.conversations, self.warm, self.deps, self.shapes = Conversations(store), warm, deps, shapes
+        self.hooks, self.compactor, self.max_live = hooks, compactor, max_live
+        self.live: dict[str, RunDriver] = {}
 
     def submit(self, submission: Submission, deps: Any) -> Run:
         if (driver := self.live.get(submission.run_id)) is not None:

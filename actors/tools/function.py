@@ -82,12 +82,12 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
         ) from error
     for described in (schema, *schema["properties"].values()):
         described.pop("title", None)
-    names, validate = tuple(fields), model.__pydantic_validator__.validate_json
+    name_of, validate = dict(zip(numbered, fields, strict=True)), model.__pydantic_validator__.validate_json
 
     def parse(arguments: dict[str, Any]) -> dict[str, Any]:
         # By way of JSON, so that the function gets copies and cannot change the transcript.
         try:
-            return dict(zip(names, vars(validate(to_json(arguments))).values(), strict=True))
+            return {name_of[key]: value for key, value in vars(validate(to_json(arguments))).items()}
         except ValidationError as error:
             raise ToolError(f"Invalid arguments for {name}: {explain(error)}") from error
 

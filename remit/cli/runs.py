@@ -5,7 +5,8 @@ import asyncio
 import json
 from typing import Any, get_args
 
-from remit.actors.journal.journal import Journal, store_for
+from remit.actors.journal.journal import Journal
+from remit.actors.journal.opening import store_for
 from remit.actors.journal.sqlite import SqliteStore
 from remit.actors.journal.store import LogEntry
 from remit.cli import targets

@@ -6,8 +6,9 @@ from typing import Any
 
 from remit.actors.core.definition import Definition
 from remit.actors.journal import records as r
-from remit.actors.journal.journal import Journal, store_for
+from remit.actors.journal.journal import Journal
 from remit.actors.journal.memory import MemoryStore
+from remit.actors.journal.opening import store_for
 from remit.actors.journal.records import Record
 from remit.actors.journal.store import Log, LogEntry, Shelf, Store
 from remit.actors.journal.summary import resting_record
