@@ -1,0 +1,104 @@
+"""However an attempt is cut short, each contract has one true outcome, and has it before its parent."""
+
+import asyncio
+
+import pytest
+
+from remit import Agent, Hook, workflow
+from remit.testing import FunctionModel
+from remit.topologies import Parallel
+from tests.durability.helpers import ticks
+from tests.replay.helpers import calling, flow, forever, in_memory, only_question
+
+
+async def order_of_ends(system, run_id):
+    return [event.actor for event in await system.journal.events(run_id) if event.kind == "task_finished"]
+
+
+@pytest.mark.parametrize("ending", ["is cancelled", "loses a race"])
+async def test_a_contract_under_an_interrupted_tool_ends_first_when_the_tools_agent(site, warm_runs, ending):
+    desk = flow(lambda ctx: ctx.ask("Refund?"), name="desk")
+
+    async def act(ctx):
+        await ctx.delegate(desk, "go")
+
+    agent = Agent("agent", tools=[act], model=calling("act"))
+
+    async def race(ctx):
+        async with ctx.branches() as branches:
+            branches.start(ctx.delegate(agent, "go"))
+            branches.start(ctx.ask("Give up?"))
+            await branches.next()
+
+    system = await site.deploy(flow(race, agent, desk))
+    give_up, _ = (await system.run("go", run_id="r", conversation="c")).waiting
+    assert give_up.prompt == "Give up?"
+    await (system.cancel("r") if ending == "is cancelled" else system.answer(give_up.id, text="yes"))
+    assert await order_of_ends(system, "r") == ["desk", "agent", "job"]
+
+
+async def test_the_contracts_of_a_cold_run_that_is_cancelled_end_from_the_inside_out(site):
+    desk = flow(lambda ctx: ctx.ask("Refund?"), name="desk")
+
+    @workflow(members=[desk])
+    async def middle(ctx, contract):
+        await ctx.delegate(desk, "go")
+
+    root = flow(lambda ctx: ctx.delegate(middle, "go"), middle)
+    only_question(await (await site.deploy(root)).run("go", run_id="r", conversation="c"))
+    await (system := await site.deploy(root)).cancel("r")
+    assert await order_of_ends(system, "r") == ["desk", "middle", "job"]
+
+
+@pytest.mark.parametrize("depth", [0, 4])
+async def test_a_restart_does_not_pass_an_interrupted_agent_off_as_a_failed_one(site, depth):
+    """The restart waits for the tool. The deeper the agent is, the later its cancellation then reaches it."""
+    entered, gate = asyncio.Event(), asyncio.Event()
+
+    async def act() -> str:
+        entered.set()
+        await gate.wait()
+        return "done"
+
+    helper = Agent("helper", tools=[act], model=calling("act"))
+    root = Agent("boss", agents=[helper], model=calling("agent__helper", message="Act."))
+    for level in range(depth):
+        root = Parallel(f"level{level}", [root], lambda outcomes: outcomes[0].output)
+    system = await site.deploy(root)
+    run = system.start("go")
+    await entered.wait()
+    system.restart("helper")
+    await ticks(10)
+    gate.set()
+    outcome = await run
+    assert (outcome.output, outcome.caveats) == ("done", ())
+
+
+@in_memory
+async def test_a_contract_that_loses_a_race_after_a_crash_ends_after_its_children(site):
+    images, entered = [], asyncio.Event()
+
+    async def slow(request):
+        entered.set()
+        await forever()
+
+    async def fast(request):
+        await entered.wait()
+        return "first"
+
+    class Imaging(Hook):
+        async def around_contract(self, ctx, contract, proceed):
+            output = await proceed()
+            images.append(await site.image())
+            return output
+
+    loser = Agent("slow", model=FunctionModel(slow))
+    for level in range(4):
+        loser = Parallel(f"level{level}", [loser])
+    root = Parallel("race", [Agent("fast", model=FunctionModel(fast)), loser], quorum=1)
+    await (await site.deploy(root, hooks=[Imaging()])).run("go", run_id="r")
+    await site.go_back_to(images[0])
+    system = await site.deploy(root)
+    assert (await system.resume("r")).ok
+    ends = [actor for actor in await order_of_ends(system, "r") if actor != "fast"]
+    assert ends == ["slow", "level0", "level1", "level2", "level3", "race"]
