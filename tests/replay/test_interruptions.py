@@ -102,3 +102,32 @@ async def test_a_contract_that_loses_a_race_after_a_crash_ends_after_its_childre
     assert (await system.resume("r")).ok
     ends = [actor for actor in await order_of_ends(system, "r") if actor != "fast"]
     assert ends == ["slow", "level0", "level1", "level2", "level3", "race"]
+
+
+async def test_a_race_that_was_cancelled_while_its_loser_unwound_can_be_replayed(site, warm_runs):
+    began, unwinding = asyncio.Event(), asyncio.Event()
+
+    async def slow(request):
+        began.set()
+        try:
+            await forever()
+        finally:
+            unwinding.set()
+            await ticks(100)
+
+    async def fast(request):
+        await began.wait()
+        return "first"
+
+    runners = [Agent("fast", model=FunctionModel(fast)), Agent("slow", model=FunctionModel(slow))]
+    race = Parallel("race", runners, lambda outcomes: outcomes[0].output, quorum=1)
+
+    async def handler(ctx):
+        async with ctx.branches() as branches:
+            branches.start(ctx.delegate(race, "go"))
+            branches.start(ctx.call(unwinding.wait))
+            await branches.next()
+        await ctx.ask("Go on?")
+
+    system = await site.deploy(flow(handler, race))
+    assert (await system.answer(only_question(await system.run("go")).id, text="yes")).ok
