@@ -420,7 +420,8 @@ class Context(Generic[Deps]):
         """Synchronous tools call from their threads, and may outlast their task."""
 
         def unless_closed() -> Any:
-            return if_closed if self.task.closed else fn()
+            # Clean-up that runs as an attempt is dropped is no part of what a replay will ask for.
+            return if_closed if self.task.closed or self.interrupted else fn()
 
         async def from_thread() -> Any:
             return unless_closed()

@@ -19,6 +19,7 @@ from remit.actors.journal.records import CAVEAT, CONTRACT, ROOT, VALUE, CaveatNo
 from remit.protocol.budget import Budget
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.framing import as_text
+from remit.protocol.lifecycle import DROPPED
 from remit.protocol.messages import Artifact, Carried, Contract, Failure, Status
 from remit.protocol.roles import Role
 
@@ -74,6 +75,8 @@ async def delegate(
             caller.end_call()
         if task.status == "completed":
             return task
+        if run.phase is DROPPED:
+            raise asyncio.CancelledError  # It was only interrupted, which is no outcome to act on.
         if not caller.only_replays():
             await caller.retake_slots()  # It may have been stopped while it waited.
         if not has_retry_left(task):

@@ -12,7 +12,7 @@ from remit.actors.core.clock import RunClock, seconds_worked
 from remit.actors.core.history import History, SavedHistories, is_passing
 from remit.actors.core.services import Services
 from remit.actors.journal.feed import EventFeed
-from remit.actors.journal.records import CONTRACT, ROOT, Record, Resumed, TaskClosed
+from remit.actors.journal.records import ROOT, Record, Resumed, TaskClosed
 from remit.actors.journal.steps import StepLog
 from remit.actors.journal.store import Log
 from remit.protocol.lifecycle import DROPPED, HALTING, PARKED, PHASES, READY, WORKING, PhaseMove, after
@@ -219,6 +219,6 @@ class RunState:
 
     def close_unfinished_tasks(self, under: str, status: Status, failure: Failure | None) -> None:
         """Record an end for the tasks below `under` that an earlier attempt opened, and that will never be replayed."""
-        for step in reversed(list(self.log.steps_under(under))):
-            if step.sort == CONTRACT and step.last(TaskClosed) is None:
+        for step in reversed(self.log.unfinished_under(under)):
+            if step.last(TaskClosed) is None:
                 step.write(TaskClosed, status, failure)

@@ -273,7 +273,7 @@ class Task(Scope):
             run.clock.cancel_alarm(self._alarm)
             self._alarm = None
         if not self.ended_before and run.phase is not DROPPED:
-            if parent is None and run.log.is_replay:
+            if run.log.is_replay:
                 run.close_unfinished_tasks(self.path, "cancelled", CANCELLED)
             self.step.write(TaskClosed, self.status or "cancelled", self.failure)
         if parent is None:

@@ -32,7 +32,7 @@ async def wait_to_start(scope: Scope, step: Step) -> None:
 
 async def wait_to_be_cancelled(scope: Scope) -> NoReturn:
     """The handler itself cancelled this call when it was recorded, as `asyncio.timeout` does, and it will again."""
-    if scope.only_replays():
+    if scope.only_replays() or scope.run.phase is DROPPED:
         raise asyncio.CancelledError
     await scope.run.services.loop.create_future()
     raise AssertionError("nothing resolves that future")
@@ -44,6 +44,8 @@ def question_at(scope: Scope, id: str, inputs: Any) -> Step:
     if scope.in_effect:
         # An effect that is entered again reads the world again. A question that has changed is then a new one.
         id = log.free_id(QUESTION, id, scope.actor_name, inputs)
+    elif log.is_replay and not scope.only_replays() and (left_out := log.left_out_before(id, scope.count)):
+        log.refuse(left_out)
     return log.step(QUESTION, id, scope.actor_name, inputs, keyed=True)
 
 

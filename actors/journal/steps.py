@@ -15,7 +15,7 @@ from typing import Any, NoReturn, Protocol, TypeVar, TypeVarTuple
 from remit.actors.journal import records as r
 from remit.actors.journal.feed import EventFeed
 from remit.actors.journal.fingerprints import Fingerprint, fingerprint_of, fits
-from remit.actors.journal.ids import is_key, paths_above
+from remit.actors.journal.past import Past
 from remit.actors.journal.records import Record
 from remit.actors.journal.store import Log
 from remit.actors.journal.summary import SUMMED, RunSummary
@@ -23,7 +23,6 @@ from remit.protocol.errors import JournalError, ReplayError
 
 R = TypeVar("R", bound=Record)
 Fields = TypeVarTuple("Fields")
-_NOTHING: Any = {}
 
 
 class Step:
@@ -55,6 +54,9 @@ class Step:
         return self.records[0] if self.records else self.write(kind, *fields)  # type: ignore[return-value]
 
 
+_NO_PAST: Past[Step] = Past((), Step)  # type: ignore[arg-type]
+
+
 class LogUser(Protocol):
     """The attempt that a step log serves."""
 
@@ -72,9 +74,16 @@ class StepLog:
     """The log of one run, for one attempt at running its handlers."""
 
     __slots__ = (
-        *("feed", "is_replay", "stored", "summary", "unvisited"),
-        *("_failure", "_held", "_highest_number", "_is_sealed", "_model_records", "_steps", "_user"),
-        *("_keyed_questions_before", "_questions"),
+        "_failure",
+        "_held",
+        "_is_sealed",
+        "_past",
+        "_steps",
+        "_user",
+        "feed",
+        "is_replay",
+        "stored",
+        "summary",
     )
 
     def __init__(self, stored: Log, feed: EventFeed, user: LogUser) -> None:
@@ -83,14 +92,8 @@ class StepLog:
         self.is_replay = self._is_sealed = False
         self._held: list[Record] | None = None
         self._failure: JournalError | None = None
-        # Only a replay has a past, so these start as one shared dict.
-        self._steps: dict[str, Step] = _NOTHING
-        self._highest_number: dict[str, int] = _NOTHING
-        self._model_records: dict[str, list[Record]] = _NOTHING
-        self._questions: dict[str, list[r.Asked]] = _NOTHING
-        self._keyed_questions_before: dict[str, list[r.Asked]] = _NOTHING
-        self.unvisited: set[str] = _NOTHING
-        """The numbered steps and questions that the replay has not asked for yet."""
+        # Only a replay has a past. Until a step is kept, all logs share one empty dict of steps.
+        self._past, self._steps = _NO_PAST, _NO_PAST.steps
 
     def step(self, sort: str, id: str, actor: str, inputs: Any = None, *, keyed: bool = False) -> Step:
         """The step at `id`. The run is refused if that was recorded as another sort, for another actor or other inputs.
@@ -99,24 +102,32 @@ class StepLog:
         attempt may ask for again, and then gives what this attempt wrote.
         """
         today = None if inputs is None else fingerprint_of(inputs)
-        if id in self._keyed_questions_before and (passed_over := self._passed_over(id)):
+        if self.is_replay and (passed_over := self._passed_over(id)):
             self.refuse(passed_over)
         if id not in self._steps:
             step = Step(self, sort, id, actor, today)
-            return self._index(step) if keyed else step
+            return self._keep(step) if keyed else step
         step = self._steps[id]
-        asked = f"step {id}, {sort} for {actor!r}, is now asked for"
         if step.sort != sort:
+            if self._past.was_cancelled(id):
+                raise asyncio.CancelledError  # It has got further than it did then, and this is where clean-up began.
+            asked = f"step {id}, {sort} for {actor!r}, is now asked for"
             self.refuse(f"{asked}, where {step.sort} of {step.actor!r} was recorded")
         if step.actor != actor and step.records:
             self.refuse(f"step {id} was recorded for {step.actor!r} and is now asked for with {actor!r}")
         if not _fits(step, today, inputs):
             self.refuse(f"step {id} was recorded for {actor!r} and is now asked for with other input")
         step.actor, step.fingerprint = actor, today
-        if id in self.unvisited:
-            self.unvisited.remove(id)
-            if not self.unvisited:
+        if id in (unvisited := self._past.unvisited):
+            unvisited.remove(id)
+            if not unvisited:
                 self._user.call_driver()
+        return step
+
+    def _keep(self, step: Step) -> Step:
+        if self._steps is _NO_PAST.steps:
+            self._steps = {}
+        self._steps[step.id], step.records = step, []
         return step
 
     def free_id(self, sort: str, id: str, actor: str, inputs: Any) -> str:
@@ -129,37 +140,55 @@ class StepLog:
             candidate = f"{id}-{number}"
         return candidate
 
+    # What a replay leaves out. Each gives the reason for a refusal, if there is one.
+
     def left_out(self, path: str, count: int) -> str | None:
-        """Call when the code under `path` has ended, having numbered `count` steps. Names one that it left out."""
-        highest = self._highest_number.get(path, 0)
-        if highest <= count:
-            return self._passed_over(f"{path}.{count + 1}")
-        ids = (f"{path}.{number}" for number in range(count + 1, highest + 1))
-        step = next(self._steps[id] for id in ids if id in self._steps)
-        return f"step {step.id}, {step.sort} of {step.actor!r}, was recorded and is now left out"
+        """Call when the code under `path` has ended, having numbered `count` steps."""
+        highest = self._past.highest_number.get(path, 0)
+        return self._first_beyond(path, count, highest) or self._passed_over(f"{path}.{count + 1}")
+
+    def left_out_before(self, question: str, count: int) -> str | None:
+        """Call before an open question is awaited in a scope that has numbered `count` steps."""
+        if question not in self.summary.open_questions:
+            return None
+        return self._first_beyond(question.rpartition(".")[0], count, self._past.number_before.get(question, 0))
+
+    def _first_beyond(self, path: str, count: int, highest: int) -> str | None:
+        for number in range(count + 1, highest + 1):
+            if step := self._steps.get(f"{path}.{number}"):
+                return f"step {step.id}, {step.sort} of {step.actor!r}, was recorded and is now left out"
+        return None
 
     def _passed_over(self, id: str) -> str | None:
         """Leaving out a keyed step moves no other. A question is the exception, unless it was agreed to or dropped."""
-        for asked in self._keyed_questions_before.get(id, ()):
+        for asked in self._past.keyed_questions_before.get(id, ()):
             is_binding = asked.step in self.summary.open_questions or self.summary.is_denied(asked.step)
-            if is_binding and asked.step in self.unvisited:
+            if is_binding and asked.step in self._past.unvisited:
                 return f"step {asked.step}, a question of {asked.actor!r}, was recorded and is now left out"
         return None
 
-    def questions_under(self, path: str) -> Sequence[r.Asked]:
-        """What earlier attempts asked below `path`."""
-        return self._questions.get(path, ())
+    # What earlier attempts recorded below a path.
+
+    @property
+    def unvisited(self) -> int:
+        """How many numbered steps and questions the replay has not asked for yet."""
+        return len(self._past.unvisited)
 
     def has_steps_under(self, path: str) -> bool:
-        return path in self._highest_number
+        return path in self._past.highest_number
 
     def steps_under(self, path: str) -> Iterator[Step]:
-        """The recorded steps below `path`, oldest first. It goes through all steps, so it is for rare cases."""
-        return (step for id, step in list(self._steps.items()) if id.startswith(f"{path}.") or not path)
+        """Oldest first. It goes through all steps, so it is for rare cases."""
+        return (step for id, step in list(self._steps.items()) if id.startswith(f"{path}."))
+
+    def questions_under(self, path: str) -> Sequence[r.Asked]:
+        return self._past.questions_under.get(path, ())
 
     def model_records_under(self, path: str) -> Sequence[Record]:
-        """What earlier attempts recorded about the model calls below `path`."""
-        return self._model_records.get(path, ())
+        return self._past.model_records_under.get(path, ())
+
+    def unfinished_under(self, path: str) -> Sequence[Step]:
+        return self._past.unfinished_under.get(path, ())
 
     def refuse(self, how: str) -> NoReturn:
         self._user.abort(self.refusal(how))
@@ -218,53 +247,13 @@ class StepLog:
 
     def read_past(self) -> None:
         """Get ready to answer `step` from the records of earlier attempts."""
-        self.is_replay, self._steps, self._highest_number, self._model_records = True, {}, {}, {}
-        self._questions, self._keyed_questions_before = {}, {}
-        self.unvisited = unvisited = set()
-        for record in self.stored.records:
-            if record.sort is None:
-                continue
-            step = self._steps.get(record.step)
-            if step is None or not step.records:
-                fingerprint = getattr(record, "fingerprint", None)
-                step = self._index(Step(self, record.sort, record.step, record.actor, fingerprint))
-                if self._note_number(step) or record.sort == r.QUESTION:
-                    unvisited.add(step.id)
-            step.records.append(record)  # type: ignore[attr-defined]
-            if record.sort == r.MODEL_CALL:
-                for path in paths_above(record.step.rpartition(".")[0]):
-                    self._model_records.setdefault(path, []).append(record)
-            elif isinstance(record, r.Asked):
-                self._note_question(record)
+        self.is_replay, self._past = True, Past(self.stored.records, self._recorded_step)
+        self._steps = self._past.steps
 
-    def _note_question(self, asked: r.Asked) -> None:
-        parent, _, last = asked.step.rpartition(".")
-        for path in paths_above(parent):
-            self._questions.setdefault(path, []).append(asked)
-        if is_key(last):
-            following = f"{parent}.{self._highest_number.get(parent, 0) + 1}"
-            self._keyed_questions_before.setdefault(following, []).append(asked)
-
-    def _index(self, step: Step) -> Step:
-        if self._steps is _NOTHING:
-            self._steps = {}
-        self._steps[step.id], step.records = step, []
+    def _recorded_step(self, sort: str, id: str, actor: str, first: Record | None) -> Step:
+        step = Step(self, sort, id, actor, getattr(first, "fingerprint", None))
+        step.records = []
         return step
-
-    def _note_number(self, step: Step) -> bool:
-        """Note how far the numbering went in each scope above the step. Says whether the step itself is numbered."""
-        parent, _, last = step.id.rpartition(".")
-        is_numbered = last.isdigit()
-        if parent and parent not in self._steps:
-            # Branches have no record of their own, and nor has a tool call that still waits for approval.
-            sort = r.BRANCHES if is_numbered or step.sort == r.FINISHING_ORDER else None
-            if sort is None and step.sort == r.QUESTION and last == "a":
-                sort = r.EFFECT
-            if sort is not None:
-                self._note_number(self._index(Step(self, sort, parent, step.actor, None)))
-        if parent and is_numbered and int(last) > self._highest_number.get(parent, 0):
-            self._highest_number[parent] = int(last)
-        return is_numbered
 
     def hold_writes(self) -> None:
         """Keep what the handlers write in memory, so that a replay that is refused changes nothing."""

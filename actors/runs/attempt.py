@@ -84,9 +84,9 @@ class Attempt(RunState):
         return self._is_idle(root) and not root.closed
 
     async def _replay_progresses(self) -> bool:
-        unvisited = len(self.log.unvisited)
+        unvisited = self.log.unvisited
         was_called, _ = await asyncio.wait([self.driver_called()], timeout=STALLED_REPLAY_SECONDS)
-        return bool(was_called) or len(self.log.unvisited) < unvisited or self.phase is not REPLAYING
+        return bool(was_called) or self.log.unvisited < unvisited or self.phase is not REPLAYING
 
     def _go_on_after_stall(self, root: Task, on_caught_up: Callable[[], None]) -> None:
         if (stop := self.log.summary.stop) is not None:

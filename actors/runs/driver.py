@@ -141,7 +141,8 @@ class RunDriver:
         if (saved := await turns.rejoin(self, attempt.submission)) is not None:
             attempt.log.append(r.Ended(ROOT, summary.owner, time(), saved))
             return summary.with_artifacts(saved)
-        if last is None or not is_at_rest(self.log.records):
+        # A run that has begun is listed after its replay, so that a refusal changes nothing.
+        if not (is_at_rest(self.log.records) or (last is None and self.has_begun)):
             self._describe("running")
         self._open()
         return None

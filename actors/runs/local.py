@@ -56,6 +56,7 @@ class LocalRuns:
         self.conversations, self.warm, self.deps, self.shapes = Conversations(store), warm, deps, shapes
         self.hooks, self.compactor, self.max_live = hooks, compactor, max_live
         self.live: dict[str, RunDriver] = {}
+        self._is_drained = False
 
     def submit(self, submission: Submission, deps: Any) -> Run:
         if (driver := self.live.get(submission.run_id)) is not None:
@@ -119,7 +120,8 @@ class LocalRuns:
         return driver
 
     def _launch(self, run_id: str, submission: Submission | None, deps: Any) -> RunDriver:
-        if self.services.closing and (submission is not None or self.store.durable):
+        # With no journal, runs are cancelled at shutdown, which may wake others. That is over once all have ended.
+        if self.services.closing and (submission is not None or self.store.durable or self._is_drained):
             raise Closed("the system has shut down. Make a new System.")
         if submission is not None and len(self.live) >= self.max_live:
             raise Overloaded(f"{self.max_live:,} runs are live, which is max_live_runs. Try again later, or raise it.")
@@ -192,6 +194,7 @@ class LocalRuns:
                     driver.runner.cancel()
             # A run that was still being admitted is caught on the next round.
             await asyncio.wait([driver.runner for driver in self.live.values()], timeout=0.05)
+        self._is_drained = True
         self.warm.drop_all()
 
 

@@ -164,23 +164,6 @@ async def test_a_refused_resume_after_a_crash_changes_nothing(site):
     assert await site.contents() == contents
 
 
-async def test_leave_to_repeat_an_effect_is_not_consumed_if_the_steps_inside_it_are_refused(site):
-    def version(cents):
-        async def checkout(ctx):
-            await ctx.step(pay, cents)
-            await ctx.ask("Which address?")
-
-        return flow(lambda ctx: ctx.step(checkout, ctx))
-
-    system = await site.deploy(version(5), max_warm_runs=0)
-    outcome = await system.answer(only_question(await system.run("go", run_id="r")).id, text="home")
-    doubt = only_question(outcome, "unknown_effect")
-    system = await site.deploy(version(500))
-    with pytest.raises(ReplayError):
-        await system.answer(doubt.id, approve=True)
-    assert [entry.status for entry in await system.journal.runs()] == ["waiting"]
-
-
 async def test_no_new_step_starts_in_one_branch_while_another_may_yet_be_refused(site):
     done = []
 

@@ -204,7 +204,7 @@ async def test_a_time_limit_stands_still_during_a_wait_and_then_runs_on(site, sk
 
 @in_memory
 @pytest.mark.parametrize("limit", ["contract", "tool"])
-async def test_a_time_limit_stands_still_while_its_branch_waits_and_a_sibling_works(site, skip_time, limit):
+async def test_while_a_sibling_works_a_tools_timeout_stands_still_and_a_deadline_does_not(site, skip_time, limit):
     gate = asyncio.Event()
 
     async def act(ctx):
@@ -220,5 +220,8 @@ async def test_a_time_limit_stands_still_while_its_branch_waits_and_a_sibling_wo
     id = await first_question(run := system.start("go"))
     await skip_time(1_000)
     gate.set()
-    assert only_question(await run).id == id
-    assert (await system.answer(id, text="in time")).output == "in time"
+    if limit == "contract":
+        assert (await run).failure.kind == "timeout"
+    else:
+        assert only_question(await run).id == id
+        assert (await system.answer(id, text="in time")).output == "in time"

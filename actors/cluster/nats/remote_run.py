@@ -87,7 +87,8 @@ class RemoteRun(FollowedRun):
     async def _follow(self) -> None:
         loop, patience = self._services.loop, self._cluster.wire.cluster.patience
         pause, attended = patience / 120, loop.time()
-        while self._end is None:
+        # The NATS client can swallow a cancellation, which the task still counts.
+        while self._end is None and not _is_cancelled():
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await self._has_news.wait()
@@ -165,3 +166,7 @@ class RemoteRun(FollowedRun):
                 self._changed.clear()
                 await self._changed.wait()
         await self._outcome()
+
+
+def _is_cancelled() -> bool:
+    return (task := asyncio.current_task()) is not None and task.cancelling() > 0
