@@ -40,7 +40,7 @@ class Toolset:
         return ()
 
     async def tools(self, ctx: Context) -> Sequence[Tool]:
-        """The tools on offer now. Asked once a contract; return the same object while they are unchanged."""
+        """The tools on offer now. Asked once a contract and after a wait; give one object while they are the same."""
         return self.declared()
 
     async def instructions(self, ctx: Context) -> Mapping[str, str]:
