@@ -115,7 +115,7 @@ async def _get_approval(ctx: Context, effect: Effect, offer: AgentOffer, tool: T
     step = effect.run.log.step(QUESTION, f"{effect.path}.a", effect.actor_name)
     is_in_doubt = _is_in_doubt(effect.run, tool, arguments)
     has_result = effect.step.last(ToolReturned) is not None
-    if not step.records and (has_result or effect.step.last(EffectBegun) or not (tool.approval or is_in_doubt)):
+    if not step.records and (has_result or effect.was_under_way or not (tool.approval or is_in_doubt)):
         return
     prompt = f"Run {tool.name}?" + (" An identical call may already have taken effect." if is_in_doubt else "")
     times_woken = effect.run.times_woken

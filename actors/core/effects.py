@@ -93,6 +93,11 @@ class Effect(Scope):
             await self._begin(self)  # Its code may catch what is raised, and go on.
 
     @property
+    def was_under_way(self) -> bool:
+        """Whether an earlier attempt was interrupted in the middle of it."""
+        return bool(self.step.records) and isinstance(self.step.records[-1], r.EffectBegun)
+
+    @property
     def reads_the_world(self) -> bool:
         return self.attempt > 0 or self.caller.reads_the_world
 
@@ -150,7 +155,7 @@ class Effect(Scope):
         begun, caller, log = self.step.last(r.EffectBegun), self.caller, self.run.log
         if begun is None:
             return None
-        is_paused = isinstance(self.step.records[-1], r.EffectPaused)
+        is_paused = not self.was_under_way
         is_in_doubt = not (idempotent or is_paused)
         self.attempt = begun.attempt if is_in_doubt else 0
         if caller.ended_before:

@@ -107,11 +107,15 @@ def no_effect_is_entered_twice_without_a_word(facts):
 
 def answers_bind(facts):
     """An answer that a crash lost is given again, so of two to one question the later counts."""
-    latest = {}
+    latest, run_again = {}, set()
     for fact in facts.timeline:
         if isinstance(fact, Said) and fact.question.kind == "approval":
             latest[fact.question.id] = fact
+        elif isinstance(fact, Said) and fact.question.kind == "unknown_effect" and fact.answer.approve:
+            run_again.add(fact.question.id.rpartition(".")[0])
         elif isinstance(fact, Paid):
             said = [each for id, each in latest.items() if id.rpartition(".")[0] == fact.asked_under]
             assert all(each.answer.approve for each in said), (fact, said)
+            if fact.prompt == "Run pay?" and fact.asked_under in run_again:
+                continue  # It began before it needed approval, and leave to run it again shows the same call.
             assert fact.prompt is None or any(each.question.prompt.startswith(fact.prompt) for each in said), fact
