@@ -112,7 +112,10 @@ class Verdict(Message):
 
 
 class Question(Message):
-    """Something that a run needs from a person. Give `id` to `System.answer`."""
+    """Something that a run needs from a person. Give `id` to `System.answer`.
+
+    For a tool's approval, `parameters` is the JSON schema that says what its `arguments` mean.
+    """
 
     id: str
     kind: Literal["approval", "question", "review", "unknown_effect"]
@@ -121,6 +124,7 @@ class Question(Message):
     tool: str | None = None
     arguments: dict[str, Any] | None = None
     answer_schema: dict[str, Any] | None = None
+    parameters: dict[str, Any] | None = Field(default=None, repr=False)
 
     @property
     def run_id(self) -> str:

@@ -37,6 +37,8 @@ async def call_model(
         task = ctx.task
         run, ledger = task.run, task.ledger
         services, log = run.services, run.log
+        if log.is_replay and not task.hooks.model:
+            log.require_asked(f"{step.id}.g")
         # At most this many input tokens. Without a limit on tokens or money, nobody needs to know.
         bound = await _most_tokens(transcript, offer, models) if ledger.is_metered else 0
         for model in models:

@@ -16,12 +16,13 @@ from remit.actors.core.exceptions import Crash, Escalate
 from remit.actors.core.hooks import round_step
 from remit.actors.core.run_state import RunState
 from remit.actors.core.waiting import ask
-from remit.actors.journal.records import QUESTION, ArtifactKept, EffectBegun, ToolReturned
+from remit.actors.journal.records import QUESTION, ArtifactKept, Asked, EffectBegun, ToolReturned
 from remit.actors.tools.base import ResultUnknown, Tool, ToolError
 from remit.protocol.content import Block, ToolCall, ToolResult
 from remit.protocol.errors import suggest
 from remit.protocol.framing import as_json, as_text
-from remit.protocol.messages import Artifact, Media
+from remit.protocol.messages import Artifact, Media, Question
+from remit.protocol.schemas import fields_in, lost_field
 
 logger = logging.getLogger("remit")
 # The key of a history that all agents of a conversation share. It lists the calls whose result is unknown.
@@ -62,6 +63,8 @@ async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call: Block
 async def _result_of(
     ctx: Context, effect: Effect, offer: AgentOffer, tool: Tool | None, arguments: dict[str, Any]
 ) -> ToolResult:
+    if effect.run.log.is_replay:
+        effect.run.log.require_asked(f"{effect.path}.g")
     try:
         if tool is None or tool.native:
             raise _not_offered(effect, offer)
@@ -112,20 +115,30 @@ def _error_result(ctx: Context, effect: Effect, error: BaseException, may_repeat
 
 async def _get_approval(ctx: Context, effect: Effect, offer: AgentOffer, tool: Tool, arguments: dict[str, Any]) -> None:
     """Once a person has been asked, their answer decides, whether or not today's code would ask."""
-    step = effect.run.log.step(QUESTION, f"{effect.path}.a", effect.actor_name)
+    log = effect.run.log
+    step = log.step(QUESTION, f"{effect.path}.a", effect.actor_name)
     is_in_doubt = _is_in_doubt(effect.run, tool, arguments)
     has_result = effect.step.last(ToolReturned) is not None
     if not step.records and (has_result or effect.was_under_way or not (tool.approval or is_in_doubt)):
         return
     prompt = f"Run {tool.name}?" + (" An identical call may already have taken effect." if is_in_doubt else "")
     times_woken = effect.run.times_woken
-    answer = await ask(effect.caller, step, kind="approval", prompt=prompt, tool=tool.name, arguments=arguments)
+    if (asked := step.last(Asked)) and not (has_result or log.summary.is_denied(step.id)):
+        _refuse_other_meaning(effect, asked.question, tool)
+    shown = {"prompt": prompt, "tool": tool.name, "arguments": arguments, "parameters": tool.parameters}
+    answer = await ask(effect.caller, step, kind="approval", **shown)
     if not answer.approve:
         raise ToolError(f"A person denied this call, and it did not run. {answer.text or ''}".strip())
     if effect.run.times_woken != times_woken:
         offer = await ctx.resource.offer_after_wait(ctx, offer, effect.path)
         if tool.name not in offer.tools:
             raise _not_offered(effect, offer)
+
+
+def _refuse_other_meaning(effect: Effect, shown: Question, tool: Tool) -> None:
+    then, today = (fields_in(schema, with_defaults=True) for schema in (shown.parameters, tool.parameters))
+    if lost := lost_field(then, today):
+        effect.run.log.refuse(f"step {shown.step} asked to approve {tool.name}, whose parameters have no {lost} now")
 
 
 def _is_cancelled(ctx: Context, effect: Effect) -> bool:

@@ -71,7 +71,7 @@ class Effect(Scope):
         if not self.step.records:
             if not self.caller.may_start():
                 await wait_to_start(self.caller, self.step)
-            self.step.write(r.EffectBegun, self.step.fingerprint, self.name, self.arguments, 1)
+            self.step.write(r.EffectBegun, self.step.fingerprint, self.name, self.arguments, 0)
         if self.step.last(r.ToolReturned):
             self.ended_before = True
         token = self._enter()
@@ -167,7 +167,7 @@ class Effect(Scope):
         answer = self._denial_among(asked, is_paused)
         if answer is not None:
             refusal = f"A person denied what {self.name} had asked, and it was interrupted, so it was not run again."
-        elif not is_in_doubt or (answer := await self._ask_about(begun)).approve:
+        elif not is_in_doubt or (answer := await self._ask_about(begun, asked)).approve:
             return None
         else:
             refusal = f"{self.name} was interrupted, and a person chose not to repeat it."
@@ -186,11 +186,13 @@ class Effect(Scope):
         denied = (each.step for each in asked if each.question.kind in binding and summary.is_denied(each.step))
         return summary.answers.get(next(denied, ""))
 
-    async def _ask_about(self, begun: r.EffectBegun) -> Answer:
+    async def _ask_about(self, begun: r.EffectBegun, asked: Sequence[r.Asked]) -> Answer:
         prompt = (
             f"{self.name} started, and was interrupted before its result was recorded. Check whether it took "
             "effect. Approve to run it again, give its result as text, or decline to treat it as failed."
         )
+        if any(each.question.kind != "unknown_effect" and each.step != f"{self.path}.a" for each in asked):
+            prompt += " It had waited for a person. Run again, it first repeats what it did before that."
         step = question_at(self.caller, f"{self.path}.u{begun.attempt}", None)
         shown = {"kind": "unknown_effect", "prompt": prompt, "tool": self.name, "arguments": self.arguments}
         return await ask(self.caller, step, **shown)

@@ -9,6 +9,7 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 
 from remit.protocol.errors import DefinitionError, RemitError
 from remit.protocol.framing import as_text
+from remit.protocol.schemas import fields_in
 
 _FENCED = re.compile(r"\s*```[a-zA-Z]*\r?\n(.*)```\s*", re.DOTALL)
 
@@ -20,6 +21,9 @@ class InvalidOutput(RemitError):
 class Output:
     """A type that pydantic can validate. `schema` is `None` for text, and for a type that has no JSON form."""
 
+    fields: list[str] | None = None
+    """Their names, at any depth."""
+
     def __init__(self, type_: Any) -> None:
         self.type = type_
         self.name: str = getattr(type_, "__name__", str(type_))
@@ -28,6 +32,7 @@ class Output:
             self._adapter: TypeAdapter[Any] = TypeAdapter(type_)
             if type_ is not str:
                 self.schema = self._adapter.json_schema()
+                self.fields = fields_in(self.schema) or None
         except PydanticUserError as error:
             raise DefinitionError(f"{self.name} has no JSON schema. Use a pydantic model or plain data.") from error
 

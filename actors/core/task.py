@@ -26,6 +26,7 @@ from remit.actors.journal.usage import usage_of
 from remit.protocol.errors import RemitError
 from remit.protocol.lifecycle import DROPPED
 from remit.protocol.messages import Contract, Failure, Handoff, Outcome, Status, Transfer
+from remit.protocol.schemas import lost_field
 
 if TYPE_CHECKING:
     from remit.actors.core.context import Context
@@ -134,6 +135,8 @@ class Task(Scope):
     def _take_recorded_end(self) -> None:
         closed = self.step.last(TaskClosed)
         self.ended_before = closed is not None
+        if closed and self.expected and (lost := lost_field(closed.output_fields, self.expected.fields or ())):
+            self.run.log.refuse(f"task {self.path} gave a {self.expected.name}, which has no field {lost!r} now")
         end = self.step.last(TaskStopped) or closed
         if end is not None and end.status != "completed":
             self.status, self.failure = end.status, end.failure
@@ -275,7 +278,8 @@ class Task(Scope):
         if not self.ended_before and run.phase is not DROPPED:
             if run.log.is_replay:
                 run.close_unfinished_tasks(self.path, "cancelled", CANCELLED)
-            self.step.write(TaskClosed, self.status or "cancelled", self.failure)
+            fields = self.expected.fields if self.expected is not None and self.status == "completed" else None
+            self.step.write(TaskClosed, self.status or "cancelled", self.failure, fields)
         if parent is None:
             run.call_driver()
         elif parent._children is not None:

@@ -55,7 +55,8 @@ async def ask(scope: Scope, step: Step, **shown: Any) -> Answer:
     if not step.records:
         if not scope.may_start():
             await wait_to_start(scope, step)
-        step.write(Asked, step.fingerprint, Question(id=f"{run.id}:{step.id}", actor=step.actor, **shown))
+        question = Question(id=f"{run.id}:{step.id}", actor=step.actor, **shown)
+        step.write(Asked, step.fingerprint, question)
     summary = run.log.summary
     if step.id in summary.open_questions:
         await wait_for_an_answer(scope, [step.id])

@@ -4,7 +4,7 @@ A part is a number, a key that a handler chose, or one of the runtime's own, whi
 
     a    a tool call's approval             l    the listing of tools after a wait
     b1   room lent to a pinned model call   n1   a branch's place in a race
-    c    a caveat on a thread or a summary  o1   a change of owner
+    c    a caveat on an effect or summary   o1   a change of owner
     e    a tool call's evidence             p    a contract that went to a pinned pool
     f1   a fallback from a model            r1   a contract's retry
     g    what hooks do round a call         s    the caveat for steering that nobody heard

@@ -149,10 +149,11 @@ class TaskStopped(Record):
 
 @record("finished", CONTRACT)
 class TaskClosed(Record):
-    """A task and all below it have ended."""
+    """A task and all below it have ended. If it completed, `output_fields` are those of its output's type."""
 
     status: Status
     failure: Failure | None
+    output_fields: list[str] | None = None
 
 
 @record("owner", OWNER)
@@ -210,7 +211,10 @@ class ModelReplied(Record):
 
 @record("intent", EFFECT)
 class EffectBegun(Record):
-    """An effect is about to be entered. Only a tool call has `arguments`. `attempt` counts from 1."""
+    """An effect is about to be entered. Only a tool call has `arguments`. `attempt` counts from 1.
+
+    It is 0 for a tool that is replayed, and so has no effect of its own.
+    """
 
     fingerprint: Fingerprint | None
     name: str

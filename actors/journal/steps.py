@@ -116,7 +116,8 @@ class StepLog:
         if step.actor != actor and step.records:
             self.refuse(f"step {id} was recorded for {step.actor!r} and is now asked for with {actor!r}")
         if not _fits(step, today, inputs):
-            self.refuse(f"step {id} was recorded for {actor!r} and is now asked for with other input")
+            what = f", the question {was.question.prompt!r:.80}," if (was := step.last(r.Asked)) else ""
+            self.refuse(f"step {id}{what} was recorded for {actor!r} and is now asked for with other input")
         step.actor, step.fingerprint = actor, today
         if id in (unvisited := self._past.unvisited):
             unvisited.remove(id)
@@ -159,9 +160,18 @@ class StepLog:
                 return f"step {step.id}, {step.sort} of {step.actor!r}, was recorded and is now left out"
         return None
 
+    def require_asked(self, path: str) -> None:
+        """Call when the code under `path` has let a call go ahead. It may be gone altogether, as a hook may."""
+        if passed_over := self._first_unasked(self.questions_under(path)):
+            self.refuse(passed_over)
+
     def _passed_over(self, id: str) -> str | None:
-        """Leaving out a keyed step moves no other. A question is the exception, unless it was agreed to or dropped."""
-        for asked in self._past.keyed_questions_before.get(id, ()):
+        """Leaving out a keyed step moves no other, so only a question among those before `id` can be missed."""
+        return self._first_unasked(self._past.keyed_questions_before.get(id, ()))
+
+    def _first_unasked(self, questions: Sequence[r.Asked]) -> str | None:
+        """A question may be left out only if it was agreed to, or dropped."""
+        for asked in questions:
             is_binding = asked.step in self.summary.open_questions or self.summary.is_denied(asked.step)
             if is_binding and asked.step in self._past.unvisited:
                 return f"step {asked.step}, a question of {asked.actor!r}, was recorded and is now left out"

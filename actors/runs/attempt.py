@@ -14,6 +14,7 @@ from remit.actors.core.task import Task
 from remit.actors.core.terms import Terms
 from remit.actors.journal import records as r
 from remit.actors.journal.feed import EventFeed
+from remit.actors.journal.ids import paths_above
 from remit.actors.journal.records import ROOT
 from remit.actors.journal.store import Log
 from remit.actors.journal.summary import resting_record
@@ -114,6 +115,15 @@ class Attempt(RunState):
             self.park()
             self.hooks.tell("on_park", self.id)
         return summary.waiting_outcome()
+
+    def note_effects_in_doubt(self) -> None:
+        """The run is being ended, so nobody will be asked about the effects that an earlier attempt left under way."""
+        newest = {record.step: record for record in self.log.stored.records if record.sort is not None}
+        for id, begun in newest.items():
+            has_ended = any(isinstance(newest.get(path), r.TaskClosed) for path in paths_above(id))
+            if isinstance(begun, r.EffectBegun) and begun.attempt and not has_ended and f"{id}.c" not in newest:
+                text = f"{begun.name} was interrupted before its result was recorded. It may have taken effect"
+                self.log.append(r.CaveatNoted(f"{id}.c", begun.actor, time(), text))
 
     def release_log(self) -> None:
         """Note where the log ends, as it is given up."""

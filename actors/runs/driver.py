@@ -222,6 +222,8 @@ class RunDriver:
             if (deps := self._current_deps()) is not None or summary.stop is None:
                 attempt.deps = deps
             attempt.conversation = self.conversation
+            if summary.stop is not None and attempt.phase is READY:
+                attempt.note_effects_in_doubt()
             if attempt.phase is PARKED:
                 attempt.wake()
             elif summary.stop is not None and not self._replay_would_keep_histories():

@@ -6,10 +6,11 @@ import itertools
 from typing import Annotated
 
 import pytest
-from pydantic import BaseModel, BeforeValidator
+from pydantic import BaseModel, BeforeValidator, create_model
 
 from remit import Agent, Hook, NotFound, ReplayError, System, Toolset, Worker, tool, workflow
-from remit.testing import FunctionModel, ToolCall
+from remit.testing import FunctionModel, ScriptedModel, ToolCall
+from tests.durability.helpers import image_of
 
 COLD = {"max_warm_runs": 0}
 
@@ -272,3 +273,83 @@ async def test_steps_that_a_hook_takes_move_no_other(journal, seam):
         [question] = (await system.run("go")).waiting
         assert (await system.answer(question.id, approve=True)).output == "Paid."
     assert len(audited) == len(set(audited)) == {"around_model": 3, "around_tool": 2}[seam]
+
+
+async def test_a_question_of_a_hook_that_is_gone_cannot_be_passed_over(path):
+    class Gate(Hook):
+        async def around_tool(self, ctx, call, proceed):
+            assert (await ctx.ask("Pay?", kind="review")).approve
+            return await proceed()
+
+    paid = []
+    clerk = Agent(
+        "clerk", tools=[tool(lambda: paid.append(1), name="pay")], model=ScriptedModel(clerk=[ToolCall("pay")])
+    )
+    async with System(clerk, journal=path, hooks=[Gate()]) as system:
+        [question] = (await system.run("go")).waiting
+    async with System(clerk, journal=path) as system:
+        with pytest.raises(ReplayError, match="a question of 'clerk', was recorded and is now left out"):
+            await system.answer(question.id, approve=False)
+    assert paid == []
+
+
+@pytest.mark.parametrize("author", ["agent", "worker"])
+async def test_an_output_type_may_gain_a_field_but_not_lose_one(path, author):
+    def desk(**fields):
+        decision = create_model("Decision", **fields)
+        judge = Agent("judge", model=ScriptedModel(judge='{"cents": 4900}'))
+        judge = judge if author == "agent" else Worker("judge", lambda contract: {"cents": 4_900})
+
+        @workflow(members=[judge])
+        async def refund(ctx, contract):
+            decided = await ctx.delegate(judge, "Decide.", returns=decision)
+            await ctx.ask("Go on?")
+            return decided.model_dump()
+
+        return System(refund, journal=path)
+
+    async with desk(cents=(int, 0)) as system:
+        [question] = (await system.run("go")).waiting
+    async with desk(amount=(int, 0)) as system:
+        with pytest.raises(ReplayError, match="gave a Decision, which has no field 'cents' now"):
+            await system.answer(question.id, text="Yes.")
+    async with desk(cents=(int, 0), note=(str, "")) as system:
+        assert (await system.answer(question.id, text="Yes.")).output == {"cents": 4_900, "note": ""}
+
+
+async def test_an_approval_is_for_what_the_arguments_meant_when_they_were_shown(path):
+    def desk(fee=1, **fields):
+        def refund(request: create_model("Request", **fields), fee: int = fee) -> list:
+            return [*request.model_dump().values(), fee]
+
+        async def reply(request):
+            return ToolCall("refund", {"request": {"cents": 100}}) if request.length == 1 else request.last_text
+
+        return System(Agent("clerk", tools=[tool(refund, approval=True)]), model=FunctionModel(reply), journal=path)
+
+    async with desk(cents=(int | None, None)) as system:
+        [question] = (await system.run("go")).waiting
+    for changed, lost in [(desk(amount=(int | None, None)), "cents"), (desk(999, cents=(int | None, None)), "fee=1")]:
+        async with changed as system:
+            with pytest.raises(ReplayError, match=f"refund, whose parameters have no {lost} now"):
+                await system.answer(question.id, approve=True)
+    async with desk(cents=(int | None, None), note=(str, "")) as system:
+        assert (await system.answer(question.id, approve=True)).output == '[100,"",1]'
+
+
+@pytest.mark.parametrize("conversation", [None, "c"])
+async def test_cancelling_a_dead_run_names_the_effect_that_it_left_under_way(path, conversation):
+    images = []
+
+    async def pay() -> None:
+        images.append(image_of(path))
+
+    model = ScriptedModel(
+        boss=[ToolCall("agent__clerk", {"message": "Pay."}), "Done."], clerk=[ToolCall("pay"), "Paid."]
+    )
+    boss = Agent("boss", agents=[Agent("clerk", tools=[pay])])
+    async with System(boss, model=model, journal=path) as system:
+        await system.run("go", run_id="r", conversation=conversation)
+    async with System(boss, model=model, journal=images[0]) as system:
+        [caveat] = (await system.cancel("r")).caveats
+    assert caveat == "clerk: pay was interrupted before its result was recorded. It may have taken effect"

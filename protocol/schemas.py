@@ -1,0 +1,27 @@
+"""The fields of a JSON schema, to tell whether JSON that was recorded would still be read as it was then."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+
+def fields_in(schema: Any, *, with_defaults: bool = False) -> list[str]:
+    """The name of each property at any depth and, if asked, each default as `name=value`."""
+    return sorted(set(_fields_in(schema, with_defaults)))
+
+
+def _fields_in(schema: Any, with_defaults: bool) -> Iterator[str]:
+    parts = schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ()
+    if isinstance(schema, dict) and isinstance(properties := schema.get("properties"), dict):
+        for name, described in properties.items():
+            yield name
+            if with_defaults and isinstance(described, dict) and "default" in described:
+                yield f"{name}={json.dumps(described['default'], sort_keys=True, default=str)}"
+        parts = [*properties.values(), *(part for key, part in schema.items() if key != "properties")]
+    for part in parts:
+        yield from _fields_in(part, with_defaults)
+
+
+def lost_field(recorded: Sequence[str] | None, today: Sequence[str]) -> str | None:
+    """A new field changes nothing that was recorded. One that is gone would lose its value, without an error."""
+    return next((field for field in recorded or () if field not in today), None)
