@@ -26,7 +26,7 @@ class Message(BaseModel):
         """Put together values that have the fields' types already. A field with a default factory must be given."""
         given, defaults = _layout(cls, *fields)
         message = _new(cls)
-        _set_fields(message, defaults | fields)
+        _set_fields(message, defaults | fields if defaults else fields)
         _set_given(message, given)
         _set_extra(message, None)
         _set_private(message, None)
@@ -43,4 +43,6 @@ _set_fields, _set_given, _set_extra, _set_private = (
 
 @cache
 def _layout(cls: type[Message], *given: str) -> tuple[set[str], dict[str, Any]]:
-    return set(given), {name: field.default for name, field in cls.model_fields.items()}
+    """The names that were given, and every field in order with its default. If all were given in order, no field."""
+    defaults = {name: field.default for name, field in cls.model_fields.items()}
+    return set(given), {} if given == tuple(defaults) else defaults

@@ -240,8 +240,10 @@ def _take_apart(value: Any) -> list[Any]:
     if cls is tuple:
         return [_MARKER, "tuple", list(value)]
     if MESSAGES.get(cls.__name__) is cls:
-        given = value.__pydantic_fields_set__
-        return [_MARKER, cls.__name__, {name: field for name, field in vars(value).items() if name in given}]
+        given, fields = value.__pydantic_fields_set__, vars(value)
+        if len(given) < len(fields):
+            fields = {name: field for name, field in fields.items() if name in given}
+        return [_MARKER, cls.__name__, fields]
     if objects.is_storable_class(cls):
         # Not a client, a lock, or a link back to a parent.
         plain = {name: item for name, item in objects.other_attributes(value).items() if _is_plain(item)}

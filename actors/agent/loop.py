@@ -227,14 +227,15 @@ class Loop:
                     await use(batch[0])
             return self._leave(calls, exits, ids, results) if exits else None
         finally:
-            answers = [results.get(index) or _unanswered(effects.get(index)) for index in range(len(calls))]
-            has_media, limit = False, self.agent.max_result_chars
-            for index, answer in enumerate(answers):
-                has_media |= bool(answer.media)
+            answers, has_media, limit = [], False, self.agent.max_result_chars
+            for index, call in enumerate(calls):
+                answer = results[index] if index in results else _unanswered(effects.get(index))
+                if answer.media:
+                    has_media = True
                 if limit and len(answer.text) > limit:
-                    name = calls[index]["name"]
-                    answers[index] = shortened(self.ctx, self.transcript, ids[index], name, answer, limit)
+                    answer = shortened(self.ctx, self.transcript, ids[index], call["name"], answer, limit)
                     self.offer = offer.including(PAGER)
+                answers.append(answer)
             self.transcript.add("user", result_blocks(calls, answers), has_media)
             if seat is not None:
                 if (said := text_of(reply.content)).strip():

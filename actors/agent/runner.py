@@ -55,7 +55,7 @@ class AgentRunner(Toolbox):
         models, settings = self.models_for(task.run)
         if not models[0].ready:
             await models[0].prepare()
-        transcript = Transcript.of(ctx.history)
+        transcript = Transcript.of(task.run.history(task.history_key))
         if agent.opening and not transcript.turns:
             transcript.note({"restart": agent.opening})  # Not as turns, which other agents would be told of.
         sources: list[Sequence[Tool]] = [self.tools]
@@ -83,7 +83,9 @@ class AgentRunner(Toolbox):
 
     def _offer_of(self, task: Task, instruction: str, sources: Sequence[Sequence[Tool]]) -> AgentOffer:
         targets = task.seat.targets if task.seat else _NO_TARGETS
-        key = (instruction, task.grant.permits, task.expected, *targets.items(), *map(id, sources))
+        key: tuple[Any, ...] = (instruction, task.grant.permits, task.expected)
+        if targets or len(sources) > 1:
+            key += (*targets.items(), *map(id, sources))
         if (offer := self._offers.get(key)) is None:
             if len(self._offers) >= _KEPT_OFFERS:
                 del self._offers[next(iter(self._offers))]

@@ -60,7 +60,7 @@ class Mailbox:
             self.queue[self.senders.popitem(last=False)[0]] = None
 
     def put(self, envelope: Any, /) -> None:
-        if on_loop(self._loop):
+        if asyncio._get_running_loop() is self._loop:
             self._receive(envelope)
         else:
             self._loop.call_soon_threadsafe(self._receive, envelope)

@@ -39,7 +39,7 @@ class LogCodec:
         """A snapshot that later changes to the record's values do not reach. Raises `CodecError`."""
         fields = [record.kind, *type(record).values_of(record)]
         data = codec.encode(fields)
-        if _CLASS_TAG in data:
+        if data.find(_CLASS_TAG) >= 0:  # `in` first tries its operand as a number, which takes longer than the search.
             remember(fields)
         if len(data) < codec.LARGE:
             return data

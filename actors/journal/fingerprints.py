@@ -11,6 +11,7 @@ Fingerprint = bytes | Callable[[Any], bool]
 """A digest, then a mark for each field of the objects among the inputs. A migration may give a test in its place."""
 
 _DIGEST_BYTES = 8
+_BLANK = blake2b(digest_size=_DIGEST_BYTES)
 
 
 def fingerprint_of(inputs: Any) -> bytes:
@@ -36,4 +37,6 @@ def fits(recorded: Fingerprint, today: bytes, inputs: Any) -> bool:
 
 
 def _digest(data: bytes) -> bytes:
-    return blake2b(data, digest_size=_DIGEST_BYTES).digest()
+    hasher = _BLANK.copy()
+    hasher.update(data)
+    return hasher.digest()

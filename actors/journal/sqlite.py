@@ -184,7 +184,7 @@ class _SqliteLog(Log):
             self.error = JournalError(f"The {self.shelf} {self.id!r} was released, so nothing more is stored for it.")
         if self.error:
             return None
-        self.batch = self.writer.gathering()
+        self.batch = self.writer.next_batch or self.writer.gathering()
         return self.batch
 
 
@@ -227,7 +227,7 @@ class _Writer:
         self.pacer = Pacer(self.loop)
         self._thread = ThreadPoolExecutor(1, "remit-journal")
         self._logs: set[_SqliteLog] = set()
-        self._next: _Batch | None = None
+        self.next_batch: _Batch | None = None
         self._lingering: asyncio.TimerHandle | None = None
         self._working = False
         self._connected = False
@@ -250,21 +250,21 @@ class _Writer:
         self.claims.drop(log.lock)
 
     def gathering(self) -> _Batch:
-        if self._next is None:
-            self._next = _Batch(self)
+        if self.next_batch is None:
+            self.next_batch = _Batch(self)
             self._lingering = self._lingering or self.loop.call_later(_LINGER, self._lingered)
-        return self._next
+        return self.next_batch
 
     def hurry(self, batch: _Batch) -> None:
         batch.due = True
-        if not self._working and batch is self._next:
+        if not self._working and batch is self.next_batch:
             self._working = True
             self.loop.call_soon(self._submit)
 
     def _lingered(self) -> None:
         self._lingering = None
-        if self._next is not None:
-            self.hurry(self._next)
+        if self.next_batch is not None:
+            self.hurry(self.next_batch)
 
     async def call(self, function: Callable[[], T]) -> T:
         """Run a function on the thread, after all that was appended so far."""
@@ -298,8 +298,8 @@ class _Writer:
         self._thread.shutdown()
 
     def _submit(self) -> None:
-        if (batch := self._next) and batch.due:
-            self._next = None
+        if (batch := self.next_batch) and batch.due:
+            self.next_batch = None
             try:
                 self._thread.submit(self._work, batch)
             except RuntimeError:

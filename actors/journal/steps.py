@@ -220,9 +220,14 @@ class StepLog:
         elif self._is_sealed:
             return self._user.drop()
         else:
-            self._store(record)
+            try:
+                self.stored.append(record)
+            except JournalError as error:
+                self._fail(error)
+            if self.feed.waiters:
+                self.feed.notify()
         if type(record) in SUMMED:
-            self.summary.take(record)
+            SUMMED[type(record)](self.summary, record)
 
     def append(self, record: Record) -> None:
         """Add a record at once, whatever the handlers may do now."""
@@ -233,10 +238,12 @@ class StepLog:
         try:
             self.stored.append(record)
         except JournalError as error:
-            self._failure = error
-            self._user.abort(error)
-        if self.feed.waiters:
-            self.feed.notify()
+            self._fail(error)
+        self.feed.notify()
+
+    def _fail(self, error: JournalError) -> None:
+        self._failure = error
+        self._user.abort(error)
 
     def announce(self, record: Record) -> None:
         """Tell readers something that is not worth storing."""
@@ -248,8 +255,7 @@ class StepLog:
         try:
             await self.stored.flush()
         except JournalError as error:
-            self._failure = error
-            self._user.abort(error)
+            self._fail(error)
         if self._failure is not None:
             raise asyncio.CancelledError
 
