@@ -43,6 +43,18 @@ class Busy(RemitError):
     """The run or conversation is held by another process, by an earlier message or by an open question."""
 
 
+class Conflict(RemitError):
+    """The id is taken by another principal's run or conversation, or by another request."""
+
+
+class Blocked(RemitError):
+    """Raised by a hook, to refuse what it was shown."""
+
+
+class Revise(RemitError):
+    """Raised by a hook, to have the model try again. The model is given the message."""
+
+
 class AlreadyAnswered(RemitError):
     """The first answer to a question stands."""
 

@@ -81,11 +81,15 @@ class Carried(Message):
 
 
 class Handoff(Message):
-    """Returned by a peer to pass ownership on. `context` is what the sender chooses to tell the target."""
+    """Returned by a peer to pass ownership on. `context` is what the sender chooses to tell the target.
+
+    `input` is the payload that its edge asks for.
+    """
 
     target: str
     reason: str = ""
     context: tuple[Note, ...] = ()
+    input: Any = None
 
     def __init__(self, target: str, reason: str = "", **fields: Any) -> None:
         super().__init__(**fields | {"target": target, "reason": reason})
@@ -99,6 +103,7 @@ class Transfer(Message):
     reason: str = ""
     move: Literal["handoff", "return", "proposal"] = "handoff"
     depth: int = 0
+    input: Any = None
 
 
 class Verdict(Message):
@@ -114,7 +119,8 @@ class Verdict(Message):
 class Question(Message):
     """Something that a run needs from a person. Give `id` to `System.answer`.
 
-    For a tool's approval, `parameters` is the JSON schema that says what its `arguments` mean.
+    For a tool's approval, `parameters` is the JSON schema that says what its `arguments` mean. At the time
+    `expires`, in seconds since the epoch, it is denied.
     """
 
     id: str
@@ -125,6 +131,7 @@ class Question(Message):
     arguments: dict[str, Any] | None = None
     answer_schema: dict[str, Any] | None = None
     parameters: dict[str, Any] | None = Field(default=None, repr=False)
+    expires: float | None = None
 
     @property
     def run_id(self) -> str:
@@ -136,10 +143,12 @@ class Question(Message):
 
 
 class Answer(Message):
-    """A person's reply to a `Question`."""
+    """A person's reply to a `Question`. `by` says who gave it. `arguments` replace those of an approved call."""
 
     approve: bool | None = None
     text: str | None = None
+    by: str | None = None
+    arguments: dict[str, Any] | None = None
 
 
 class Failure(Message):
@@ -181,6 +190,7 @@ class Outcome(Message, Generic[Out]):
     final_owner: str | None = None
     handoff_depth: int = 0
     handoffs: tuple[Transfer, ...] = ()
+    principal: str | None = None
 
     def __class_getitem__(cls, output: Any) -> type[Self]:
         """The parameter is only for checkers. Pydantic would make a subclass, which the codec does not know."""
@@ -205,6 +215,10 @@ class Submission(Message):
     model: str | None = None
     settings: dict[str, Any] | None = None
     principal: str | None = None
+    history: tuple[dict[str, str], ...] = ()
+    """Plain messages, each a `role` and a `content`, with which its conversation begins."""
+    returns: dict[str, Any] | None = None
+    """The JSON schema that the caller asks its output to fit."""
     has_deps: bool = False
     compact: bool = False
     extras: dict[str, Any] | None = None

@@ -57,9 +57,11 @@ from .protocol.budget import Usage as Usage
 from .protocol.content import ToolCall as ToolCall
 from .protocol.content import ToolResult as ToolResult
 from .protocol.errors import AlreadyAnswered as AlreadyAnswered
+from .protocol.errors import Blocked as Blocked
 from .protocol.errors import Busy as Busy
 from .protocol.errors import Closed as Closed
 from .protocol.errors import CodecError as CodecError
+from .protocol.errors import Conflict as Conflict
 from .protocol.errors import DeadLetter as DeadLetter
 from .protocol.errors import DefinitionError as DefinitionError
 from .protocol.errors import JournalError as JournalError
@@ -68,6 +70,7 @@ from .protocol.errors import NoWorker as NoWorker
 from .protocol.errors import Overloaded as Overloaded
 from .protocol.errors import RemitError as RemitError
 from .protocol.errors import ReplayError as ReplayError
+from .protocol.errors import Revise as Revise
 from .protocol.errors import Unavailable as Unavailable
 from .protocol.errors import suggest as suggest
 from .protocol.events import Event as Event

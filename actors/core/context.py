@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from time import time
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, TypeVarTuple, Unpack, overload
@@ -73,6 +73,16 @@ class Context(Generic[Deps]):
     @property
     def conversation(self) -> str | None:
         return self.task.run.submission.conversation
+
+    @property
+    def principal(self) -> str | None:
+        """Whose run this is."""
+        return self.task.run.submission.principal
+
+    @property
+    def earlier_messages(self) -> Sequence[Mapping[str, str]]:
+        """What `run(history=)` began the conversation with, if this is that run."""
+        return self.task.run.submission.history
 
     @property
     def deps(self) -> Deps:

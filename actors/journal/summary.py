@@ -110,6 +110,8 @@ class RunSummary:
                 "handoffs": self.transfers,
             } | fields
         fields["status"], fields["run_id"] = status, self.submission.run_id
+        if self.submission.principal is not None:
+            fields["principal"] = self.submission.principal
         if status == "completed":
             fields["final_owner"] = fields["current_owner"]
         if failure is not None:

@@ -25,6 +25,7 @@ class CommonRunOptions(TypedDict, total=False):
     budget: Budget | None
     deps: Any
     principal: str | None
+    history: Sequence[Mapping[str, str]]
     attachments: Sequence[Media]
     model: str | Model | None
     settings: Settings | None
