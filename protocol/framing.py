@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,10 +10,18 @@ from pydantic_core import PydanticSerializationError, to_json, to_jsonable_pytho
 
 from remit.protocol.messages import Contract
 
+# Said round the notes that come with a handoff. Measure a change with benchmarks/handoff_wording.py.
+BEFORE_NOTES = "This conversation is now yours. These notes are background, for you alone:"
+AFTER_NOTES = "The notes end here. Respond directly to the sender of this message:"
+
 _FRAME_TAG = re.compile(r"<(?=[\s/]*remit:)", re.IGNORECASE)
 _ESCAPED_TAG = re.compile(r"&(?=(?:amp;)*lt;[\s/]*remit:)", re.IGNORECASE)
 _FRAME = re.compile(r'<remit:note kind="[^"]*" from="([^"]*)">\n(.*?)\n</remit:note>(?:\n\n|\Z)', re.DOTALL)
 _MADE_INERT = re.compile(r"&lt;(?=[\s/]*remit:)|&amp;(?=(?:amp;)*lt;[\s/]*remit:)", re.IGNORECASE)
+# A tag may be cut short, or have its quotes escaped inside JSON.
+_ECHOED_TAG = re.compile(r'</?remit:note(?:[^<>\n]{0,400}>\n?|(?: \w+=(?:\\?"[^"<>\n]*"?)?)*)', re.IGNORECASE)
+_OPEN_TAG = re.compile(r"</?remit:note[^<>\n]*>?")
+_MOST_HELD = 1_000
 
 
 def as_text(value: Any) -> str:
@@ -62,10 +71,62 @@ def prompt(contract: Contract) -> str:
     """A contract as a user message. With nothing to add, that is the goal."""
     if not (contract.context or contract.artifacts or contract.acceptance):
         return inert(contract.goal)
-    parts = [frame(note.kind, note.source, note.text) for note in contract.context]
+    parts, is_handed_over = [], False
+    for note in contract.context:
+        parts.append(frame(note.kind, note.source, note.text))
+        is_handed_over |= note.kind == "handoff"
     for ref in contract.artifacts:
         parts.append(frame("artifact", ref.author, f"id {ref.id} ({ref.kind}): {ref.summary}"))
+    if is_handed_over:
+        parts = [BEFORE_NOTES, *parts, AFTER_NOTES]
     parts.append(inert(contract.goal))
     if contract.acceptance:
         parts.append(frame("acceptance criteria", contract.sender, "\n".join(f"- {c}" for c in contract.acceptance)))
     return "\n\n".join(parts)
+
+
+def without_markup(text: str) -> str:
+    """A model's text without the frame tags that it echoed. What stood between them stays."""
+    removed = "<" in text
+    while removed:  # Taking one out may join the halves of another.
+        text, count = _ECHOED_TAG.subn("", text)
+        removed = count > 0
+    return text
+
+
+class MarkupFilter:
+    """`without_markup` for text that comes in pieces. It holds back only what may yet turn out to be a tag."""
+
+    __slots__ = ("_held", "_send")
+
+    def __init__(self, send: Callable[[str], None]) -> None:
+        self._send, self._held = send, ""
+
+    def take(self, piece: str) -> None:
+        if not self._held and "<" not in piece:
+            return self._send(piece)
+        text = self._held + piece
+        decided = _start_of_undecided(text)
+        clean = without_markup(text[:decided])
+        ready = _start_of_undecided(clean)
+        self._held = clean[ready:] + text[decided:]
+        if ready:
+            self._send(clean[:ready])
+
+    def end(self) -> None:
+        rest, self._held = without_markup(self._held), ""
+        if rest:
+            self._send(rest)
+
+    def forget(self) -> None:
+        self._held = ""
+
+
+def _start_of_undecided(text: str) -> int:
+    end = len(text)
+    while (start := text.rfind("<", 0, end)) >= 0 and len(text) - start <= _MOST_HELD:
+        piece = text[start:end].lower()
+        if not ("<remit:note".startswith(piece) or "</remit:note".startswith(piece) or _OPEN_TAG.fullmatch(piece)):
+            break
+        end = start
+    return end
