@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Annotated, Any, Generic, NamedTuple, Unpack, overload
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import pykka
 
@@ -15,8 +15,7 @@ from remit.actors.cluster.nats.settings import Cluster
 from remit.actors.core.actor import Actor
 from remit.actors.core.definition import Definition
 from remit.actors.core.exceptions import Crash
-from remit.actors.core.hooks import Hook, HookChain
-from remit.actors.core.mailbox import on_loop
+from remit.actors.core.hooks import Hook, HookChain, check_hooks
 from remit.actors.core.options import Supervision
 from remit.actors.core.services import Services
 from remit.actors.core.supervision import ActorTree
@@ -25,6 +24,8 @@ from remit.actors.journal.opening import store_for
 from remit.actors.journal.store import Store
 from remit.actors.models.base import Model, Settings
 from remit.actors.models.pool import ModelPool
+from remit.actors.runs.binding import RootHooks
+from remit.actors.runs.calls import RunCalls
 from remit.actors.runs.deps import DepsSource
 from remit.actors.runs.handle import Run
 from remit.actors.runs.local import LocalRuns
@@ -32,17 +33,17 @@ from remit.actors.runs.loop_owner import LoopOwner
 from remit.actors.runs.open_system import OpenSystem
 from remit.actors.runs.placement import Placement
 from remit.actors.runs.shapes import Shapes
-from remit.actors.runs.submissions import CommonRunOptions, RunOptions, SubmissionRules
+from remit.actors.runs.submissions import RunOptions, SubmissionRules
 from remit.actors.runs.warm import WarmRuns
 from remit.protocol.budget import DEFAULT_MODEL_CALLS, Budget
 from remit.protocol.errors import Busy, DefinitionError
-from remit.protocol.generics import Given, Out
-from remit.protocol.messages import Answer, Contract, Outcome
-from remit.protocol.options import Count, PositiveCount, Seconds, checked
+from remit.protocol.generics import Out
+from remit.protocol.messages import Contract, Outcome
+from remit.protocol.options import Count, PositiveCount, Seconds, check_options, checked
 
 if TYPE_CHECKING:
-    from remit.actors.journal.journal import Journal
     from remit.actors.mcp.control import McpControl
+    from remit.actors.runs.principals import PrincipalView
 
 DepsFactory = Annotated[
     Callable[[str | None], Any], "It is called with the run's principal. Pass a value to run(deps=)."
@@ -65,7 +66,7 @@ class Snapshot(NamedTuple):
     conversations: int
 
 
-class System(LoopOwner, Generic[Out]):
+class System(LoopOwner, RunCalls[Out]):
     """Checks the definitions, then runs one supervised actor for each.
 
     `async with` runs them on the current loop, and plain `with` on a thread of their own. Leaving the block gives live
@@ -99,7 +100,9 @@ class System(LoopOwner, Generic[Out]):
             raise DefinitionError("a cluster keeps its own journal. Pass journal= or cluster=, not both.")
         budget = (budget or Budget()).over(Budget(model_calls=DEFAULT_MODEL_CALLS))
         self._rules = SubmissionRules(root, self.definitions, budget, makes_deps=deps is not None)
-        self._hooks, self._is_traced = HookChain(hooks), False
+        self._hooks, self._is_traced = RootHooks(hooks, self.definitions), False
+        if hooks:
+            check_hooks("System", hooks)
         local_store, in_cluster = store_for(journal), Cluster(cluster) if isinstance(cluster, str) else cluster
 
         def assemble() -> OpenSystem:
@@ -136,7 +139,7 @@ class System(LoopOwner, Generic[Out]):
                 warm=WarmRuns(max_warm_runs),
                 deps=DepsSource(deps, services, max_live_runs),
                 shapes=Shapes(roots, placement.shape_of),
-                hooks=self._hooks_now,
+                hooks=self._hooks_above,
                 compactor=lambda: _compactor_in(tree),
                 max_live=max_live_runs,
             )
@@ -146,85 +149,21 @@ class System(LoopOwner, Generic[Out]):
 
         super().__init__(assemble, drain)
 
-    def _hooks_now(self) -> HookChain:
+    def _hooks_above(self, name: str) -> HookChain:
         """Tracing is the outermost hook, from when the program has a tracer provider."""
         if not self._is_traced and _has_tracer_provider():
             from remit.actors.agent.tracing import Tracer
 
-            self._hooks, self._is_traced = HookChain([Tracer(), *self._hooks.hooks]), True
-        return self._hooks
+            self._hooks.put_outermost(Tracer())
+            self._is_traced = True
+        return self._hooks.above(name)
 
-    @overload
-    async def run(self, goal: Any, *, to: None = None, **options: Unpack[CommonRunOptions]) -> Outcome[Out]: ...
-    @overload
-    async def run(
-        self, goal: Any, *, to: Definition[Given] | str | None, **options: Unpack[CommonRunOptions]
-    ) -> Outcome[Given]: ...
-    async def run(self, goal: Any, **options: Unpack[RunOptions]) -> Outcome:
-        """Run `goal` until it ends or waits. Cancelling this call cancels the run, unless it was joined by id."""
-        run = self.start(goal, **options)
-        run.ignore_events()
-        try:
-            return await run
-        except asyncio.CancelledError:
-            if run.started and not (self._opened is None or self._opened.services.closing):
-                await asyncio.gather(run.cancel(), return_exceptions=True)
-            raise
+    def as_principal(self, principal: str | None) -> PrincipalView[Out]:
+        """The same calls, confined to the runs and conversations of one principal. None is a principal too."""
+        from remit.actors.runs.principals import PrincipalView
 
-    @overload
-    def start(self, goal: Any, *, to: None = None, **options: Unpack[CommonRunOptions]) -> Run[Out]: ...
-    @overload
-    def start(
-        self, goal: Any, *, to: Definition[Given] | str | None, **options: Unpack[CommonRunOptions]
-    ) -> Run[Given]: ...
-    def start(self, goal: Any, **options: Unpack[RunOptions]) -> Run:
-        """Submit a run and return at once. A known `run_id` joins that run."""
-        opened = self._open()
-        submission = self._rules.submission_for(goal, options, opened.services.models)
-        if on_loop(opened.services.loop):
-            return opened.dispatcher.submit(submission, options.get("deps"))
-        return self._call(lambda: opened.dispatcher.submit(submission, options.get("deps")))
-
-    @checked
-    async def resume(self, run_id: str, *, deps: Any = None) -> Outcome[Out]:
-        """Go on with an unfinished run, repeating nothing that was recorded. A finished run gives its outcome."""
-        return await self.start_resume(run_id, deps=deps)
-
-    @checked
-    def start_resume(self, run_id: str, *, deps: Any = None) -> Run[Out]:
-        opened = self._open()
-        return self._call(lambda: opened.dispatcher.resume(run_id, deps))
-
-    @checked
-    async def answer(
-        self, id: str, *, approve: bool | None = None, text: str | None = None, deps: Any = None
-    ) -> Outcome[Out]:
-        """Answer one of `outcome.waiting`, and go on with its run."""
-        return await (await self.start_answer(id, approve=approve, text=text, deps=deps))
-
-    @checked
-    async def start_answer(
-        self, id: str, *, approve: bool | None = None, text: str | None = None, deps: Any = None
-    ) -> Run[Out]:
-        """Like `answer`, but gives the `Run` as soon as the answer is in the journal."""
-        opened = self._open()
-        return await opened.services.bridge(opened.dispatcher.answer(id, Answer(approve=approve, text=text), deps))
-
-    async def compact(self, conversation: str, /, **options: Unpack[RunOptions]) -> Outcome:
-        """Have each agent's older turns summarised, as a run of the conversation. The output names those agents."""
-        await self.journal.histories(conversation)
-        opened, options["conversation"] = self._open(), conversation
-        submission = self._rules.submission_for("Compact the history.", options, opened.services.models)
-        submission = submission.model_copy(update={"compact": True})
-        return await self._call(lambda: opened.dispatcher.submit(submission, options.get("deps")))
-
-    @checked
-    async def cancel(self, run_id: str) -> Outcome:
-        """Cancel a run, live, waiting or left by a dead process."""
-        opened = self._open()
-        outcome = await opened.services.bridge(opened.dispatcher.cancel(run_id))
-        assert outcome is not None
-        return outcome
+        check_options("as_principal", RunOptions, {"principal": principal})
+        return PrincipalView(self, principal)
 
     async def recover(self) -> list[Run]:
         """Resume every run that a dead process left, oldest first. Runs that a live one holds are left alone."""
@@ -232,23 +171,6 @@ class System(LoopOwner, Generic[Out]):
         runs = [self.start_resume(entry.id) for entry in reversed(entries) if entry.actor in self.definitions]
         taken = await asyncio.gather(*(run.accepted() for run in runs), return_exceptions=True)
         return [run for run, refusal in zip(runs, taken, strict=True) if not isinstance(refusal, Busy)]
-
-    @overload
-    def run_sync(self, goal: Any, *, to: None = None, **options: Unpack[CommonRunOptions]) -> Outcome[Out]: ...
-    @overload
-    def run_sync(
-        self, goal: Any, *, to: Definition[Given] | str | None, **options: Unpack[CommonRunOptions]
-    ) -> Outcome[Given]: ...
-    def run_sync(self, goal: Any, **options: Unpack[RunOptions]) -> Outcome:
-        self._open(own_thread=True)
-        return self.wait(self.run(goal, **options))
-
-    @property
-    def journal(self) -> Journal:
-        from remit.actors.journal.journal import Journal
-
-        opened = self._open()
-        return Journal(opened.store, opened)
 
     @property
     def mcp(self) -> McpControl:

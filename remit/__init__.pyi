@@ -34,6 +34,7 @@ from .actors.models.base import Request as Request
 from .actors.models.base import Settings as Settings
 from .actors.models.openai import OpenAIModel as OpenAIModel
 from .actors.runs.handle import Run as Run
+from .actors.runs.principals import PrincipalView as PrincipalView
 from .actors.system import System as System
 from .actors.tools.base import ResultUnknown as ResultUnknown
 from .actors.tools.base import Tool as Tool

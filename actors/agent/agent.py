@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Unpack, overload
 
 from typing_extensions import TypeForm
 
+from remit.actors.agent.exits import ESCALATE
 from remit.actors.agent.instruction import Template
-from remit.actors.agent.offer import ESCALATE, TRANSFER
 from remit.actors.agent.options import AgentOptions, HistorySource, HistoryTarget, ResultChars, WindowShare
 from remit.actors.agent.paging import PAGER
 from remit.actors.agent.runner import AgentRunner
@@ -115,7 +115,7 @@ class Agent(Definition[Out]):
             if count > 1:
                 raise self.fault(f"two tools are named {taken!r}. {self._way_out(taken)}")
             escalates = taken == ESCALATE and self.role and self.role.escalates_when
-            if taken.startswith(TRANSFER) or taken == PAGER.name or escalates:
+            if taken == PAGER.name or escalates:
                 raise self.fault(f"the tool name {taken!r} is kept for the runtime. Rename it with tool(name=).")
 
     def _way_out(self, taken: str) -> str:

@@ -7,21 +7,24 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from remit.actors.agent.content import goal_blocks, result_blocks
+from remit.actors.agent.exits import Exits
 from remit.actors.agent.model_calls import call_model
-from remit.actors.agent.offer import ESCALATE, TRANSFER, AgentOffer
+from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.paging import COUNT, PAGER, shortened
+from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, OVERFLOW, REVISE, TRUNCATED
 from remit.actors.agent.tool_calls import call_tool
 from remit.actors.agent.transcript import THINKING, Transcript
 from remit.actors.core.context import Context
 from remit.actors.core.effects import Effect
-from remit.actors.core.exceptions import Escalate, LimitReached
+from remit.actors.core.exceptions import LimitReached
+from remit.actors.core.hook_calls import HookFailed
 from remit.actors.core.output import InvalidOutput
 from remit.actors.core.scope import SCOPE
 from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step
 from remit.actors.models.base import Model, ModelError, Settings
 from remit.protocol.content import Block, ToolResult, text_of
-from remit.protocol.errors import RemitError, suggest
+from remit.protocol.errors import Blocked, RemitError
 from remit.protocol.framing import as_text, inert
 from remit.protocol.messages import Handoff, Note
 
@@ -31,12 +34,6 @@ if TYPE_CHECKING:
 
 MAX_RESENDS = 10
 MAX_SQUEEZES = 3
-_OVERFLOW = "model_context_window_exceeded"
-_TRUNCATED = {
-    "max_tokens": "the reply was cut off at max_tokens. Raise it with Settings(max_tokens=).",
-    _OVERFLOW: "the reply was cut off by the model's context window. Send less.",
-    "server_timeout": "the reply was cut off by a timeout at the provider. Ask for less at once.",
-}
 _NOT_RUN = ToolResult("This call was not run, because the turn was interrupted.", True)
 _CUT_OFF = ToolResult("The turn was interrupted while this call ran. Its result is unknown.", True)
 _AGAIN: Any = object()
@@ -45,7 +42,7 @@ _AGAIN: Any = object()
 class Loop:
     """Whenever it ends, for whatever reason, each tool call in the transcript has its result."""
 
-    __slots__ = ("agent", "ctx", "goal", "models", "offer", "rejections", "settings", "task", "transcript", "warned")
+    __slots__ = ("agent", "ctx", "exits", "goal", "models", "offer", "rejections", "settings", "task", "transcript")
 
     def __init__(
         self,
@@ -60,7 +57,7 @@ class Loop:
         self._use_offer(offer)
         self.models, self.settings = models, settings
         self.rejections = 0
-        self.warned = False
+        self.exits = Exits(ctx, agent.role) if ctx.task.seat or agent.role else None
 
     def _use_offer(self, offer: AgentOffer) -> None:
         self.offer = offer.including(PAGER) if COUNT in self.transcript.facts else offer
@@ -86,8 +83,8 @@ class Loop:
             if times_woken != task.run.times_woken:
                 times_woken = task.run.times_woken
                 self._use_offer(await self.ctx.resource.offer_after_wait(self.ctx, self.offer, id))
-            if log.is_replay or reason == _OVERFLOW or transcript.most_tokens(self.offer.size) > full:
-                await self._make_room(step, full, forced=reason == _OVERFLOW)
+            if log.is_replay or reason == OVERFLOW or transcript.most_tokens(self.offer.size) > full:
+                await self._make_room(step, full, forced=reason == OVERFLOW)
             try:
                 reply = await call_model(self.ctx, step, transcript, self.offer, self.models, self.settings)
             except ModelError as error:
@@ -100,7 +97,7 @@ class Loop:
                 if reason != "schema_enforcement_failed":
                     self._keep(reply, with_calls=False)
                 continue
-            if reason == _OVERFLOW and (resends := resends + 1) <= MAX_SQUEEZES:
+            if reason == OVERFLOW and (resends := resends + 1) <= MAX_SQUEEZES:
                 continue
             resends = 0
             if reason == "tool_use" and calls:
@@ -113,10 +110,14 @@ class Loop:
             elif reason in ("end_turn", "stop_sequence", "tool_use"):
                 self._keep(reply, with_calls=False)
                 result = self._finish(text_of(reply.content))
+            elif reason == REVISE:
+                self._send_back(f"withheld: {reply.detail}", f"Your last reply was withheld. {reply.detail}")
+            elif reason in (BLOCKED, HOOK_FAILED):
+                raise (Blocked if reason == BLOCKED else HookFailed)(reply.detail)
             elif reason == "refusal":
                 raise ModelError(f"the model declined to answer (refusal). {reply.detail}".strip())
             else:
-                raise ModelError(_TRUNCATED.get(reason) or f"the model stopped for an unknown reason: {reason}")
+                raise ModelError(TRUNCATED.get(reason) or f"the model stopped for an unknown reason: {reason}")
         if result is not _AGAIN:
             return result
         raise LimitReached(f"no answer after {self.agent.max_turns} model calls. Raise max_turns.", reason="max_turns")
@@ -140,7 +141,7 @@ class Loop:
             return
         wanted = self.agent.compact_at and (forced or self.transcript.likely_tokens(self.offer.size) > full)
         if not (wanted and await self._compaction(call, 0).run(self.offer.digest, forced=forced)) and forced:
-            raise ModelError(_TRUNCATED[_OVERFLOW])
+            raise ModelError(TRUNCATED[OVERFLOW])
 
     async def _squeeze(self, call: Step, error: ModelError) -> r.ModelReplied:
         """If the request was refused as too long, compact and send it again."""
@@ -192,12 +193,16 @@ class Loop:
                 if role.completion and (missing := self.ctx.record(task.missing_evidence())):
                     raise InvalidOutput(f"without the required evidence: {', '.join(missing)}")
         except InvalidOutput as error:
-            self.rejections += 1
-            if self.rejections > self.agent.output_retries:
-                raise InvalidOutput(f"after {self.rejections} tries the answer is still {error}") from error
-            self.transcript.say(f"Your answer is {inert(str(error))}. Put that right and answer again.")
+            self._send_back(str(error), f"Your answer is {error}. Put that right and answer again.")
             return _AGAIN
+        task.vetted = output  # Its hooks have seen it, before the reply was recorded.
         return output
+
+    def _send_back(self, problem: str, told: str) -> None:
+        self.rejections += 1
+        if self.rejections > self.agent.output_retries:
+            raise InvalidOutput(f"after {self.rejections} tries the answer is still {problem}")
+        self.transcript.say(inert(told))
 
     async def _use_tools(self, reply: r.ModelReplied, calls: list[Block]) -> Handoff | None:
         task, offer, seat = self.task, self.offer, self.task.seat
@@ -207,7 +212,7 @@ class Loop:
         exits: list[int] = []
         batches: list[list[int]] = [[]]
         for index, call in enumerate(calls):
-            if (tool := offer.tools.get(call["name"])) is None and self._is_exit(call["name"]):
+            if (tool := offer.tools.get(call["name"])) is None and self.exits and self.exits.is_one(call["name"]):
                 exits.append(index)
             elif tool is not None and tool.serial:
                 batches += [[index], []]
@@ -217,7 +222,7 @@ class Loop:
         async def use(index: int) -> None:
             call = calls[index]
             effect = effects[index] = Effect(SCOPE.get(), ids[index], call["name"], call["input"])
-            results[index] = await call_tool(self.ctx, effect, offer, call)
+            results[index] = await call_tool(self.ctx, effect, offer, call["id"])
 
         try:
             for batch in batches:
@@ -225,7 +230,7 @@ class Loop:
                     await self.ctx.gather([use(index) for index in batch], limit=self.agent.max_parallel)
                 elif batch:
                     await use(batch[0])
-            return self._leave(calls, exits, ids, results) if exits else None
+            return await self.exits.take(calls, exits, ids, results) if exits and self.exits else None
         finally:
             answers, has_media, limit = [], False, self.agent.max_result_chars
             for index, call in enumerate(calls):
@@ -241,48 +246,9 @@ class Loop:
                 if (said := text_of(reply.content)).strip():
                     seat.notes.append(Note(source=task.actor_name, text=said))
                 for call, answer in zip(calls, answers, strict=True) if seat.wants_tool_notes else ():
-                    if not self._is_exit(call["name"]):
+                    if not (self.exits and self.exits.is_one(call["name"])):
                         text = f"{call['name']}({as_text(call['input'])}) gave: {answer.text}"
                         seat.notes.append(Note(source=task.actor_name, text=text, kind="tool"))
-
-    def _is_exit(self, name: str) -> bool:
-        if name == ESCALATE:
-            return self.agent.role is not None and bool(self.agent.role.escalates_when)
-        return self.task.seat is not None and name.startswith(TRANSFER)
-
-    def _leave(
-        self, calls: list[Block], exits: list[int], ids: list[str], results: dict[int, ToolResult]
-    ) -> Handoff | None:
-        """Act on the first handoff or escalation that is allowed. Every other gets an error result."""
-        task, warned = self.task, self.warned
-        leaving: Handoff | Escalate | None = None
-        for index in exits:
-            name, arguments = calls[index]["name"], calls[index]["input"]
-            reason, problem = str(arguments.get("reason", "")), None
-            if leaving is not None:
-                problem = "Not done: an earlier call of this turn has already passed the work on."
-            elif name == ESCALATE and self.agent.role is not None:
-                if reason in (allowed := self.agent.role.escalates_when):
-                    leaving = Escalate(f"{reason}: {arguments.get('detail', '')}", reason=reason)
-                else:
-                    problem = f"You may not escalate for {reason!r}. {suggest(reason, allowed)}"
-            elif task.seat is not None:
-                refusal = task.seat.refusal(target := name.removeprefix(TRANSFER))
-                # At the depth limit the owner is told once. If it insists, the supervisor ends the run.
-                if refusal is None or (refusal.code == "depth" and warned):
-                    leaving = Handoff(target, reason)
-                if refusal is not None:
-                    self.warned |= refusal.code == "depth"
-                    problem = f"Refused: {refusal.message}" + (
-                        ". Answer as best you can." if refusal.code == "depth" else ""
-                    )
-            results[index] = ToolResult(problem or "Passed on.", problem is not None)
-            if problem is not None:
-                step = task.run.log.step(r.EFFECT, ids[index], task.actor_name)
-                step.once(r.ToolReturned, name, problem, True, [], False)
-        if isinstance(leaving, Escalate):
-            raise leaving
-        return leaving
 
 
 def _unanswered(effect: Effect | None) -> ToolResult:

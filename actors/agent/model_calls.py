@@ -12,7 +12,7 @@ from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.transcript import Transcript
 from remit.actors.core.budgets import out_of_budget
 from remit.actors.core.context import Context
-from remit.actors.core.hooks import round_step
+from remit.actors.core.hook_calls import round_step
 from remit.actors.core.waiting import wait_to_start
 from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step, StepLog
@@ -28,17 +28,26 @@ async def call_model(
     models: Sequence[Model],
     settings: Settings,
     quiet: bool = False,
+    is_draft: bool = False,
 ) -> r.ModelReplied:
-    """The reply of the first of `models` that gives one. A `quiet` reply is not streamed."""
+    """The reply of the first of `models` that gives one.
+
+    A `quiet` reply is not streamed, and is not an agent's answer. A draft has yet to pass its hooks, so it is not
+    recorded.
+    """
     replied = step.last(r.ModelReplied) if step.records else None
     # A recorded reply's thinking is bound to the offer of that time, which may differ from today's.
     transcript.use_offer(replied.offer if replied else offer.digest)
-    if replied is None:
-        task = ctx.task
+    task = ctx.task
+    if replied is None and task.hooks.at_model and not is_draft:
+        from remit.actors.agent.model_hooks import call_with_hooks
+
+        replied = await call_with_hooks(ctx, step, transcript, offer, models, settings, is_aside=quiet)
+    elif replied is None:
         run, ledger = task.run, task.ledger
         services, log = run.services, run.log
-        if log.is_replay and not task.hooks.model:
-            log.require_asked(f"{step.id}.g")
+        if log.is_replay:
+            log.require_asked(f"{step.id}.g", "before_", "after_", *(() if task.hooks.around_model else ("around",)))
         # At most this many input tokens. Without a limit on tokens or money, nobody needs to know.
         bound = await _most_tokens(transcript, offer, models) if ledger.is_metered else 0
         for model in models:
@@ -60,8 +69,8 @@ async def call_model(
                     transcript.memo,
                     settings,
                     held.max_tokens,
-                    _announcer(log, r.TextStreamed, step) if is_watched and not quiet else _ignore,
-                    _announcer(log, r.ModelTried, step) if is_watched else _ignore,
+                    _announcer(log, r.TextStreamed, step) if is_watched and not quiet else ignore_text,
+                    _announcer(log, r.ModelTried, step) if is_watched else ignore_text,
                     None if task.due is None else began + task.due - run.clock.now(),
                 )
                 complete = services.models.complete
@@ -69,15 +78,17 @@ async def call_model(
                     from remit.actors.agent.media import complete_with_media
 
                     complete = partial(complete_with_media, complete, ctx, transcript)
-                if task.hooks.model:
+                if task.hooks.around_model:
                     work = partial(complete, model, request)
-                    reply = await round_step(step.id, task.hooks.model, work, ctx, model, request)
+                    reply = await round_step(step.id, task.hooks.around_model, work, ctx, model, request)
                 else:
                     reply = await complete(model, request)
                 tokens, cost = reply.input_tokens + reply.output_tokens, reply.cost or 0.0
                 if services.pacer.engaged:
                     await services.pacer.turn()
                 fields: Any = (*reply, services.loop.time() - began, offer.digest, held.lowered_by)
+                if is_draft:
+                    return r.ModelReplied(step.id, step.actor, time(), *fields)
                 replied = step.write(r.ModelReplied, *fields)
                 break
             except ModelError as error:
@@ -114,5 +125,5 @@ def _announcer(log: StepLog, kind: type[r.TextStreamed | r.ModelTried], step: St
     return lambda text: log.announce(kind(step.id, step.actor, time(), text))
 
 
-def _ignore(text: str) -> None:
+def ignore_text(text: str) -> None:
     pass

@@ -7,17 +7,14 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from remit.actors.agent.exits import escalation_spec, transfer_spec
 from remit.actors.models.base import Offer
 from remit.actors.tools.base import Tool
-from remit.protocol.content import Block
 from remit.protocol.framing import as_json, as_text
 from remit.protocol.roles import Grant, Role
 
 if TYPE_CHECKING:
     from remit.actors.core.output import Output
-
-TRANSFER = "transfer_to_"
-ESCALATE = "escalate"
 
 
 class AgentOffer:
@@ -45,9 +42,9 @@ class AgentOffer:
         self.tools = {name: tool for name, tool in every.items() if grant.allows(name, tool.reads, tool.writes)}
         self.withheld = every.keys() - self.tools.keys()
         specs = [tool.spec for tool in self.tools.values()]
-        specs += [_transfer(target, why) for target, why in targets.items()]
+        specs += [transfer_spec(target, why) for target, why in targets.items()]
         if role is not None and role.escalates_when:
-            specs.append(_escalation(role))
+            specs.append(escalation_spec(role))
         schema = expected.schema if expected else None
         self._seal(Offer(_system_prompt(instruction, role, schema), specs, schema))
 
@@ -79,21 +76,3 @@ def _system_prompt(instruction: str, role: Role | None, schema: dict[str, Any] |
     if schema is not None:
         parts.append(f"Give your final answer as JSON alone, fitting this schema:\n{as_text(schema)}")
     return "\n\n".join(part for part in parts if part)
-
-
-def _transfer(target: str, why: str) -> Block:
-    reason = {"type": "string", "description": "Why, and what they need to know."}
-    return {
-        "name": TRANSFER + target,
-        "description": f"Hand this over to {target}, who then takes it on in your place. {why}".strip(),
-        "input_schema": {"type": "object", "properties": {"reason": reason}, "required": ["reason"]},
-    }
-
-
-def _escalation(role: Role) -> Block:
-    properties = {"reason": {"type": "string", "enum": list(role.escalates_when)}, "detail": {"type": "string"}}
-    return {
-        "name": ESCALATE,
-        "description": "Stop, and pass this up to whoever gave it to you.",
-        "input_schema": {"type": "object", "properties": properties, "required": ["reason", "detail"]},
-    }

@@ -11,7 +11,7 @@ import copy
 import sys
 from collections.abc import Sequence
 from time import time
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from remit.actors.cluster.crossing import Crossing
 from remit.actors.cluster.names import PINNED, checked_name
@@ -47,10 +47,16 @@ class PinnedOrder(TypedDict):
     max_depth: int | None
     depth: int
     level: int
+    hooked: NotRequired[list[str]]
+    """The definitions above it that have hooks."""
+    unbound: NotRequired[list[str]]
+    """The classes of the hooks that have delegated it."""
 
 
 class PoolRoot(Definition):
     """Named `ACTOR@POOL`. In the pool's run it takes the place of the task that sent the contract."""
+
+    stands_in = True
 
     def __init__(self, pinned: Definition) -> None:
         super().__init__(pinned.name)
@@ -67,6 +73,11 @@ class PoolRoot(Definition):
         order: PinnedOrder = extras["pinned"]
         sent = order["contract"]
         _take_senders_place(task, order)
+        for name in order.get("hooked", ()):
+            task.hooks = task.hooks.plus(name, ctx.definitions[name].hooks)
+        for hook in task.hooks.hooks:
+            if type(hook).__qualname__ in order.get("unbound", ()):
+                task.hooks = task.hooks.without(hook)
         terms = Terms(
             history="pinned",
             returns=str if order["returns"] == "text" else order["returns"],
@@ -99,6 +110,8 @@ def _take_senders_place(task: Task, order: PinnedOrder) -> None:
 
 
 class PinnedProxy(Definition):
+    stands_in = True
+
     def __init__(self, pinned: Definition) -> None:
         super().__init__(pinned.name, budget=pinned.budget)
         self.declared_output, self._root_name = pinned.declared_output, f"{pinned.name}@{pinned.pool}"
@@ -133,6 +146,7 @@ class PinnedProxy(Definition):
                 "goal": task.contract.goal,
                 "input": None,
                 "attachments": (),
+                "returns": None,
                 "conversation": history if task.keeps_history and not is_passing(task.history_key) else None,
                 "if_busy": "queue",
                 "budget": Budget(seconds=None if due is None else max(due - task.run.clock.now(), 0.001)),
@@ -161,4 +175,6 @@ class PinnedProxy(Definition):
             max_depth=min(depth_limits, default=None),
             depth=task.depth,
             level=task.level,
+            hooked=[*task.hooks.definitions],
+            unbound=[type(hook).__qualname__ for hook in task.hooks.unbound],
         )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, Unpack, overload
 
+from remit.actors.core.hooks import Hook, check_hooks
 from remit.actors.core.options import Options, Supervision
 from remit.actors.core.output import Output, output_for
 from remit.protocol.budget import Budget
@@ -42,6 +43,9 @@ class Definition(Generic[Out]):
     supervision: Supervision = Supervision()
     pool: str | None = None
     tool_input_schema: Any = None
+    hooks: Sequence[Hook] = ()
+    stands_in = False
+    """Whether it only passes its contracts on to the actor that they are for, which is where hooks see them."""
     remembers = True
     """If false, each contract starts with an empty history."""
     evidence_wanted: tuple[str, ...] = ()
@@ -90,6 +94,9 @@ class Definition(Generic[Out]):
         values = {option: getattr(self, option) for option in Options.__annotations__}
         given = {option: value for option, value in values.items() if value is not getattr(Definition, option)}
         check_options(self, Options, given)
+        if self.hooks:
+            self.hooks = tuple(self.hooks)
+            check_hooks(self, self.hooks)
         self.declared_output, self.role_output = self._outputs()
         if self.role and self.role.completion:
             self.evidence_wanted = self.role.completion.required_evidence
@@ -188,6 +195,7 @@ class Workflow(Definition[Out]):
         supervision: Supervision = ...,
         pool: str | None = ...,
         tool_input_schema: Any = ...,
+        hooks: Sequence[Hook] = ...,
         **named: _Members,
     ) -> None: ...
     def __init__(self, name: str, members: Iterable[Definition] = (), **options: Any) -> None:

@@ -3,7 +3,7 @@
 import traceback
 
 from remit.actors.core.exceptions import Escalate, LimitReached, OutOfBudget, StepFailed, TaskFailed
-from remit.protocol.errors import RemitError, suggest
+from remit.protocol.errors import Blocked, RemitError, suggest
 from remit.protocol.messages import Failure, Status
 from remit.protocol.roles import Role
 
@@ -15,6 +15,8 @@ def ending_for(error: BaseException, role: Role | None) -> tuple[Status, Failure
         return error.outcome.status, error.outcome.failure or CANCELLED
     if isinstance(error, OutOfBudget):
         return "escalated", error.failure
+    if isinstance(error, Blocked):
+        return "escalated", Failure(kind="blocked", message=str(error))
     if isinstance(error, Escalate):
         if isinstance(error, LimitReached) or role is None or error.reason in role.escalates_when:
             return "escalated", Failure(kind=error.reason, message=str(error))

@@ -1,43 +1,72 @@
-"""Hooks: code that stands round every contract, model call and tool call. Tracing is one."""
+"""Hooks: policy that stands round every contract, model call, tool call and handoff. Tracing is one."""
 
 from __future__ import annotations
 
+import inspect
 import logging
-from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from remit.actors.core.scope import SCOPE, numbered_apart
-from remit.actors.models.base import Model, Reply, Request
-from remit.protocol.content import ToolCall, ToolResult
-from remit.protocol.messages import Contract
+from remit.protocol.errors import DefinitionError
 
 if TYPE_CHECKING:
-    from remit.actors.core.context import Context
+    from remit.actors.models.base import Model, Reply, Request
+    from remit.protocol.content import ToolCall, ToolResult
+    from remit.protocol.messages import Contract, Handoff
 
 Around = Callable[..., Awaitable[Any]]
+_KEPT_CHAINS = 1_024
 
 
 class Hook:
-    """Subclass it, override what you need, and give it to `System(hooks=)`. Of several, the first is outermost.
+    """Subclass it, override what you need, and list it in `hooks=` of a `System` or of any definition.
 
-    Each `around_` method awaits `proceed` to have the work done, and returns what the work is to have given.
+    A method may be sync or async, and `ctx` is a `Context`. Returning `None` passes what it was shown, and a value
+    replaces that. It may raise `Blocked` or `Revise`. Anything else that it raises fails the contract.
     """
 
-    async def around_contract(self, ctx: Context, contract: Contract, proceed: Callable[[], Awaitable[Any]]) -> Any:
+    holds_stream = True
+    """Whether streamed text is held until it has passed `after_model` and `after_contract`."""
+    described_as = "an instance of a Hook subclass"
+
+    def on_submit(self, goal: Any, principal: str | None) -> Any:
+        """Before anything of a run is stored. May give another goal."""
+
+    def before_contract(self, ctx: Any, contract: Contract) -> Any:
+        """May give another goal as text, or a copy of the contract with another goal, input, context or attachments."""
+
+    def after_contract(self, ctx: Any, output: Any) -> Any:
+        """May give another output."""
+
+    def before_model(self, ctx: Any, request: Request) -> Any:
+        """May give `request.replace(...)`, which changes what is sent and not what is remembered."""
+
+    def after_model(self, ctx: Any, reply: Reply) -> Any:
+        """May give another text, or another `Reply`."""
+
+    def before_tool(self, ctx: Any, call: ToolCall) -> Any:
+        """May give a `ToolCall` with other arguments, or a text or `ToolResult` in place of making the call."""
+
+    def after_tool(self, ctx: Any, call: ToolCall, result: ToolResult) -> Any:
+        """May give another text, or another `ToolResult`."""
+
+    def before_handoff(self, ctx: Any, handoff: Handoff) -> Any:
+        """May give a `Handoff` to the same target with another reason, context or input."""
+
+    # For what must span the work, such as a timer. Each awaits `proceed`, and returns what that gave.
+
+    async def around_contract(self, ctx: Any, contract: Contract, proceed: Callable[[], Awaitable[Any]]) -> Any:
         """Like the handler that it stands round, this runs again in a replay."""
         return await proceed()
 
     async def around_model(
-        self, ctx: Context, model: Model, request: Request, proceed: Callable[[], Awaitable[Reply]]
+        self, ctx: Any, model: Model, request: Request, proceed: Callable[[], Awaitable[Reply]]
     ) -> Reply:
-        """What it returns is recorded, so a replay does not run it again."""
+        """It stands round the call of one model, with its retries."""
         return await proceed()
 
-    async def around_tool(
-        self, ctx: Context, call: ToolCall, proceed: Callable[[], Awaitable[ToolResult]]
-    ) -> ToolResult:
-        """It stands round the checks and the approval too. What it returns is recorded."""
+    async def around_tool(self, ctx: Any, call: ToolCall, proceed: Callable[[], Awaitable[ToolResult]]) -> ToolResult:
+        """It stands round the other tool hooks, the checks and the approval too."""
         return await proceed()
 
     def on_park(self, run_id: str) -> None:
@@ -47,14 +76,65 @@ class Hook:
         """A parked run goes on where it stood."""
 
 
-class HookChain:
-    """For each seam, the methods that hooks override. An empty seam costs its callers one test."""
+_METHODS = [name for name, value in vars(Hook).items() if inspect.isfunction(value)]
 
-    def __init__(self, hooks: Iterable[Hook]) -> None:
-        self.hooks = tuple(hooks)
-        self.contract = self._overriding("around_contract")
-        self.model = self._overriding("around_model")
-        self.tool = self._overriding("around_tool")
+
+class HookMethod(NamedTuple):
+    """One hook's method for one seam. `key` is its part in step ids, and `label` is for errors."""
+
+    hook: Hook
+    call: Callable[..., Any]
+    key: str
+    label: str
+
+
+class HookChain:
+    """The hooks that bind a piece of work, by seam, in the order in which they are called.
+
+    `definitions` names those whose hooks are among them. `unbound` hooks have delegated the work, so they are left out.
+    """
+
+    def __init__(self, hooks: Iterable[Hook], definitions: tuple[str, ...] = (), unbound: tuple[Hook, ...] = ()):
+        self.hooks = tuple({id(hook): hook for hook in hooks if not any(hook is each for each in unbound)}.values())
+        self.definitions, self.unbound = definitions, unbound
+        self._derived: dict[tuple[Any, ...], HookChain] = {}
+        self.on_submit = self._at("on_submit")
+        self.before_contract, self.after_contract = self._at("before_contract"), self._at("after_contract")[::-1]
+        self.before_model, self.after_model = self._at("before_model"), self._at("after_model")[::-1]
+        self.before_tool, self.after_tool = self._at("before_tool"), self._at("after_tool")[::-1]
+        self.before_handoff = self._at("before_handoff")
+        self.around_contract, self.around_model, self.around_tool = (
+            tuple(method.call for method in self._at(f"around_{seam}")) for seam in ("contract", "model", "tool")
+        )
+        # A seam with no hook costs its callers one test of these.
+        self.at_contract = any((self.before_contract, self.after_contract, self.before_handoff, self.around_contract))
+        self.at_model = any((self.before_model, self.after_model, self.after_contract))
+        self.at_tool = any((self.after_tool, self.around_tool))
+        self.holds_stream = any(method.hook.holds_stream for method in (*self.after_model, *self.after_contract))
+
+    def _at(self, seam: str) -> tuple[HookMethod, ...]:
+        methods: dict[str, HookMethod] = {}
+        for hook in self.hooks:
+            if getattr(call := getattr(hook, seam), "__func__", None) is not vars(Hook)[seam]:
+                key = f"{seam}-{type(hook).__name__}"
+                while key in methods:
+                    key += "_"
+                methods[key] = HookMethod(hook, call, key, f"{type(hook).__name__}.{seam}")
+        return tuple(methods.values())
+
+    def plus(self, name: str, hooks: Sequence[Hook]) -> HookChain:
+        """With the hooks of the definition of this name, which come inside these."""
+        key = (name, *map(id, hooks))
+        if (chain := self._derived.get(key)) is None:
+            if len(self._derived) >= _KEPT_CHAINS:
+                self._derived.clear()
+            chain = self._derived[key] = HookChain([*self.hooks, *hooks], (*self.definitions, name), self.unbound)
+        return chain
+
+    def without(self, hook: Hook) -> HookChain:
+        if (chain := self._derived.get(key := (id(hook),))) is None:
+            chain = self._derived[key] = HookChain(self.hooks, self.definitions, (*self.unbound, hook))
+        return chain
 
     def tell(self, event: Literal["on_park", "on_wake"], run_id: str) -> None:
         """These decide nothing, so one that raises does not keep the run from parking or waking."""
@@ -64,32 +144,28 @@ class HookChain:
             except Exception:
                 logging.getLogger("remit").exception("run %s: %s of %r raised", run_id, event, hook)
 
-    def _overriding(self, name: str) -> tuple[Around, ...]:
-        return tuple(getattr(hook, name) for hook in self.hooks if getattr(type(hook), name) is not getattr(Hook, name))
+
+NO_HOOKS = HookChain(())
 
 
-def through(seam: tuple[Around, ...], work: Callable[[], Awaitable[Any]], *arguments: Any) -> Awaitable[Any]:
-    """Do `work` inside the hooks of a seam, each of which is given `arguments`."""
-    for around in reversed(seam):
-        work = partial(around, *arguments, work)
-    return work()
+def check_hooks(subject: object, hooks: Iterable[Hook]) -> None:
+    """A method with a slip in its name would never be called, and so a guard would let everything through."""
+    from difflib import get_close_matches
+
+    for hook in hooks:
+        for name in dir(type(hook)):
+            where = f"{subject}: {type(hook).__name__}.{name}"
+            if name in _METHODS:
+                _check_parameters(where, getattr(hook, name), list(inspect.signature(vars(Hook)[name]).parameters)[1:])
+            elif name[0] != "_" and callable(getattr(type(hook), name)):
+                looks_like_one = name.startswith(("before_", "after_", "around_"))
+                if near := get_close_matches(name, _METHODS, n=1, cutoff=0 if looks_like_one else 0.75):
+                    advice = f"Did you mean {near[0]!r}? Begin a helper's name with '_'."
+                    raise DefinitionError(f"{where} is not a method that Remit calls. {advice}")
 
 
-async def round_step(id: str, seam: tuple[Around, ...], work: Callable[[], Awaitable[Any]], *arguments: Any) -> Any:
-    """Like `through`, for a call whose result is recorded at `id`.
-
-    A replay then skips the hooks, so any steps that they take are numbered apart, under the call.
-    """
-    caller = SCOPE.get()
-
-    async def proceed() -> Any:
-        token = SCOPE.set(caller)
-        caller.end_call()
-        try:
-            return await work()
-        finally:
-            caller.begin_call()
-            SCOPE.reset(token)
-
-    with numbered_apart(f"{id}.g"):
-        return await through(seam, proceed, *arguments)
+def _check_parameters(where: str, method: Any, wanted: list[str]) -> None:
+    try:
+        inspect.signature(method).bind(*wanted)
+    except TypeError:
+        raise DefinitionError(f"{where} must take (self, {', '.join(wanted)}).") from None

@@ -1,8 +1,10 @@
 """The options that every definition takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Generic, Literal, TypedDict
 
+from remit.actors.core.hooks import Hook
 from remit.protocol.budget import Budget
 from remit.protocol.generics import Out, OutputType
 from remit.protocol.options import Count, PositiveCount, Seconds, check_options
@@ -41,6 +43,7 @@ class CommonOptions(TypedDict, total=False):
     supervision: Supervision
     pool: str | None
     tool_input_schema: Any
+    hooks: Sequence[Hook]
 
 
 class Options(CommonOptions, Generic[Out], total=False):

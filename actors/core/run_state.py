@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import time
 from typing import TYPE_CHECKING, Any, Protocol
 
 from remit.actors.core.budgets import Ledger
 from remit.actors.core.clock import RunClock, seconds_worked
 from remit.actors.core.history import History, SavedHistories, is_passing
+from remit.actors.core.hooks import NO_HOOKS
 from remit.actors.core.services import Services
 from remit.actors.journal.feed import EventFeed
 from remit.actors.journal.records import ROOT, Record, Resumed, TaskClosed
@@ -44,8 +47,8 @@ class RunState:
         self.id = self.submission.run_id
         self.phase = READY
         self.deps: Any = None
-        self.hooks: Any = None
-        """The `HookChain` of its first contract."""
+        self.hooks = NO_HOOKS
+        """Those that bind its first contract from above."""
         self.conversation: SavedHistories | None = None
         self.histories: dict[str, History] = {}
         self.root: RootTask | None = None
@@ -57,6 +60,8 @@ class RunState:
         # Most runs never wait or are steered, and very many may be in flight, so these start as one shared dict.
         self._waits_for_answers: dict[str, list[Wait]] = _NOTHING
         self._steering_heard: dict[str, int] = _NOTHING
+        self.argument_checks: dict[str, Callable[[dict[str, Any]], object]] = _NOTHING
+        """For each approval that is awaited, what raises if edited arguments do not fit its tool."""
         self._waits_to_start: list[Wait] | None = None
         self._driver: asyncio.Future[None] | None = None
 
@@ -174,6 +179,16 @@ class RunState:
         self._waits_for_answers[step].remove(wait)
         if not self._waits_for_answers[step]:
             del self._waits_for_answers[step]
+
+    @contextmanager
+    def checking_arguments(self, step: str, check: Callable[[dict[str, Any]], object]) -> Iterator[None]:
+        if self.argument_checks is _NOTHING:
+            self.argument_checks = {}
+        self.argument_checks[step] = check
+        try:
+            yield
+        finally:
+            del self.argument_checks[step]
 
     def is_awaited(self, step: str) -> bool:
         return step in self._waits_for_answers

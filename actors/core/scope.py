@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from remit.actors.core.hooks import HookChain
 from remit.actors.core.run_state import RunState
 from remit.actors.core.slots import Slot
 from remit.protocol.lifecycle import WORKING
@@ -25,6 +26,7 @@ class Scope:
         "actor_name",
         "count",
         "ended_before",
+        "hooks",
         "in_effect",
         "is_waiting",
         "path",
@@ -36,6 +38,7 @@ class Scope:
 
     def __init__(self, run: RunState, path: str, actor_name: str, above: Scope | None) -> None:
         self.run, self.path, self.actor_name, self.above = run, path, actor_name, above
+        self.hooks: HookChain = run.hooks if above is None else above.hooks
         self.count = 0
         """How many steps it has numbered."""
         self.replay_only = False

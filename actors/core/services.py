@@ -23,6 +23,8 @@ class Services:
     """`model`, `fallback` and `settings` are the defaults for agents. `shared` backs `ctx.shared`."""
 
     opening: asyncio.Task[None]
+    wake_at: Callable[[str, float], None]
+    """Has the run with this id looked at again at this time, in seconds since the epoch."""
 
     def __init__(
         self,

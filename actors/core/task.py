@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from remit.actors.core.actor import Actor
 from remit.actors.core.budgets import Ledger
+from remit.actors.core.contract_hooks import output_check, vetted_contract, vetted_handoff
 from remit.actors.core.endings import CANCELLED, ending_for, first_of
 from remit.actors.core.exceptions import Crash, TaskFailed
-from remit.actors.core.hooks import HookChain, through
+from remit.actors.core.hook_calls import recorded_verdict, through
+from remit.actors.core.hooks import NO_HOOKS
 from remit.actors.core.output import InvalidOutput, Output
 from remit.actors.core.run_state import RunState
 from remit.actors.core.scope import SCOPE, Scope
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("remit")
 _KEPT_OF_GOAL = 2_000
 _NO_CRITERIA: list[str] = []
+_NOTHING: Any = object()
 _NOT_OUTPUTS = (Handoff, CoroutineType)
 
 
@@ -47,9 +50,9 @@ class Task(Scope):
 
     __slots__ = (
         *("actor", "contract", "expected", "grant", "history_key", "parent", "step"),
-        *("depth", "due", "evidence_wanted", "hooks", "ledger", "level", "steerable"),
+        *("depth", "due", "evidence_wanted", "ledger", "level", "steerable"),
         *("has_free_wording", "keeps_history", "retries_used", "seat", "temporary_actors", "withheld"),
-        *("closed", "failure", "output", "owner", "status", "transfers"),
+        *("closed", "failure", "output", "owner", "status", "transfers", "vetted"),
         *("_alarm", "_children", "_has_begun", "_is_cancelled", "_replies", "_variables", "_waiters"),
     )
 
@@ -71,14 +74,15 @@ class Task(Scope):
         self.grant = contract.grant if definition.role is None else definition.role.own_grant(contract.grant)
 
         # What it takes over from the task above.
-        self.hooks: HookChain = parent.hooks if parent else run.hooks
+        if definition.hooks:
+            self.hooks = self.hooks.plus(definition.name, definition.hooks)
         self.ledger: Ledger = parent.ledger if parent else run.ledger
         self.level: int = parent.level + 1 if parent else 0
         """How many delegations deep it is."""
         self.depth: int = parent.depth if parent else 0
         self.due: float | None = None
         """Its deadline, on the run's clock."""
-        self.steerable: bool = parent.steerable if parent else True
+        self.steerable: bool = parent is None or (parent.steerable and self.hooks.unbound is parent.hooks.unbound)
         """Whether steering is for this task. It is for the agent in charge, and not for those that it calls."""
         self.evidence_wanted: tuple[str, ...] = (parent.evidence_wanted if parent else ()) + definition.evidence_wanted
         """The kinds of evidence that it, or a task above it, asks for."""
@@ -100,6 +104,8 @@ class Task(Scope):
         self.closed = self._has_begun = self._is_cancelled = False
         self.status: Status | None = None
         self.output: Any = None
+        self.vetted: Any = _NOTHING
+        """An output or handoff that its handler has put through the hooks already."""
         self.failure: Failure | None = None
         self.owner: str | None = None
         """Set on a group of peers: who has its contract now. `depth` and `transfers` say how that came about."""
@@ -177,8 +183,9 @@ class Task(Scope):
         try:
             if not self._is_cancelled:
                 ctx = self.actor.tree.context_for(self)
-                if self.hooks.contract:
-                    output = await through(self.hooks.contract, partial(self._handle, ctx), ctx, self.contract)
+                if self.hooks.at_contract or (self.step.records and self.run.log.has_hook_steps(self.path)):
+                    work = partial(self._handle_between_hooks, ctx)
+                    output = await through(self.hooks.around_contract, work, ctx, self.contract)
                 else:
                     output = self._accept(await self.actor.definition.handle(ctx, self.contract))
                 if self.status is None:
@@ -196,8 +203,22 @@ class Task(Scope):
         if crash is not None:
             self.actor.crash(crash)
 
-    async def _handle(self, ctx: Context) -> Any:
-        return self._accept(await self.actor.definition.handle(ctx, self.contract))
+    async def _handle_between_hooks(self, ctx: Context) -> Any:
+        definition, log = self.actor.definition, self.run.log
+        hooks = NO_HOOKS if definition.stands_in else self.hooks
+        if hooks.before_contract or self.step.records:
+            has_begun = self.ended_before or log.has_steps_under(self.path)
+            self.contract = await vetted_contract(ctx, hooks, self.contract, has_begun)
+        output = await definition.handle(ctx, self.contract)
+        is_vetted, output = output is self.vetted, self._accept(output)
+        if is_vetted:
+            return output
+        if isinstance(output, Handoff):
+            return await vetted_handoff(ctx, hooks, self.path, output, self.ended_before)
+        if not (hooks.after_contract or self.step.records):
+            return output
+        methods, accept = hooks.after_contract, output_check(self.expected)
+        return await recorded_verdict(ctx, self.path, "after_contract", methods, output, accept, self.ended_before)
 
     def _accept(self, output: Any) -> Any:
         """What the handler returned, as the output that its contract asks for."""

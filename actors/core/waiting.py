@@ -13,6 +13,8 @@ from remit.actors.journal.steps import Step
 from remit.protocol.lifecycle import DROPPED, ENDED, HALTING, WORKING
 from remit.protocol.messages import Answer, Question
 
+EXPIRED = Answer.assembled({"approve": False, "text": "The approval expired before anyone gave it."})
+
 
 async def wait_to_start(scope: Scope, step: Step) -> None:
     """Return when `scope` may start this new step. If it never may, the scope's code is cancelled."""
@@ -59,6 +61,8 @@ async def ask(scope: Scope, step: Step, **shown: Any) -> Answer:
         step.write(Asked, step.fingerprint, question)
     summary = run.log.summary
     if step.id in summary.open_questions:
+        if (expires := summary.open_questions[step.id].expires) is not None:
+            run.services.wake_at(run.id, expires)
         await wait_for_an_answer(scope, [step.id])
     if step.id not in summary.answers:
         await wait_to_be_cancelled(scope)

@@ -39,6 +39,8 @@ class Past(Generic[S]):
         self.questions_under: dict[str, list[r.Asked]] = {}
         self.unfinished_under: dict[str, list[S]] = {}
         """The contracts that were opened and not closed, oldest first. The empty path has all of them."""
+        self.hooked: set[str] = set()
+        """The steps whose hooks recorded anything."""
         self._unfinished: dict[str, S] = {}
         for record in records:
             if record.sort is not None:
@@ -55,6 +57,8 @@ class Past(Generic[S]):
             if self._note_number(step) or sort == r.QUESTION:
                 self.unvisited.add(id)
         step.records.append(record)
+        if ".g." in id:
+            self.hooked.update(path.removesuffix(".g") for path in paths_above(id) if path.endswith(".g"))
         if sort == r.MODEL_CALL:
             for path in paths_above(_parent_of(id)):
                 self.model_records_under.setdefault(path, []).append(record)

@@ -160,9 +160,10 @@ class StepLog:
                 return f"step {step.id}, {step.sort} of {step.actor!r}, was recorded and is now left out"
         return None
 
-    def require_asked(self, path: str) -> None:
-        """Call when the code under `path` has let a call go ahead. It may be gone altogether, as a hook may."""
-        if passed_over := self._first_unasked(self.questions_under(path)):
+    def require_asked(self, path: str, *parts: str) -> None:
+        """Call when the hooks under `path` whose keys begin with these `parts` have let work go on, or are gone."""
+        places = tuple(f"{path}.{part}" for part in parts)
+        if passed_over := self._first_unasked([q for q in self.questions_under(path) if q.step.startswith(places)]):
             self.refuse(passed_over)
 
     def _passed_over(self, id: str) -> str | None:
@@ -183,6 +184,9 @@ class StepLog:
     def unvisited(self) -> int:
         """How many numbered steps and questions the replay has not asked for yet."""
         return len(self._past.unvisited)
+
+    def has_hook_steps(self, id: str) -> bool:
+        return id in self._past.hooked
 
     def has_steps_under(self, path: str) -> bool:
         return path in self._past.highest_number

@@ -1,5 +1,6 @@
 """The interface between the agent and a model. Messages and tools have the shapes of Anthropic's Messages API."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -85,6 +86,22 @@ class Request:
     def messages(self) -> list[Turn]:
         return self.transcript[: self.length]
 
+    def replace(
+        self,
+        *,
+        messages: Sequence[Turn] | None = None,
+        system: str | None = None,
+        tools: Sequence[Block] | None = None,
+    ) -> "Request":
+        """A changed copy, for a hook to return."""
+        changed = copy.copy(self)
+        if messages is not None:
+            changed.transcript, changed.length, changed.memo = list(messages), len(messages), {}
+        if system is not None or tools is not None:
+            system, tools = self.system if system is None else system, self.tools if tools is None else tools
+            changed.offer = Offer(system, tools, self.output_schema)
+        return changed
+
     @property
     def last_text(self) -> str:
         """The newest user text or tool result."""
@@ -113,6 +130,10 @@ class Reply(NamedTuple):
     cache_write_tokens: int = 0
     cost: float | None = None
     detail: str = ""
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
 
 
 class ModelError(RemitError):

@@ -76,7 +76,7 @@ class ModelPool:
                 await limiter.wait(request.run_id)
             try:
                 request.on_attempt(model.name)
-                return _checked(await model.complete(request), model)
+                return checked_reply(await model.complete(request), model.name)
             except ModelError as error:
                 delay = _back_off(error, attempt, limiter, request.deadline)
             finally:
@@ -104,10 +104,10 @@ class ModelPool:
         return model
 
 
-def _checked(reply: Reply, model: Model) -> Reply:
+def checked_reply(reply: Reply, giver: str) -> Reply:
     """A malformed block in a history would spoil every later request of its conversation."""
     if not (isinstance(reply, Reply) and isinstance(reply.content, (list, tuple))):
-        raise ModelError(f"{model.name} must give a Reply with a list of blocks, not {reply!r:.200}")
+        raise ModelError(f"{giver} must give a Reply with a list of blocks, not {reply!r:.200}")
     ids: set[str] = set()
     for block in reply.content:
         if not (isinstance(block, dict) and isinstance(kind := block.get("type"), str)):
@@ -123,7 +123,7 @@ def _checked(reply: Reply, model: Model) -> Reply:
         else:
             ids.add(id)
             continue
-        raise ModelError(f"{model.name} gave a malformed block, which needs {needs}: {block!r:.200}")
+        raise ModelError(f"{giver} gave a malformed block, which needs {needs}: {block!r:.200}")
     return reply
 
 

@@ -30,7 +30,6 @@ _SETTLING_TURNS = 4
 class Attempt(RunState):
     """A run's state, with the moves that only its driver makes."""
 
-    hooks: HookChain
     root: Task | None
     _was_parked = False
     _last_known: tuple[int, r.Record]
@@ -45,6 +44,10 @@ class Attempt(RunState):
         sent = self.submission
         goal = sent.goal if sent.input is None else sent.input
         terms = Terms(budget=sent.budget, attachments=sent.attachments)
+        if sent.returns is not None:
+            from remit.actors.runs.returns import output_from
+
+            terms["returns"] = output_from(sent.returns)
         open_root(self, actor, goal, terms, failed)
 
     async def watch(self, on_caught_up: Callable[[], None]) -> Outcome | None:

@@ -13,13 +13,13 @@ from remit.actors.journal.feed import EventFeed
 from remit.actors.journal.listings import run_entry
 from remit.actors.journal.records import ROOT
 from remit.actors.journal.store import Log
-from remit.actors.journal.summary import is_at_rest, resting_record, without_artifacts
+from remit.actors.journal.summary import is_at_rest, resting_record, submission_in, without_artifacts
 from remit.actors.runs import turns
 from remit.actors.runs.attempt import Attempt
 from remit.actors.runs.conversation import Conversation
 from remit.actors.runs.inbox import Inbox
-from remit.actors.runs.requests import RunRequest
-from remit.protocol.errors import Closed, CodecError, NotFound, ReplayError
+from remit.actors.runs.requests import ExpiryRequest, RunRequest, expired_in, require_same, unknown_run
+from remit.protocol.errors import Closed, CodecError, ReplayError
 from remit.protocol.lifecycle import CLOSED, DROPPED, OPEN, OPENING, PARKED, READY, REPLAYING, STAGES, StageMove, after
 from remit.protocol.messages import Failure, Outcome, Submission
 
@@ -60,6 +60,11 @@ class RunDriver:
         if hasattr(self, "attempt"):
             return self.attempt.log.summary.owner
         return self.submission.to if self.submission else ""
+
+    @property
+    def stored_submission(self) -> Submission | None:
+        """What the run's log begins with. `submission` may be that of a caller who tried to join it."""
+        return submission_in(self.log.records) if hasattr(self, "log") and self.log.records else None
 
     def _move(self, move: StageMove) -> None:
         self.stage = after(STAGES, self.stage, move)
@@ -108,7 +113,9 @@ class RunDriver:
     async def _admit(self) -> None:
         runs, submission = self.runs, self.submission
         if submission is None:
-            raise NotFound(f"no run has the id {self.id!r}. `remit runs` or `system.journal.runs()` lists them.")
+            raise unknown_run(self.id)
+        if self.conversation is not None:
+            await turns.refuse_if_foreign(runs, self.conversation, submission)
         if self.conversation is not None and submission.if_busy != "interrupt":
             await turns.refuse_if_busy(runs, self.conversation, submission)
         runs.deps.forget(self.id)  # They would be those of a deleted run that had this id.
@@ -124,11 +131,14 @@ class RunDriver:
     async def _load(self) -> Outcome | None:
         """Check a known run, and open it for requests. Gives its outcome if there is nothing to do."""
         attempt, last = self.attempt, resting_record(self.log.records)
+        if self.submission is not None:
+            require_same(attempt.submission, self.submission)
         summary, self.submission = attempt.log.summary, attempt.submission
         if isinstance(last, r.Ended):
             self._serve_requests(has_ended=True)
             return summary.outcome_at(last)
-        requests = [request for request, _ in self._inbox.valid(summary, has_ended=False)]
+        self.deny_what_expired()
+        requests = [request for request, _ in self._inbox.valid(attempt, has_ended=False)]
         is_stopping = summary.stop is not None or not all(request.needs_handlers for request in requests)
         if self.given_deps is None:
             self.given_deps = self._inbox.deps_given()
@@ -182,8 +192,12 @@ class RunDriver:
             self._serve_requests()
         return taken
 
+    def deny_what_expired(self) -> None:
+        for step in expired_in(self.attempt.log.summary):
+            self.take(ExpiryRequest(step))
+
     def _serve_requests(self, has_ended: bool = False) -> None:
-        for request, record in self._inbox.valid(self.attempt.log.summary, has_ended):
+        for request, record in self._inbox.valid(self.attempt, has_ended):
             if self.given_deps is None:
                 self.given_deps = request.deps
             if record is None or not (request.needs_handlers and self._is_untried()):
@@ -235,7 +249,7 @@ class RunDriver:
                     if attempt.phase is not READY or summary.stop is not None:
                         continue
                     summary.owner = turns.last_owner(self.conversation) or summary.owner  # It takes over from nobody.
-                attempt.begin(actor, runs.hooks(), replay=len(self.log.records) > 1 and self.has_begun)
+                attempt.begin(actor, runs.hooks(actor.name), replay=len(self.log.records) > 1 and self.has_begun)
             if (outcome := await attempt.watch(self._go_on_after_replay)) is not None:
                 return outcome
 

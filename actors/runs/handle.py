@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 from remit.actors.core.services import Services
 from remit.actors.journal.records import Record
-from remit.protocol.errors import DefinitionError
+from remit.protocol.errors import Conflict, DefinitionError
 from remit.protocol.generics import Out
 from remit.protocol.messages import Answer, Outcome, Submission
 
@@ -24,6 +24,9 @@ class Dispatcher(Protocol):
     async def answer(self, question_id: str, answer: Answer, deps: Any = None) -> Run: ...
     async def steer(self, run_id: str, text: str) -> None: ...
     async def cancel(self, run_id: str) -> Outcome | None: ...
+
+    async def until_sent(self, run_id: str) -> None:
+        """Return once a run that this process has just submitted is accepted or refused."""
 
 
 class Run(ABC, Generic[Out]):
@@ -82,10 +85,24 @@ class Run(ABC, Generic[Out]):
         return await self._services.bridge(self._cancel())
 
     async def _cancel(self) -> Outcome:
+        await self._require_own()
         return await self._dispatcher.cancel(self.id) or await self._outcome()
 
     async def steer(self, text: str) -> None:
         """Give the owner a message before its next model call."""
         if not text.strip():
             raise DefinitionError("there is nothing to steer with: the text is empty")
-        await self._services.bridge(self._dispatcher.steer(self.id, text))
+        await self._services.bridge(self._steer(text))
+
+    async def _steer(self, text: str) -> None:
+        await self._require_own()
+        await self._dispatcher.steer(self.id, text)
+
+    async def _require_own(self) -> None:
+        """If the id proves to be another request's, this handle must not reach that run."""
+        try:
+            await self._accepted()
+        except Conflict:
+            raise
+        except Exception:
+            return  # Such a run may still be cancelled. If not, the request itself says why.

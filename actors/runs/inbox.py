@@ -6,8 +6,8 @@ import asyncio
 from collections.abc import Iterator
 from typing import Any
 
+from remit.actors.core.run_state import RunState
 from remit.actors.journal.records import Record
-from remit.actors.journal.summary import RunSummary
 from remit.actors.runs.requests import RunRequest
 from remit.protocol.errors import RemitError
 
@@ -20,7 +20,7 @@ class Inbox(dict[RunRequest, asyncio.Future[bool]]):
         taken = self[request] = asyncio.get_running_loop().create_future()
         return taken
 
-    def valid(self, run: RunSummary, has_ended: bool) -> Iterator[tuple[RunRequest, Record | None]]:
+    def valid(self, run: RunState, has_ended: bool) -> Iterator[tuple[RunRequest, Record | None]]:
         """Each request that the run can take as it then stands, with its record if it needs one. Others are refused."""
         for request, taken in list(self.items()):
             try:

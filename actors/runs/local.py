@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
+from time import time
 from typing import Any
 
 from remit.actors.core.actor import Actor
@@ -13,19 +14,20 @@ from remit.actors.core.hooks import HookChain
 from remit.actors.core.services import Services
 from remit.actors.core.supervision import ActorTree
 from remit.actors.journal.store import Store
+from remit.actors.runs.alarms import Alarms
 from remit.actors.runs.conversation import Conversations
 from remit.actors.runs.deps import DepsSource
 from remit.actors.runs.driver import RunDriver
 from remit.actors.runs.handle import Run
 from remit.actors.runs.local_handle import LocalRun
 from remit.actors.runs.placement import Placement
-from remit.actors.runs.requests import AnswerRequest, RunRequest, SteerRequest, StopRequest
+from remit.actors.runs.requests import AnswerRequest, RunRequest, SteerRequest, StopRequest, require_same
 from remit.actors.runs.shapes import Shapes
 from remit.actors.runs.turns import is_queued
 from remit.actors.runs.warm import WarmRuns
-from remit.protocol.errors import Busy, Closed, JournalError, NotFound, Overloaded, ReplayError
-from remit.protocol.lifecycle import OPEN
-from remit.protocol.messages import Answer, Failure, Outcome, Submission
+from remit.protocol.errors import Busy, Closed, JournalError, NotFound, Overloaded, RemitError, ReplayError
+from remit.protocol.lifecycle import CLOSED, OPEN, OPENING
+from remit.protocol.messages import Answer, Failure, Outcome, Question, Submission
 
 logger = logging.getLogger("remit")
 # How long shutdown waits for a run that is stuck outside its handlers, as in a `deps` factory.
@@ -35,7 +37,7 @@ _ADMISSION_SECONDS = 1.0
 class LocalRuns:
     """The `Dispatcher` of a system that is not in a cluster. It also holds what all drivers use.
 
-    `hooks` gives those for an attempt that begins now. `compactor` gives the actor that `System.compact` starts with.
+    `hooks` gives those above the actor of this name. `compactor` gives the actor that `System.compact` starts with.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class LocalRuns:
         warm: WarmRuns,
         deps: DepsSource,
         shapes: Shapes,
-        hooks: Callable[[], HookChain],
+        hooks: Callable[[str], HookChain],
         compactor: Callable[[], Awaitable[Actor]],
         max_live: int,
     ) -> None:
@@ -57,11 +59,30 @@ class LocalRuns:
         self.hooks, self.compactor, self.max_live = hooks, compactor, max_live
         self.live: dict[str, RunDriver] = {}
         self._is_drained = False
+        self.alarms = Alarms(services.loop, self._on_alarm)
+        services.wake_at = self.alarms.set
 
     def submit(self, submission: Submission, deps: Any) -> Run:
-        if (driver := self.live.get(submission.run_id)) is not None:
+        if (driver := self.live.get(submission.run_id)) is None:
+            return LocalRun(self._launch(submission.run_id, submission, deps), started=True)
+        if driver.stage is OPEN:
+            require_same(driver.attempt.submission, submission)
             return LocalRun(driver, started=False)
-        return LocalRun(self._launch(submission.run_id, submission, deps), started=True)
+        from remit.actors.runs.deferred import DeferredRun
+
+        async def submit_once_known() -> Run:
+            while driver.stage not in (OPEN, CLOSED):
+                await driver.feed.changed()
+            if driver.stage is CLOSED and driver.outcome is not None and (known := driver.stored_submission):
+                require_same(known, submission)
+                return LocalRun(driver, started=False)
+            return self.submit(submission, deps)
+
+        return DeferredRun(self.services, self, submission.run_id, submit_once_known(), submitted=False)
+
+    async def until_sent(self, run_id: str) -> None:
+        while (driver := self.live.get(run_id)) is not None and driver.stage is OPENING:
+            await driver.feed.changed()
 
     def resume(self, run_id: str, deps: Any = None) -> Run:
         return LocalRun(self.driver_of(run_id, deps), started=False)
@@ -151,18 +172,45 @@ class LocalRuns:
     def _follow_up(self, driver: RunDriver, outcome: Outcome) -> None:
         if outcome.status != "waiting":
             self.deps.forget(driver.id)
+            self.alarms.cancel(driver.id)
         elif driver.given_deps is not None:
             self.deps.keep(driver.id, driver.given_deps)
+        if outcome.waiting:
+            self.set_alarms(outcome.waiting)
         if driver.conversation is None or (first := driver.conversation.first) is None or self.services.closing:
             return
         # The next message may have parked behind this run, or this one behind a run that has ended meanwhile.
         if outcome.status != "waiting" or (first == driver.id and is_queued(outcome)):
             self.resume_unattended(first)
 
+    def set_alarms(self, questions: Iterable[Question]) -> None:
+        for question in questions:
+            if question.expires is not None and not self.services.closing:
+                self.alarms.set(question.run_id, question.expires)
+
+    def _on_alarm(self, run_id: str) -> None:
+        """A question of the run has expired. Loading the run denies it."""
+        if self.services.closing:
+            return
+        if (driver := self.live.get(run_id)) is None:
+            contextvars.Context().run(self.services.spawn, self._wake(run_id))
+        elif driver.stage is OPEN:
+            driver.deny_what_expired()
+            questions = driver.attempt.log.summary.open_questions.values()
+            self.set_alarms(each for each in questions if (each.expires or 0) > time())
+
+    async def _wake(self, run_id: str) -> None:
+        try:
+            await self.placement.wake(self, run_id)
+        except RemitError as error:
+            if not isinstance(error, Busy | Closed | NotFound):  # Whoever holds it sees to it.
+                logger.warning("an approval of run %s has expired, but the run cannot go on: %s", run_id, error)
+
     def forget(self, run_id: str) -> None:
         """The run has been deleted."""
         self.warm.drop(run_id)
         self.deps.forget(run_id)
+        self.alarms.cancel(run_id)
         if run_id in self.services.at_end:
             self.services.spawn(self._release_what_it_held(run_id))
 
@@ -195,6 +243,7 @@ class LocalRuns:
             # A run that was still being admitted is caught on the next round.
             await asyncio.wait([driver.runner for driver in self.live.values()], timeout=0.05)
         self._is_drained = True
+        self.alarms.cancel_all()
         self.warm.drop_all()
 
 

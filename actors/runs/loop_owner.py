@@ -46,14 +46,6 @@ class LoopOwner:
             future.cancel()
             raise
 
-    def _call(self, fn: Callable[[], T]) -> T:
-        """Call `fn` on the system's loop."""
-
-        async def called() -> T:
-            return fn()
-
-        return fn() if on_loop(self._open().services.loop) else self.wait(called())
-
     def _open(self, own_thread: bool = False) -> OpenSystem:
         opened = self._opened
         if opened is not None and not opened.services.closing:

@@ -9,6 +9,7 @@ from remit.actors.core.definition import Definition
 
 if TYPE_CHECKING:
     from remit.actors.runs.driver import RunDriver
+    from remit.actors.runs.local import LocalRuns
 
 
 class Placement:
@@ -28,6 +29,10 @@ class Placement:
 
     def before_parking(self, driver: RunDriver) -> None:
         """The run is about to be recorded as waiting."""
+
+    async def wake(self, runs: LocalRuns, run_id: str) -> None:
+        """Have a run that waits looked at again, with nobody to hear its outcome."""
+        await runs.resume(run_id)
 
     async def open(self) -> None:
         """The store is open and the actors are up."""

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from time import time
 from typing import Any
 
 from remit.actors.core.endings import CANCELLED
+from remit.actors.core.run_state import RunState
+from remit.actors.core.waiting import EXPIRED
 from remit.actors.journal.records import ROOT, AnswerGiven, Record, SteeringSent, TaskStopped
 from remit.actors.journal.summary import RunSummary
-from remit.protocol.errors import AlreadyAnswered, Closed, DefinitionError, NotFound
-from remit.protocol.messages import Answer, Failure, Question, Status
+from remit.protocol.errors import AlreadyAnswered, Closed, Conflict, DefinitionError, NotFound
+from remit.protocol.messages import Answer, Failure, Question, Status, Submission
 
 
 class RunRequest(ABC):
@@ -22,19 +25,20 @@ class RunRequest(ABC):
     """Where its record stands in the log, once it has been taken."""
 
     @abstractmethod
-    def record_for(self, run: RunSummary, has_ended: bool) -> Record | None:
+    def record_for(self, attempt: RunState, has_ended: bool) -> Record | None:
         """The record to add, if any. Raises to refuse the request. It may be called more than once."""
 
 
 class AnswerRequest(RunRequest):
     def __init__(self, question_id: str, answer: Answer, deps: Any = None) -> None:
         self.deps = deps
-        self.run_id, _, self._step = question_id.rpartition(":")
-        if not self.run_id:
-            raise NotFound(f"{question_id!r} is not the id of a question. Those are in `outcome.waiting`.")
+        self.run_id, self._step = run_of(question_id), question_id.rpartition(":")[2]
         self._question_id, self._answer = question_id, answer
 
-    def record_for(self, run: RunSummary, has_ended: bool) -> Record:
+    def record_for(self, attempt: RunState, has_ended: bool) -> Record:
+        run = attempt.log.summary
+        if run.answers.get(self._step) == EXPIRED or self._step in expired_in(run):
+            raise AlreadyAnswered(f"{self._question_id} has expired, which counts as a denial.")
         if self._step in run.answers:
             raise AlreadyAnswered(f"{self._question_id} has been answered, and the first answer stands.")
         if has_ended or run.stop is not None:
@@ -42,14 +46,30 @@ class AnswerRequest(RunRequest):
         if (question := run.open_questions.get(self._step)) is None:
             raise NotFound(f"run {self.run_id} has no open question {self._question_id!r}. See `outcome.waiting`.")
         check_answer(question, self._answer)
+        if self._answer.arguments is not None:
+            _check_arguments(question, self._answer, attempt.argument_checks.get(self._step))
         return AnswerGiven(self._step, question.actor, time(), self._answer)
+
+
+class ExpiryRequest(RunRequest):
+    """Denies a question whose time is up, unless it has been answered meanwhile."""
+
+    def __init__(self, step: str) -> None:
+        self._step = step
+
+    def record_for(self, attempt: RunState, has_ended: bool) -> Record | None:
+        run = attempt.log.summary
+        if has_ended or run.stop is not None or (question := run.open_questions.get(self._step)) is None:
+            return None
+        return AnswerGiven(self._step, question.actor, time(), EXPIRED)
 
 
 class SteerRequest(RunRequest):
     def __init__(self, text: str) -> None:
         self._text = text
 
-    def record_for(self, run: RunSummary, has_ended: bool) -> Record:
+    def record_for(self, attempt: RunState, has_ended: bool) -> Record:
+        run = attempt.log.summary
         if has_ended or run.stop is not None:
             raise Closed(f"run {run.submission.run_id} has ended and cannot be steered. Send a new message.")
         return SteeringSent(ROOT, run.owner, time(), self._text)
@@ -63,7 +83,8 @@ class StopRequest(RunRequest):
     def __init__(self, status: Status = "cancelled", failure: Failure = CANCELLED) -> None:
         self._status, self._failure = status, failure
 
-    def record_for(self, run: RunSummary, has_ended: bool) -> Record | None:
+    def record_for(self, attempt: RunState, has_ended: bool) -> Record | None:
+        run = attempt.log.summary
         if has_ended or run.stop is not None:
             return None
         return TaskStopped(ROOT, run.submission.to, time(), self._status, self._failure)
@@ -79,3 +100,46 @@ def check_answer(question: Question, answer: Answer) -> None:
         raise DefinitionError(
             f"{question.id} needs one of: approve=True to run it again, text= as its result, approve=False."
         )
+
+
+def _check_arguments(question: Question, answer: Answer, parse: Callable[[dict[str, Any]], object] | None) -> None:
+    """`parse` is the tool's own check, which is at hand only where the run's handlers are."""
+    from remit.actors.core.output import SchemaOutput
+
+    if question.tool is None or question.kind != "approval" or not answer.approve:
+        raise DefinitionError(
+            f"{question.id}: arguments= goes only with approve=True, for the approval of a tool call."
+        )
+    try:
+        SchemaOutput({"title": "call"} | (question.parameters or {})).check(answer.arguments)
+        if parse is not None:
+            parse(answer.arguments or {})
+    except Exception as error:
+        raise DefinitionError(f"{question.id}: these arguments do not fit {question.tool}: {error}") from error
+
+
+def expired_in(run: RunSummary) -> list[str]:
+    """The steps of the open questions whose time is up."""
+    return [step for step, each in run.open_questions.items() if each.expires is not None and each.expires <= time()]
+
+
+def run_of(question_id: str) -> str:
+    if not (run_id := question_id.rpartition(":")[0]):
+        raise NotFound(f"{question_id!r} is not the id of a question. Those are in `outcome.waiting`.")
+    return run_id
+
+
+def unknown_run(run_id: str) -> NotFound:
+    return NotFound(f"no run has the id {run_id!r}. `remit runs` or `system.journal.runs()` lists them.")
+
+
+def require_same(known: Submission, sent: Submission) -> None:
+    """A known id joins its run only for the same request. Nothing is said of another principal's."""
+    if sent.principal != known.principal:
+        raise Conflict(f"the run id {sent.run_id!r} is taken. Choose another.")
+    # What a plug-in sends, such as a pinned contract, has been compared with the record by its sender.
+    compared = {"target": "to", "conversation": "conversation"} | ({} if sent.extras else {"goal": "goal"})
+    for what, field in compared.items():
+        if getattr(sent, field) != getattr(known, field):
+            advice = f"Choose another id, or go on with that run by resume({sent.run_id!r})."
+            raise Conflict(f"the run id {sent.run_id!r} is taken by a run with another {what}. {advice}")

@@ -18,6 +18,7 @@ class CommonRunOptions(TypedDict, total=False):
     """`model` and `settings` override those of every agent in the run.
 
     `principal` is stored with the run and given to the system's `deps` factory; `deps` themselves are never stored.
+    `history` holds plain messages with which the conversation begins.
     """
 
     conversation: str | None
@@ -25,7 +26,7 @@ class CommonRunOptions(TypedDict, total=False):
     budget: Budget | None
     deps: Any
     principal: str | None
-    history: Sequence[Mapping[str, str]]
+    history: Sequence[Mapping[str, Any]] | None
     attachments: Sequence[Media]
     model: str | Model | None
     settings: Settings | None
@@ -33,9 +34,13 @@ class CommonRunOptions(TypedDict, total=False):
 
 
 class RunOptions(CommonRunOptions, total=False):
-    """`to` names the actor to start with. It stands apart, since the type of the output depends on it."""
+    """`to` names the actor to start with, and `returns` is a type or JSON schema for this run's output.
+
+    They stand apart, since the type of the output depends on them.
+    """
 
     to: str | Definition | None
+    returns: Any
 
 
 class SubmissionRules:
@@ -49,10 +54,13 @@ class SubmissionRules:
     def submission_for(self, goal: Any, options: RunOptions, models: ModelPool) -> Submission:
         given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
         check_options("run", RunOptions, given)
-        if not isinstance(goal, str) and goal is not None:
-            given["input"], goal = goal, as_text(goal)
-        if not goal or goal.isspace():
-            raise DefinitionError("the goal is empty. Say what the run should do.")
+        given |= goal_fields(goal)
+        if "history" in given:
+            given["history"] = _plain_messages(given["history"])
+        if "returns" in given:
+            from remit.actors.runs.returns import stored_form
+
+            given["returns"] = stored_form(given["returns"])
         for key in ("run_id", "conversation"):
             if key in given and not (0 < len(given[key]) <= 200 and given[key].isprintable()):
                 raise DefinitionError(f"{key} must be 1 to 200 printable characters, not {given[key]!r:.80}.")
@@ -68,4 +76,32 @@ class SubmissionRules:
         if given.pop("deps", None) is not None or self._makes_deps:
             given["has_deps"] = True
         budget = given.pop("budget").over(self._budget) if "budget" in given else self._budget
-        return Submission.of({"run_id": os.urandom(8).hex(), "to": to, "goal": goal, "budget": budget} | given)
+        return Submission.of({"run_id": os.urandom(8).hex(), "to": to, "budget": budget} | given)
+
+
+def goal_fields(goal: Any) -> dict[str, Any]:
+    """A goal that is not text is kept as `input`, beside its JSON."""
+    if isinstance(goal, str) or goal is None:
+        if not goal or goal.isspace():
+            raise DefinitionError("the goal is empty. Say what the run should do.")
+        return {"goal": goal}
+    if isinstance(goal, list | tuple) and goal and all(map(_is_message, goal)):
+        raise DefinitionError(
+            "the goal is a list of messages. Give the newest one's text as the goal, and the others as history=[...]."
+        )
+    return {"goal": as_text(goal), "input": goal}
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, Mapping) and "content" in item and item.get("role") in ("user", "assistant", "system")
+
+
+def _plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+    for place, message in enumerate(messages):
+        role, text = message.get("role"), message.get("content")
+        if role not in ("user", "assistant") or not (isinstance(text, str) and text.strip()):
+            advice = " A system prompt is the agent's instruction." if role == "system" else ""
+            raise DefinitionError(f"history[{place}] needs a role, user or assistant, and text as content.{advice}")
+    if messages and messages[0]["role"] != "user":
+        raise DefinitionError("history must begin with a message from the user.")
+    return [{"role": message["role"], "content": message["content"]} for message in messages]

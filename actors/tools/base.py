@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from remit.protocol.content import Block
@@ -52,11 +53,13 @@ class Toolset:
 class Tool:
     """One thing that a model can call.
 
-    `parse` checks the model's arguments, before any approval, and gives what `run` takes. `reads` and `writes` name
-    the resources that roles are matched against; `writes=None` means undeclared, and `()` read-only. A result is
-    published as an artifact of kind `evidence`, if that is set. A `replayed` tool has no effect of its own beyond
-    its calls on the context, so on resume it is run again rather than answered from the journal. `native` is a
-    provider-side tool's definition, sent as it is; such a tool is never run here.
+    `parse` checks the model's arguments, before any approval, and gives what `run` takes. `approval` may be a
+    condition, `fn(call)` or `fn(call, ctx)`. An approval that is not given within `expires` is a denial.
+
+    `reads` and `writes` name the resources that roles are matched against; `writes=None` means undeclared, and `()`
+    read-only. A result is published as an artifact of kind `evidence`, if that is set. A `replayed` tool has no effect
+    of its own beyond its calls on the context, so on resume it is run again rather than answered from the journal.
+    `native` is a provider-side tool's definition, sent as it is; such a tool is never run here.
     """
 
     name: str
@@ -64,7 +67,8 @@ class Tool:
     parameters: dict[str, Any]
     run: Callable[[Context, Any], Awaitable[Any]]
     parse: Callable[[dict[str, Any]], Any] = dict
-    approval: bool = False
+    approval: bool | Callable[..., Any] = False
+    expires: float | timedelta | None = None
     idempotent: bool = False
     timeout: float | None = None
     serial: bool = False
@@ -75,6 +79,8 @@ class Tool:
     native: Block | None = None
 
     def __post_init__(self) -> None:
+        if self.expires is not None and not self.approval:
+            raise DefinitionError(f"tool {self.name!r}: expires limits the wait for approval, so it needs approval=.")
         if not TOOL_NAME.fullmatch(self.name):
             raise DefinitionError(
                 f"{self.name!r} cannot name a tool: use 1 to 128 ASCII letters, digits, '_' or '-', or pass name=."

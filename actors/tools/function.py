@@ -8,9 +8,10 @@ import sys
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from types import NoneType, UnionType
-from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import Annotated, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.fields import FieldInfo
@@ -32,7 +33,8 @@ class ToolOptions(TypedDict, total=False):
 
     name: str
     description: str
-    approval: bool
+    approval: bool | Callable[..., Any]
+    expires: PositiveSeconds | Annotated[timedelta, Field(gt=timedelta(0))] | None
     idempotent: bool
     timeout: PositiveSeconds | None
     serial: bool

@@ -75,12 +75,16 @@ class ClusterDispatcher(Pools):
             run.sent.add_done_callback(lambda _: self.unsent.pop(run_id, None))
         return run
 
+    async def until_sent(self, run_id: str) -> None:
+        if (submitted := self.unsent.get(run_id)) is not None:
+            await asyncio.wait([submitted.sent])
+
     def freeing_a_place(self, pool: str) -> AbstractContextManager[None]:
         return self.queue.freeing_a_place(pool)
 
     async def request(self, run_id: str, what: RequestKind, value: Any) -> int:
-        if what != "submit" and (submitted := self.unsent.get(run_id)) is not None:
-            await asyncio.wait([submitted.sent])
+        if what != "submit":
+            await self.until_sent(run_id)
         # Messages that one process sends to a conversation keep their order.
         line = self._lines.setdefault(value.conversation or run_id if what == "submit" else run_id, asyncio.Lock())
         async with line, self._room:

@@ -65,6 +65,9 @@ class ClusterNode(Placement):
     def before_parking(self, driver: RunDriver) -> None:
         self._worker.note_if_kept_warm(driver)
 
+    async def wake(self, runs: LocalRuns, run_id: str) -> None:
+        await self._dispatcher.request(run_id, "resume", None)
+
     async def open(self) -> None:
         await self._dispatcher.open()
         await self._worker.open()

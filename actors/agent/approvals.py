@@ -1,0 +1,103 @@
+"""Whether a tool call needs a person's approval, and what their answer does to it."""
+
+from __future__ import annotations
+
+import zlib
+from datetime import timedelta
+from inspect import isawaitable, signature
+from time import time
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from remit.actors.core.context import Context
+from remit.actors.core.effects import Effect
+from remit.actors.core.endings import failure_of
+from remit.actors.core.hook_calls import HookFailed
+from remit.actors.core.run_state import RunState
+from remit.actors.core.scope import numbered_apart
+from remit.actors.core.waiting import EXPIRED, ask
+from remit.actors.journal.records import QUESTION, Asked, ToolReturned
+from remit.actors.tools.base import Tool, ToolError
+from remit.protocol.content import ToolCall
+from remit.protocol.framing import as_json
+from remit.protocol.messages import Answer, Question
+from remit.protocol.schemas import fields_in, lost_field
+
+# The key of a history that all agents of a conversation share. It lists the calls whose result is unknown.
+_UNKNOWN = "!unknown"
+
+
+async def approval_for(ctx: Context, effect: Effect, tool: Tool, call_id: str, parsed: Any) -> Answer | None:
+    """The approval, or `None` if the call needs none. Raises `ToolError` if it is denied.
+
+    Once a person has been asked, their answer decides, whether or not today's code would ask.
+    """
+    run = effect.run
+    step = run.log.step(QUESTION, f"{effect.path}.a", effect.actor_name)
+    has_result, is_repeat = effect.step.last(ToolReturned) is not None, is_in_doubt(run, tool, effect)
+    if (asked := step.last(Asked)) is None:
+        if has_result or effect.was_under_way:
+            return None
+        if not (is_repeat or await _is_needed(ctx, effect, tool, call_id, parsed)):
+            return None
+    elif not (has_result or run.log.summary.is_denied(step.id)):
+        _refuse_other_meaning(effect, asked.question, tool)
+    seconds = tool.expires.total_seconds() if isinstance(tool.expires, timedelta) else tool.expires
+    with run.checking_arguments(step.id, tool.parse):
+        answer = await ask(
+            effect.caller,
+            step,
+            kind="approval",
+            prompt=f"Run {tool.name}?" + (" An identical call may already have taken effect." if is_repeat else ""),
+            tool=tool.name,
+            arguments=effect.arguments,
+            parameters=tool.parameters,
+            expires=seconds and time() + seconds,
+        )
+    if answer == EXPIRED:
+        raise ToolError(f"This call was denied, and it did not run. {answer.text}")
+    if not answer.approve:
+        raise ToolError(f"A person denied this call, and it did not run. {answer.text or ''}".strip())
+    return answer
+
+
+async def _is_needed(ctx: Context, effect: Effect, tool: Tool, call_id: str, parsed: Any) -> bool:
+    if not callable(condition := tool.approval):
+        return condition
+    # As the tool would get them, so that neither "9000" for a number nor a default gets round the condition.
+    arguments = to_jsonable_python(parsed, fallback=str) if isinstance(parsed, dict) else effect.arguments
+    call = ToolCall(tool.name, arguments or {}, call_id)
+    try:
+        with numbered_apart(f"{effect.path}.g.approval"):
+            is_needed = condition(call, ctx) if takes_context(condition) else condition(call)
+            return bool(await is_needed if isawaitable(is_needed) else is_needed)
+    except Exception as error:
+        raise HookFailed(f"the approval condition of {tool.name} raised {failure_of(error).message}") from error
+
+
+def takes_context(condition: Any) -> bool:
+    parameters = signature(condition).parameters.values()
+    return sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters) > 1
+
+
+def _refuse_other_meaning(effect: Effect, shown: Question, tool: Tool) -> None:
+    then, today = (fields_in(schema, with_defaults=True) for schema in (shown.parameters, tool.parameters))
+    if lost := lost_field(then, today):
+        effect.run.log.refuse(f"step {shown.step} asked to approve {tool.name}, whose parameters have no {lost} now")
+
+
+def is_in_doubt(run: RunState, tool: Tool, effect: Effect) -> bool:
+    """Whether the same call was made before, with an unknown result."""
+    if tool.idempotent or (run.conversation is None and _UNKNOWN not in run.histories):
+        return False
+    unknown = run.history(_UNKNOWN).entries
+    return bool(unknown) and _identity(effect) in unknown
+
+
+def note_in_doubt(effect: Effect) -> None:
+    effect.run.history(_UNKNOWN).entries.append(_identity(effect))
+
+
+def _identity(effect: Effect) -> int:
+    return zlib.crc32(as_json([effect.name, sorted((effect.arguments or {}).items())]))

@@ -1,0 +1,131 @@
+"""A model call inside its hooks. Only what comes out of them is recorded, streamed and remembered.
+
+An agent's answer is the text of a reply, so `after_contract` is called here too, before that reply is recorded.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from time import time
+from typing import Any
+
+from remit.actors.agent.model_calls import call_model, ignore_text
+from remit.actors.agent.offer import AgentOffer
+from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, REVISE, is_answer
+from remit.actors.agent.transcript import Transcript
+from remit.actors.core.context import Context
+from remit.actors.core.contract_hooks import output_check
+from remit.actors.core.history import History
+from remit.actors.core.hook_calls import HookFailed, call_hook, last_shown, wait_to_call_hooks, wrong_value
+from remit.actors.core.hooks import HookMethod
+from remit.actors.core.output import InvalidOutput
+from remit.actors.journal import records as r
+from remit.actors.journal.steps import Step
+from remit.actors.models.base import DEFAULT_MAX_TOKENS, Model, ModelError, Offer, Reply, Request, Settings
+from remit.actors.models.pool import checked_reply
+from remit.protocol.errors import Blocked, Revise
+from remit.protocol.framing import as_json, as_text
+
+_REPLY_FIELDS = len(Reply._fields)
+_WITHHELD_AS = {Blocked: BLOCKED, Revise: REVISE, HookFailed: HOOK_FAILED}
+
+
+async def call_with_hooks(
+    ctx: Context,
+    step: Step,
+    transcript: Transcript,
+    offer: AgentOffer,
+    models: Sequence[Model],
+    settings: Settings,
+    is_aside: bool,
+) -> r.ModelReplied:
+    task = ctx.task
+    hooks, log = task.hooks, task.run.log
+    after = hooks.after_model if is_aside else hooks.after_model + hooks.after_contract
+    if not task.may_start():
+        await wait_to_call_hooks(step.id)
+    if log.is_replay and (earlier := last_shown(step.id, after)) is not None:
+        first, fields = earlier
+    else:
+        if hooks.before_model:
+            transcript, offer, settings = await _before(ctx, step, transcript, offer, settings)
+        is_quiet = is_aside or hooks.holds_stream
+        draft = await call_model(ctx, step, transcript, offer, models, settings, is_quiet, is_draft=True)
+        first, fields = 0, draft.values()[3:]
+    reply, rest = Reply(*fields[:_REPLY_FIELDS]), fields[_REPLY_FIELDS:]
+    try:
+        for place in range(first, len(after)):
+            is_of_answer = place >= len(hooks.after_model)
+            reply = await (_after_answer if is_of_answer else _after_reply)(ctx, step, after[place], reply, rest)
+    except (Blocked, Revise, HookFailed) as refusal:
+        reason = next(reason for kind, reason in _WITHHELD_AS.items() if isinstance(refusal, kind))
+        reply = reply._replace(content=[], stop_reason=reason, detail=str(refusal))
+    if log.is_replay:
+        log.require_asked(f"{step.id}.g", "after_")
+    written: Any = (*reply, *rest)
+    if hooks.holds_stream and not is_aside and log.feed.is_watched and (text := reply.text):
+        log.announce(r.TextStreamed(step.id, step.actor, time(), text))
+    replied = step.write(r.ModelReplied, *written)
+    task.count_replies((replied,))
+    return replied
+
+
+async def _before(
+    ctx: Context, step: Step, transcript: Transcript, offer: AgentOffer, settings: Settings
+) -> tuple[Transcript, AgentOffer, Settings]:
+    """It comes before any budget is held, since a hook may itself delegate."""
+    turns, wanted = transcript.turns, settings.max_tokens or DEFAULT_MAX_TOKENS
+    request = Request(
+        step.actor, ctx.run_id, offer.sent, turns, len(turns), {}, settings, wanted, ignore_text, ignore_text
+    )
+    for method in ctx.task.hooks.before_model:
+        if (given := await call_hook(step.id, method, (ctx, request))) is not None:
+            if not isinstance(given, Request):
+                raise wrong_value(method, given, "a Request, as from request.replace(...)")
+            request = given
+    if request.transcript is not turns or request.length != len(turns):
+        facts, transcript = transcript.facts, Transcript(History(request.messages))
+        transcript.facts = facts
+    if request.offer is not offer.sent:
+        offer = copy.copy(offer)
+        offer.sent = Offer(request.system, request.tools, request.output_schema)
+        offer.size = len(as_json([request.system, request.tools]))
+    if request.max_tokens != wanted:
+        return transcript, offer, Settings(max_tokens=request.max_tokens).over(request.settings)
+    return transcript, offer, request.settings
+
+
+async def _after_reply(ctx: Context, step: Step, method: HookMethod, reply: Reply, rest: Sequence[Any]) -> Reply:
+    given = await call_hook(step.id, method, (ctx, reply), (*reply, *rest))
+    if given is None:
+        return reply
+    if isinstance(given, str):
+        return _with_text(reply, given)
+    if not isinstance(given, Reply):
+        raise wrong_value(method, given, "a text or a Reply")
+    try:
+        checked_reply(given, method.label)
+    except ModelError as error:
+        raise HookFailed(str(error)) from None
+    return reply._replace(content=given.content, stop_reason=given.stop_reason)  # What was used stays as it was.
+
+
+async def _after_answer(ctx: Context, step: Step, method: HookMethod, reply: Reply, rest: Sequence[Any]) -> Reply:
+    if not is_answer(reply.stop_reason, reply.content):
+        return reply
+    expected = ctx.task.expected
+    try:
+        output = reply.text if expected is None else expected.check(reply.text)
+    except InvalidOutput as error:
+        raise Revise(f"Your answer is {error}. Put that right and answer again.") from error
+    given = await call_hook(step.id, method, (ctx, output), (*reply, *rest))
+    return reply if given is None else _with_text(reply, as_text(output_check(expected)(method, output, given)))
+
+
+def _with_text(reply: Reply, text: str) -> Reply:
+    """The text takes the place of the first text block, and all other text goes."""
+    first = next((place for place, block in enumerate(reply.content) if block["type"] in ("text", "tool_use")), None)
+    before, after = (reply.content, []) if first is None else (reply.content[:first], reply.content[first:])
+    others = [block for block in after if block["type"] != "text"]
+    return reply._replace(content=[*before, {"type": "text", "text": text}, *others])

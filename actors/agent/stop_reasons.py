@@ -1,0 +1,21 @@
+"""Why a reply ended, in the API's words and in Remit's own."""
+
+from collections.abc import Sequence
+
+from remit.protocol.content import Block
+
+OVERFLOW = "model_context_window_exceeded"
+TRUNCATED = {
+    "max_tokens": "the reply was cut off at max_tokens. Raise it with Settings(max_tokens=).",
+    OVERFLOW: "the reply was cut off by the model's context window. Send less.",
+    "server_timeout": "the reply was cut off by a timeout at the provider. Ask for less at once.",
+}
+# A hook withheld the reply. It is recorded without its content, and with the hook's words as its `detail`.
+BLOCKED, REVISE, HOOK_FAILED = "blocked", "revise", "hook_failed"
+
+
+def is_answer(reason: str, content: Sequence[Block]) -> bool:
+    """Whether the model has finished, and asks for no tool."""
+    if reason == "tool_use":
+        return not any(block["type"] == "tool_use" for block in content)
+    return reason in ("end_turn", "stop_sequence")

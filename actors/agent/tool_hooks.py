@@ -1,0 +1,69 @@
+"""The hooks before and after a tool call. What comes out of them is the call's intent, and its recorded result."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pydantic_core import from_json
+
+from remit.actors.core.context import Context
+from remit.actors.core.effects import Effect
+from remit.actors.core.hook_calls import HookFailed, call_hook, last_shown, wait_to_call_hooks, wrong_value
+from remit.protocol.content import ToolCall, ToolResult
+from remit.protocol.errors import Blocked, Revise
+from remit.protocol.framing import as_json
+
+
+def call_of(effect: Effect, call_id: str) -> ToolCall:
+    """Its arguments are a copy, so that a hook cannot change the transcript."""
+    return ToolCall(effect.name, from_json(as_json(effect.arguments)), call_id)
+
+
+async def before_tool(ctx: Context, effect: Effect, call_id: str, id: str) -> ToolResult | None:
+    """Sets the effect's arguments to what the hooks make of them. Gives a result if one stands in for the call."""
+    if not effect.caller.may_start():
+        await wait_to_call_hooks(id)
+    call = call_of(effect, call_id)
+    for method in ctx.task.hooks.before_tool:
+        given = await call_hook(id, method, (ctx, call))
+        if isinstance(given, (str, ToolResult)):
+            return _as_result(given)
+        if given is not None:
+            if not (isinstance(given, ToolCall) and isinstance(given.arguments, dict)):
+                raise wrong_value(method, given, "a ToolCall, a text or a ToolResult")
+            if given.name != call.name:
+                raise HookFailed(f"{method.label} may change a call's arguments, but not its tool.")
+            call = ToolCall(call.name, given.arguments, call_id)
+    effect.arguments = call.arguments
+    return None
+
+
+async def after_tool(
+    ctx: Context, effect: Effect, call_id: str, work: Callable[[], Awaitable[ToolResult]]
+) -> ToolResult:
+    """What the hooks make of the result of `work`."""
+    methods, log = ctx.task.hooks.after_tool, effect.run.log
+    if log.is_replay and (earlier := last_shown(effect.path, methods)) is not None:
+        first, result = earlier[0], ToolResult(*earlier[1])
+    else:
+        first, result = 0, await work()
+    call = call_of(effect, call_id)
+    try:
+        for method in methods[first:]:
+            given = await call_hook(effect.path, method, (ctx, call, result), result)
+            if isinstance(given, str):
+                result = result._replace(text=given)
+            elif isinstance(given, ToolResult):
+                result = _as_result(given)._replace(unknown=result.unknown)
+            elif given is not None:
+                raise wrong_value(method, given, "a text or a ToolResult")
+    except (Blocked, Revise) as refusal:
+        result = ToolResult(str(refusal), True, (), result.unknown, type(refusal).__name__)
+    if log.is_replay:
+        log.require_asked(f"{effect.path}.g", "after_")
+    return result
+
+
+def _as_result(given: Any) -> ToolResult:
+    return ToolResult(given) if isinstance(given, str) else given._replace(text=str(given.text))

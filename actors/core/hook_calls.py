@@ -1,0 +1,152 @@
+"""Calling hooks inside a recorded step, so that a replay runs none again.
+
+All that hooks do round the step `ID` is numbered under `ID.g`, since a replay skips them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from inspect import isawaitable
+from typing import Any
+
+from remit.actors.core.effects import snapshot
+from remit.actors.core.endings import failure_of
+from remit.actors.core.exceptions import Crash, Escalate
+from remit.actors.core.hooks import Around, HookMethod
+from remit.actors.core.scope import SCOPE, Scope, numbered_apart
+from remit.actors.core.waiting import wait_to_start
+from remit.actors.journal.records import VALUE, ValueKept
+from remit.protocol.errors import Blocked, RemitError, Revise
+
+
+class HookFailed(RemitError):
+    """A hook raised, or gave something that it may not. Guards fail closed, so its contract fails."""
+
+
+def wrong_value(method: HookMethod, value: Any, wanted: str) -> HookFailed:
+    return HookFailed(f"{method.label} must return None or {wanted}, not a {type(value).__name__}.")
+
+
+class _HookScope(Scope):
+    """`shown` is what a model or tool gave, which is not on record yet.
+
+    It is recorded before the hook starts a step, since the hook must be shown the same after a crash or a wait.
+    """
+
+    __slots__ = ("shown",)
+    shown: Any
+
+    @property
+    def reads_the_world(self) -> bool:
+        return False
+
+    def may_start(self) -> bool:
+        if self.shown is not None and not self.only_replays():
+            shown, self.shown = self.shown, None
+            self.run.log.step(VALUE, f"{self.path}.shown", self.actor_name).once(ValueKept, list(shown))
+        return super().may_start()
+
+
+async def call_hook(id: str, method: HookMethod, arguments: tuple[Any, ...], shown: Any = None) -> Any:
+    """Call one hook for the step `id`. What it delegates to is not bound by it."""
+    caller = SCOPE.get()
+    own = _HookScope(caller.run, f"{id}.g.{method.key}", caller.actor_name, caller)
+    own.hooks, own.shown = caller.hooks.without(method.hook), shown
+    token = SCOPE.set(own)
+    caller.begin_call()
+    try:
+        value = method.call(*arguments)
+        return await value if value is not None and isawaitable(value) else value
+    except (Blocked, Revise, Escalate, Crash):
+        raise
+    except Exception as error:
+        raise HookFailed(f"{method.label} raised {failure_of(error).message}") from error
+    finally:
+        own.never_wait_again()
+        caller.end_call()
+        SCOPE.reset(token)
+
+
+async def wait_to_call_hooks(id: str) -> None:
+    """Like a new step, hooks wait until a replay has caught up, unless they have steps of their own to replay."""
+    scope = SCOPE.get()
+    if scope.only_replays():
+        raise asyncio.CancelledError
+    if not scope.run.log.has_hook_steps(id):
+        await wait_to_start(scope, scope.run.log.step(VALUE, f"{id}.g", scope.actor_name))
+
+
+def last_shown(id: str, methods: Sequence[HookMethod]) -> tuple[int, Any] | None:
+    """Where an earlier attempt had got to: the place of the last of these hooks that took a step, and what it saw."""
+    scope = SCOPE.get()
+    for place in reversed(range(len(methods))) if scope.run.log.has_hook_steps(id) else ():
+        step = scope.run.log.step(VALUE, f"{id}.g.{methods[place].key}.shown", scope.actor_name)
+        if (kept := step.last(ValueKept)) is not None:
+            return place, kept.value
+    return None
+
+
+async def recorded_verdict(
+    ctx: Any,
+    id: str,
+    seam: str,
+    methods: Sequence[HookMethod],
+    value: Any,
+    accept: Callable[[HookMethod, Any, Any], Any],
+    is_past: bool,
+) -> Any:
+    """`value` after these hooks, for a seam whose step records nothing else of it. The verdict outlasts the hooks.
+
+    `accept` checks what a hook gave in place of a value. If the run `is_past` the seam, new hooks are too late.
+    """
+    scope = SCOPE.get()
+    log = scope.run.log
+    step = log.step(VALUE, f"{id}.g.{seam}", scope.actor_name)
+    if step.records and (kept := step.last(ValueKept)) is not None:
+        verdict, given = kept.value
+        if verdict in ("blocked", "revise"):
+            raise (Blocked if verdict == "blocked" else Revise)(given)
+        return value if verdict == "passed" else snapshot(given)
+    if is_past:
+        return value
+    if methods and not scope.may_start():
+        await wait_to_call_hooks(id)
+    result = value
+    try:
+        for method in methods:
+            if (given := await call_hook(id, method, (ctx, result))) is not None:
+                result = accept(method, result, given)
+    except (Blocked, Revise) as refusal:
+        step.write(ValueKept, ["blocked" if isinstance(refusal, Blocked) else "revise", str(refusal)])
+        raise
+    if log.is_replay:
+        log.require_asked(f"{id}.g", seam)
+    if methods:
+        step.write(ValueKept, ["passed", None] if result is value else ["replaced", snapshot(result)])
+    return result
+
+
+def through(seam: tuple[Around, ...], work: Callable[[], Awaitable[Any]], *arguments: Any) -> Awaitable[Any]:
+    """Do `work` inside the `around_` methods of a seam, each of which is given `arguments`."""
+    for around in reversed(seam):
+        work = partial(around, *arguments, work)
+    return work()
+
+
+async def round_step(id: str, seam: tuple[Around, ...], work: Callable[[], Awaitable[Any]], *arguments: Any) -> Any:
+    """Like `through`, for a call whose result is recorded at `id`."""
+    caller = SCOPE.get()
+
+    async def proceed() -> Any:
+        token = SCOPE.set(caller)
+        caller.end_call()
+        try:
+            return await work()
+        finally:
+            caller.begin_call()
+            SCOPE.reset(token)
+
+    with numbered_apart(f"{id}.g.around"):
+        return await through(seam, proceed, *arguments)

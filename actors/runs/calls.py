@@ -1,0 +1,211 @@
+"""The calls that start, continue and read runs. A `System` has them, and so has one principal's view of it."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
+
+from typing_extensions import TypeForm
+
+from remit.actors.core.definition import Definition
+from remit.actors.core.mailbox import on_loop
+from remit.actors.runs.binding import RootHooks
+from remit.actors.runs.handle import Dispatcher, Run
+from remit.actors.runs.open_system import OpenSystem
+from remit.actors.runs.submissions import CommonRunOptions, RunOptions, SubmissionRules
+from remit.protocol.generics import Given, Out, OutputType
+from remit.protocol.messages import Answer, Outcome, Submission
+from remit.protocol.options import checked
+
+if TYPE_CHECKING:
+    from remit.actors.journal.journal import Journal
+
+T = TypeVar("T")
+
+
+class RunCalls(ABC, Generic[Out]):
+    _rules: SubmissionRules
+    _hooks: RootHooks
+
+    @abstractmethod
+    def _open(self, own_thread: bool = False) -> OpenSystem: ...
+
+    @abstractmethod
+    def wait(self, work: Awaitable[T]) -> T: ...
+
+    def _call(self, fn: Callable[[], T]) -> T:
+        """Call `fn` on the system's loop."""
+
+        async def called() -> T:
+            return fn()
+
+        return fn() if on_loop(self._open().services.loop) else self.wait(called())
+
+    def _dispatcher(self, opened: OpenSystem) -> Dispatcher:
+        return opened.dispatcher
+
+    def _submission(self, goal: Any, options: RunOptions, opened: OpenSystem) -> Submission:
+        return self._rules.submission_for(goal, options, opened.services.models)
+
+    def _submit(self, opened: OpenSystem, submission: Submission, deps: Any) -> Run:
+        if methods := self._hooks.of(submission.to).on_submit:
+            from remit.actors.runs.submit_hooks import submit_through_hooks
+
+            return submit_through_hooks(opened.services, opened.dispatcher, methods, submission, deps)
+        return opened.dispatcher.submit(submission, deps)
+
+    @overload
+    async def run(
+        self, goal: Any, *, to: None = None, returns: None = None, **options: Unpack[CommonRunOptions]
+    ) -> Outcome[Out]: ...
+    @overload
+    async def run(
+        self,
+        goal: Any,
+        *,
+        to: Definition[Given] | str | None,
+        returns: None = None,
+        **options: Unpack[CommonRunOptions],
+    ) -> Outcome[Given]: ...
+    @overload
+    async def run(
+        self,
+        goal: Any,
+        *,
+        to: Definition | str | None = None,
+        returns: TypeForm[Given] | OutputType[Given],
+        **options: Unpack[CommonRunOptions],
+    ) -> Outcome[Given]: ...
+    async def run(self, goal: Any, **options: Unpack[RunOptions]) -> Outcome:
+        """Run `goal` until it ends or waits. Cancelling this call cancels the run, unless it was joined by id."""
+        opened, run = self._open(), self.start(goal, **options)
+        run.ignore_events()
+        try:
+            return await run
+        except asyncio.CancelledError:
+            if run.started and not opened.services.closing:
+                await asyncio.gather(run.cancel(), return_exceptions=True)
+            raise
+
+    @overload
+    def start(
+        self, goal: Any, *, to: None = None, returns: None = None, **options: Unpack[CommonRunOptions]
+    ) -> Run[Out]: ...
+    @overload
+    def start(
+        self,
+        goal: Any,
+        *,
+        to: Definition[Given] | str | None,
+        returns: None = None,
+        **options: Unpack[CommonRunOptions],
+    ) -> Run[Given]: ...
+    @overload
+    def start(
+        self,
+        goal: Any,
+        *,
+        to: Definition | str | None = None,
+        returns: TypeForm[Given] | OutputType[Given],
+        **options: Unpack[CommonRunOptions],
+    ) -> Run[Given]: ...
+    def start(self, goal: Any, **options: Unpack[RunOptions]) -> Run:
+        """Submit a run and return at once. The same request with a known `run_id` joins that run."""
+        opened = self._open()
+        submission = self._submission(goal, options, opened)
+        if on_loop(opened.services.loop):
+            return self._submit(opened, submission, options.get("deps"))
+        return self._call(lambda: self._submit(opened, submission, options.get("deps")))
+
+    @checked
+    async def resume(self, run_id: str, *, deps: Any = None) -> Outcome[Out]:
+        """Go on with an unfinished run, repeating nothing that was recorded. A finished run gives its outcome."""
+        return await self.start_resume(run_id, deps=deps)
+
+    @checked
+    def start_resume(self, run_id: str, *, deps: Any = None) -> Run[Out]:
+        opened = self._open()
+        return self._call(lambda: self._dispatcher(opened).resume(run_id, deps))
+
+    @checked
+    async def answer(
+        self,
+        id: str,
+        *,
+        approve: bool | None = None,
+        text: str | None = None,
+        by: str | None = None,
+        arguments: dict[str, Any] | None = None,
+        deps: Any = None,
+    ) -> Outcome[Out]:
+        """Answer one of `outcome.waiting`, and go on with its run.
+
+        `by` says who answered. `arguments` replace those of the tool call that is approved.
+        """
+        return await (await self.start_answer(id, approve=approve, text=text, by=by, arguments=arguments, deps=deps))
+
+    @checked
+    async def start_answer(
+        self,
+        id: str,
+        *,
+        approve: bool | None = None,
+        text: str | None = None,
+        by: str | None = None,
+        arguments: dict[str, Any] | None = None,
+        deps: Any = None,
+    ) -> Run[Out]:
+        """Like `answer`, but gives the `Run` as soon as the answer is in the journal."""
+        opened, answer = self._open(), Answer(approve=approve, text=text, by=by, arguments=arguments)
+        return await opened.services.bridge(self._dispatcher(opened).answer(id, answer, deps))
+
+    async def compact(self, conversation: str, /, **options: Unpack[RunOptions]) -> Outcome:
+        """Have each agent's older turns summarised, as a run of the conversation. The output names those agents."""
+        await self.journal.histories(conversation)
+        opened, options["conversation"] = self._open(), conversation
+        submission = self._submission("Compact the history.", options, opened)
+        submission = submission.model_copy(update={"compact": True})
+        return await self._call(lambda: opened.dispatcher.submit(submission, options.get("deps")))
+
+    @checked
+    async def cancel(self, run_id: str) -> Outcome:
+        """Cancel a run, live, waiting or left by a dead process."""
+        opened = self._open()
+        outcome = await opened.services.bridge(self._dispatcher(opened).cancel(run_id))
+        assert outcome is not None
+        return outcome
+
+    @overload
+    def run_sync(
+        self, goal: Any, *, to: None = None, returns: None = None, **options: Unpack[CommonRunOptions]
+    ) -> Outcome[Out]: ...
+    @overload
+    def run_sync(
+        self,
+        goal: Any,
+        *,
+        to: Definition[Given] | str | None,
+        returns: None = None,
+        **options: Unpack[CommonRunOptions],
+    ) -> Outcome[Given]: ...
+    @overload
+    def run_sync(
+        self,
+        goal: Any,
+        *,
+        to: Definition | str | None = None,
+        returns: TypeForm[Given] | OutputType[Given],
+        **options: Unpack[CommonRunOptions],
+    ) -> Outcome[Given]: ...
+    def run_sync(self, goal: Any, **options: Unpack[RunOptions]) -> Outcome:
+        self._open(own_thread=True)
+        return self.wait(self.run(goal, **options))
+
+    @property
+    def journal(self) -> Journal:
+        from remit.actors.journal.journal import Journal
+
+        opened = self._open()
+        return Journal(opened.store, opened)

@@ -1,0 +1,83 @@
+"""The handle on a run that may not be submitted or joined until something has been checked."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from time import time
+from typing import Any
+
+from remit.actors.core.services import Services
+from remit.actors.journal.records import ROOT, Ended, Record
+from remit.actors.runs.handle import Dispatcher, Run
+from remit.protocol.errors import Closed
+from remit.protocol.messages import Outcome
+
+
+class DeferredRun(Run):
+    """`check` gives the real handle, or the outcome of a run that never started. Until then it reaches no run."""
+
+    __slots__ = ("_checking", "_ignores_events", "_result")
+
+    def __init__(
+        self,
+        services: Services,
+        dispatcher: Dispatcher,
+        id: str,
+        check: Coroutine[Any, Any, Run | Outcome],
+        submitted: bool,
+    ) -> None:
+        super().__init__(services, dispatcher, id, submitted)
+        self._result: Run | Outcome | Exception | None = None
+        self._ignores_events = False
+        self._checking = services.spawn(self._check(check))
+        self._checking.add_done_callback(lambda _: check.close())
+
+    async def _check(self, check: Coroutine[Any, Any, Run | Outcome]) -> None:
+        try:
+            self._result = await check
+        except Exception as error:
+            self._result = error
+        if self._ignores_events:
+            self.ignore_events()
+
+    async def _checked(self) -> Run | Outcome:
+        await asyncio.wait([self._checking])
+        if isinstance(self._result, Run | Outcome):
+            return self._result
+        raise self._result or Closed(f"the system shut down before run {self.id} was accepted. Send it again.")
+
+    @property
+    def started(self) -> bool:
+        return self._result.started if isinstance(self._result, Run) else self._result is None and self._submitted
+
+    @property
+    def current_owner(self) -> str:
+        return (self._result.current_owner or "") if isinstance(self._result, Run | Outcome) else ""
+
+    def ignore_events(self) -> None:
+        self._ignores_events = True
+        if isinstance(self._result, Run):
+            self._result.ignore_events()
+
+    async def _outcome(self) -> Outcome:
+        return await run if isinstance(run := await self._checked(), Run) else run
+
+    async def _accepted(self) -> None:
+        if isinstance(run := await self._checked(), Run):
+            await run.accepted()
+
+    async def _cancel(self) -> Outcome:
+        return await run.cancel() if isinstance(run := await self._checked(), Run) else run
+
+    async def _steer(self, text: str) -> None:
+        if not isinstance(run := await self._checked(), Run):
+            raise Closed(f"run {self.id} has ended and cannot be steered. Send a new message.")
+        await run.steer(text)
+
+    async def record_batches(self) -> AsyncIterator[list[Record]]:
+        if isinstance(run := await self._checked(), Run):
+            async for batch in run.record_batches():
+                yield batch
+        else:
+            yield [Ended(ROOT, run.actor, time(), run)]
