@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from remit.actors.journal.records import Record, TurnQueued
 from remit.actors.journal.store import LogEntry
-from remit.actors.journal.summary import submission_in
+from remit.actors.journal.summary import RunSummary
 from remit.protocol.messages import Outcome
 
 TITLE_LENGTH = 80
 
 
-def run_entry(records: Sequence[Record], status: str, owner: str) -> LogEntry:
-    sent, created, updated = submission_in(records), records[0].time, records[-1].time
+def run_entry(records: Sequence[Record], status: str, summary: RunSummary) -> LogEntry:
+    sent, owner, created, updated = summary.submission, summary.owner, records[0].time, records[-1].time
     return LogEntry(sent.run_id, status, sent.to, owner, sent.conversation, sent.goal[:TITLE_LENGTH], created, updated)
 
 

@@ -307,7 +307,7 @@ class RunDriver:
         self._describe("queued" if turns.is_queued(outcome) else outcome.status)
 
     def _describe(self, status: str) -> None:
-        self.log.describe(run_entry(self.log.records, status, self.attempt.log.summary.owner))
+        self.log.describe(run_entry(self.log.records, status, self.attempt.log.summary))
 
     async def _release(self) -> None:
         self._move("close")
