@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
+from remit.actors.journal.origins import TITLE_LENGTH
 from remit.actors.journal.records import Record, TurnQueued
 from remit.actors.journal.store import LogEntry
 from remit.actors.journal.summary import RunSummary
 from remit.protocol.messages import Outcome
-
-TITLE_LENGTH = 80
 
 
 def run_entry(records: Sequence[Record], status: str, summary: RunSummary) -> LogEntry:

@@ -334,9 +334,16 @@ class CaveatNoted(Record):
 
 @record("queued")
 class TurnQueued(Record):
-    """A message has its place in the conversation. `title` is the start of it."""
+    """A message has its place in the conversation. `title` is the start of it.
+
+    The rest is from its `Submission`, so that it outlasts the run's log. Format 1 had none of that: `goal` is `None`.
+    """
 
     title: str
+    goal: str | None = None
+    principal: str | None = None
+    history: list[dict[str, str]] | None = None
+    compact: bool = False
 
 
 @record("turn")
@@ -345,6 +352,15 @@ class TurnEnded(Record):
 
     added: dict[str, list[Any]]
     outcome: Outcome | None
+
+
+@record("rewritten")
+class Rewritten(Record):
+    """Stands before and after the records of a log that was written anew, so that no cached reading matches it."""
+
+    principal: str | None
+    created: float
+    title: str
 
 
 # These are given to readers, and never stored.

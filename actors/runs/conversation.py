@@ -9,12 +9,14 @@ from __future__ import annotations
 import asyncio
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
+from functools import partial
 from itertools import dropwhile, islice
 from time import time
 from typing import Any
 
 from remit.actors.core.history import History, is_passing
-from remit.actors.journal.listings import TITLE_LENGTH, conversation_entry
+from remit.actors.journal.listings import conversation_entry
+from remit.actors.journal.origins import principal_of, queued
 from remit.actors.journal.records import Record, TurnEnded, TurnQueued, Unreadable
 from remit.actors.journal.store import Log, Store
 from remit.protocol.errors import RemitError
@@ -48,10 +50,25 @@ class Conversation:
         self._may_hold_misfits = False
         self._first: Record | None = None
         self._applied = 0
+        self._principal: str | None = None
 
     @property
     def first(self) -> str | None:
         return next(iter(self.pending), None)
+
+    @property
+    def is_begun(self) -> bool:
+        """Whether it belongs to a principal yet. It still does when all of its turns have been taken out."""
+        return self._applied > 0
+
+    @property
+    def principal(self) -> str | None:
+        """Who began it. Known while it is claimed."""
+        return self._principal
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.pending) or self.last_outcome is not None
 
     def ahead_of(self, run_id: str) -> Iterator[str]:
         """The runs that come before this one, nearest first."""
@@ -88,15 +105,25 @@ class Conversation:
     async def claim(self, store: Store) -> None:
         """Take the log. If it is still in memory from the last time, only what was added since is read."""
         if self._applied:
-            self._catch_up(await store.reclaim("conversation", self.id, self.log))
+            log = await store.reclaim("conversation", self.id, self.log)
         else:
-            self._catch_up(await store.claim("conversation", self.id))
+            log = await store.claim("conversation", self.id)
+        known = self._first
+        self._catch_up(log)
         self.claimed = True
+        if log.records and not (known and known.is_same_as(log.records[0])):
+            try:
+                self._principal = await principal_of(log.records, partial(store.read, "run"))
+            except BaseException:
+                self.claimed = False
+                self.clear()
+                await log.release()
+                raise
 
     def _catch_up(self, log: Log) -> None:
         self.log, records = log, log.records
         if self._first is not None and not (records and records[0].is_same_as(self._first)):
-            self.clear()  # It was deleted meanwhile.
+            self.clear()  # It was deleted or rewritten meanwhile.
         for record in records[self._applied :]:
             self._apply(record)
         self._applied, self._first = len(records), records[0] if records else None
@@ -119,7 +146,9 @@ class Conversation:
         self.log.describe(conversation_entry(self.id, self.log.records, self.last_outcome))
 
     def enqueue(self, submission: Submission) -> None:
-        self._append(TurnQueued(submission.run_id, submission.to, time(), submission.goal[:TITLE_LENGTH]))
+        if not self.is_begun:
+            self._principal = submission.principal
+        self._append(queued(submission, time()))
 
     def end_turn(self, run_id: str, histories: dict[str, History], outcome: Outcome | None) -> None:
         """Save what a run added to its histories, and let the next run have its turn."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from remit.actors.journal.summary import is_at_rest, outcome_in
 from remit.actors.runs.conversation import Conversation
-from remit.protocol.errors import Busy, NotFound, ReplayError
+from remit.protocol.errors import Busy, Conflict, DefinitionError, NotFound, ReplayError
 from remit.protocol.lifecycle import CLOSED, OPEN
 from remit.protocol.messages import Failure, Outcome, Submission
 
@@ -23,6 +23,20 @@ def is_queued(outcome: Outcome) -> bool:
 
 def last_owner(conversation: Conversation | None) -> str | None:
     return conversation.last_outcome.current_owner if conversation and conversation.last_outcome else None
+
+
+async def refuse_if_foreign(runs: LocalRuns, conversation: Conversation, submission: Submission) -> None:
+    """Refuse a new message to another principal's conversation, and a `history` for one that is under way."""
+    # A pinned actor's conversation is reached only through the outer one, which has been checked.
+    if submission.extras and "pinned" in submission.extras:
+        return
+    if conversation.is_begun and conversation.principal != submission.principal:
+        raise Conflict(f"the conversation id {conversation.id!r} is taken. Choose another id.")
+    if submission.history and conversation.has_turns:
+        raise DefinitionError(
+            f"history= begins a conversation, and {conversation.id!r} has turns already. "
+            "Leave history out, or choose a new conversation id."
+        )
 
 
 async def refuse_if_busy(runs: LocalRuns, conversation: Conversation, submission: Submission) -> None:

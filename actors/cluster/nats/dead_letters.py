@@ -7,7 +7,7 @@ from typing import cast
 from remit.actors.cluster.nats.store import NatsLog, NatsStore
 from remit.actors.cluster.records import DeadLettered
 from remit.actors.journal import records as r
-from remit.actors.journal.listings import TITLE_LENGTH
+from remit.actors.journal.origins import TITLE_LENGTH
 from remit.actors.journal.records import ROOT, Record
 from remit.actors.journal.store import LogEntry
 from remit.protocol.budget import Budget
