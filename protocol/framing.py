@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -97,29 +96,26 @@ def without_markup(text: str) -> str:
 class MarkupFilter:
     """`without_markup` for text that comes in pieces. It holds back only what may yet turn out to be a tag."""
 
-    __slots__ = ("_held", "_send")
+    held = ""
 
-    def __init__(self, send: Callable[[str], None]) -> None:
-        self._send, self._held = send, ""
+    def send(self, text: str) -> None:
+        raise NotImplementedError
 
     def take(self, piece: str) -> None:
-        if not self._held and "<" not in piece:
-            return self._send(piece)
-        text = self._held + piece
+        if not self.held and "<" not in piece:
+            return self.send(piece)
+        text = self.held + piece
         decided = _start_of_undecided(text)
         clean = without_markup(text[:decided])
         ready = _start_of_undecided(clean)
-        self._held = clean[ready:] + text[decided:]
+        self.held = clean[ready:] + text[decided:]
         if ready:
-            self._send(clean[:ready])
+            self.send(clean[:ready])
 
     def end(self) -> None:
-        rest, self._held = without_markup(self._held), ""
+        rest, self.held = without_markup(self.held), ""
         if rest:
-            self._send(rest)
-
-    def forget(self) -> None:
-        self._held = ""
+            self.send(rest)
 
 
 def _start_of_undecided(text: str) -> int:

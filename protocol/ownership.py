@@ -4,13 +4,15 @@ A state always has exactly one owner. Each change of owner starts a new epoch, a
 refused, so a late reply changes nothing.
 """
 
-from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
 from remit.protocol.errors import suggest
 from remit.protocol.messages import Transfer
 
 ReturnPolicy = Literal["return", "finish", "continue"]
+TRANSFER = "transfer_to_"
+"""With a target's name, the tool by which an agent hands off."""
 
 
 class Rules(NamedTuple):
@@ -20,6 +22,13 @@ class Rules(NamedTuple):
     policies: Mapping[str, ReturnPolicy]
     final_owners: tuple[str, ...]
     max_depth: int
+
+
+class Guard(NamedTuple):
+    """What an edge asks of a handoff besides the rules. `payload` checks its input, and `when` is its condition."""
+
+    payload: Any
+    when: Callable[[Any], Any] | None
 
 
 class Ownership(NamedTuple):
@@ -38,6 +47,7 @@ class HandedOff(NamedTuple):
     epoch: int
     target: str
     reason: str = ""
+    input: Any = None
 
 
 class Answered(NamedTuple):
@@ -58,7 +68,8 @@ def reduce(rules: Rules, state: Ownership, event: HandedOff | Answered) -> Owner
     if isinstance(event, HandedOff):
         if refusal := refuse_handoff(rules, state, event.target):
             return refusal
-        move = Transfer(source=owner, target=event.target, reason=event.reason, depth=state.depth + 1)
+        depth = state.depth + 1
+        move = Transfer(source=owner, target=event.target, reason=event.reason, depth=depth, input=event.input)
         senders = (*senders, owner)
     elif rules.policies[owner] == "return" and senders:
         move = Transfer(source=owner, target=senders[-1], move="return", depth=state.depth)

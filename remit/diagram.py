@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from remit.actors.core.definition import Definition
 from remit.actors.core.wiring import collect
+from remit.protocol.ownership import Guard
 from remit.topologies.chain import Chain
 from remit.topologies.peers import Peers
 
@@ -36,9 +37,16 @@ def _edges(actor: Definition) -> Iterator[tuple[str, str, str, str]]:
     yield actor.name, "-->", "entry", actor.entry
     for source, targets in actor.rules.allowed.items():
         for target, reason in targets.items() if actor.rules.policies[source] != "finish" else ():
-            yield source, "==>", reason, target
+            yield source, "==>", _caption(reason, actor.guards.get(source, {}).get(target)), target
             if actor.rules.policies[target] == "return":
                 yield target, "-.->", "returns", source
+
+
+def _caption(reason: str, guard: Guard | None) -> str:
+    if guard is None:
+        return reason
+    terms = [guard.payload and f"with {guard.payload.name}", guard.when and "on a condition"]
+    return f"{reason} ({', '.join(term for term in terms if term)})"
 
 
 def _text(text: str) -> str:

@@ -1,4 +1,5 @@
 from .chain import Chain as Chain
+from .edges import Edge as Edge
 from .evaluator_optimizer import Evaluation as Evaluation
 from .evaluator_optimizer import EvaluatorOptimizer as EvaluatorOptimizer
 from .executor_reviewer import ExecutorReviewer as ExecutorReviewer

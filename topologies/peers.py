@@ -1,20 +1,24 @@
 """Peers that hand a contract between them, under a supervisor."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, Unpack
 
+from remit.actors.agent.agent import Agent
 from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.handoffs import HandoffSupervisor
 from remit.actors.core.options import Options
 from remit.protocol.framing import as_text
 from remit.protocol.generics import Out
-from remit.protocol.messages import Contract, Handoff, Note
+from remit.protocol.messages import Contract, Handoff, Media, Note
 from remit.protocol.options import Count, checked_except
-from remit.protocol.ownership import ReturnPolicy, Rules
+from remit.protocol.ownership import TRANSFER, Guard, ReturnPolicy, Rules, targets_of
+from remit.topologies.edges import Edge
+from remit.topologies.peer_history import Said, opening, travelling, unseen_by
 
 Travel = Literal["goal", "conversation", "everything"] | Callable[[list[Note]], Sequence[Note]]
-Edges = Annotated[Mapping[str, str | Iterable[str] | Mapping[str, str]], "It maps each peer's name to its targets."]
+Targets = str | Iterable[str] | Mapping[str, str | Edge]
+Edges = Annotated[Mapping[str, Targets], "It maps each peer's name to its targets."]
 
 
 class Peers(Workflow[Out]):
@@ -50,8 +54,11 @@ class Peers(Workflow[Out]):
         finals = self._names("final_owner", self.peers if final_owner is None else final_owner)
         if not finals:
             raise self.fault("final_owner is empty, so no peer could complete. Name one, or leave it out.")
+        self.guards: dict[str, dict[str, Guard]] = {}
+        """By source and target, for the edges that have a payload or a condition."""
         self.rules = Rules(self._allowed(allowed_handoffs), self._policies(return_policy), finals, max_handoff_depth)
         self._check_ways_to_finish()
+        self._check_tool_names()
 
     def _names(self, option: str, names: str | Iterable[str]) -> tuple[str, ...]:
         listed = (names,) if isinstance(names, str) or not isinstance(names, Iterable) else tuple(names)
@@ -68,8 +75,30 @@ class Peers(Workflow[Out]):
             if source in targets:
                 raise self.fault(f"allowed_handoffs lets {source!r} hand off to itself. Remove that edge.")
             why = reasons if isinstance(reasons, Mapping) else {}
-            allowed[source] = {target: why.get(target) or self.peers[target].description for target in targets}
+            allowed[source] = {target: self._reason(source, target, why.get(target)) for target in targets}
         return allowed
+
+    def _reason(self, source: str, target: str, given: object) -> str:
+        if isinstance(given, Edge):
+            if given.guard is not None:
+                self.guards.setdefault(source, {})[target] = given.guard
+            given = given.reason
+        if given is not None and not isinstance(given, str):
+            raise self.fault(
+                f"allowed_handoffs[{source!r}][{target!r}] must be a reason as text, or an Edge, not {given!r:.80}. "
+                "For a condition or a payload, write Edge(reason, when=..., input=...)."
+            )
+        return given or self.peers[target].description
+
+    def _check_tool_names(self) -> None:
+        for name, peer in self.peers.items():
+            transfers = {TRANSFER + target for target in targets_of(self.rules, name)}
+            for tool in peer.declared_tools() if isinstance(peer, Agent) else ():
+                if tool.name in transfers:
+                    raise self.fault(
+                        f"{name!r} has a tool {tool.name!r}, and one of its handoffs needs that name. "
+                        "Rename the tool with tool(name=), or remove that edge."
+                    )
 
     def _policies(self, given: ReturnPolicy | Mapping[str, ReturnPolicy]) -> dict[str, ReturnPolicy]:
         if isinstance(given, str):
@@ -114,24 +143,48 @@ class Peers(Workflow[Out]):
         returns, proposes = "return" in self.rules.policies.values(), set(self.rules.final_owners) != set(self.peers)
         return turn * (1 + self.rules.max_depth * (1 + returns)) * (1 + proposes)
 
-    async def handle(self, ctx: Context, contract: Contract) -> Any:
-        # The group's history: notes of what was said, and a peer's name wherever its turn ended.
-        said: list[Note | str] = ctx.history.entries
+    def next_owner(self, histories: Mapping[str, Sequence[Any]], *, key: str | None = None) -> str:
+        """Who would get a conversation's next message, given its `journal.histories`. It looks into nested groups.
+
+        `key` is that of the group's own history, if the group is not the root.
+        """
+        key = key or self.name
+        peer = self.peers[self._first_owner(histories.get(key, ()))]
+        # A pinned group keeps its history in its pool.
+        if isinstance(peer, Peers) and peer.pool is None:
+            return peer.next_owner(histories, key=f"{key}/peer:{peer.name}")
+        return peer.name
+
+    def _first_owner(self, said: Sequence[Any]) -> str:
         last = said[-1] if said and self.next_turn == "last_owner" else self.entry
-        entry = last if isinstance(last, str) and last in self.peers else self.entry
-        supervisor = HandoffSupervisor(ctx, self.rules, entry, tool_notes=self.context not in ("goal", "conversation"))
+        return last if isinstance(last, str) and last in self.peers else self.entry
+
+    async def handle(self, ctx: Context, contract: Contract) -> Any:
+        said: Said = ctx.history.entries
+        entry, tool_notes = self._first_owner(said), self.context not in ("goal", "conversation")
+        supervisor = HandoffSupervisor(ctx, self.rules, entry, tool_notes=tool_notes, guards=self.guards)
+        if not said and ctx.earlier_messages and supervisor.begins_run:
+            said += opening(ctx.earlier_messages, entry)
+            if isinstance(self.peers[entry], Agent | Peers):
+                said.append(entry)  # An agent is given them as its own turns.
         request = Note(source=contract.sender, text=contract.goal)
-        said.append(request)
-        goal = contract.goal if contract.input is None else contract.input
+        said += (request, *contract.attachments)
+        goal = contract.goal if contract.input is None or supervisor.payload is not None else contract.input
         briefed: set[str] = set()
         passed: Sequence[Note] = ()
         while True:
             owner = supervisor.state.owner
-            terms: dict[str, Any] = {"context": [*await self._news(ctx, said, owner, request, passed)]}
+            notes, files = await self._news(ctx, said, owner, request, passed)
+            terms: dict[str, Any] = {"context": notes}
+            if supervisor.payload is not None:
+                notes += self._payload_notes(supervisor, request)
             if owner not in briefed:
                 briefed.add(owner)
-                terms["context"][:0] = contract.context
-                terms.update(attachments=contract.attachments, artifacts=contract.artifacts)
+                notes[:0] = contract.context
+                files += contract.attachments
+                terms["artifacts"] = contract.artifacts
+            if files:
+                terms["attachments"] = files
             # The other notes tell of recorded turns, partly in this topology's own words.
             terms["fingerprint"] = [note.text for note in passed] or None
             passed = ()
@@ -161,22 +214,26 @@ class Peers(Workflow[Out]):
             finally:
                 said += [*supervisor.notes, *passed, owner]
 
+    def _payload_notes(self, supervisor: HandoffSupervisor, request: Note) -> Iterator[Note]:
+        """A model reads the payload in a note, as the sender's words."""
+        owner, move = supervisor.state.owner, supervisor.state.transfer
+        if move is not None:  # If not, the group above has written that note.
+            yield Note(source=move.source, text=f"Input for {owner}: {as_text(supervisor.payload)}", kind="handoff")
+        if isinstance(peer := self.peers[owner], Workflow) and not isinstance(peer, Peers):
+            yield request  # Other topologies pass an input on in place of the goal.
+
     async def _news(
-        self, ctx: Context, said: list[Note | str], owner: str, request: Note, passed: Sequence[Note]
-    ) -> Sequence[Note]:
-        """What `owner` is told. What was `passed` to it, such as a proposal, always travels."""
+        self, ctx: Context, said: Said, owner: str, request: Note, passed: Sequence[Note]
+    ) -> tuple[list[Note], list[Media]]:
+        """What `owner` is told and shown. What was `passed` to it, such as a proposal, always travels."""
         if self.context == "goal":
-            return passed
-        unseen: list[Note] = []
-        for entry in reversed(said):
-            if isinstance(entry, str):
-                if entry == owner:
-                    break
-            elif entry is not request:
-                unseen.append(entry)
-        unseen.reverse()
-        if not callable(self.context):
-            return unseen
-        offered = unseen[: len(unseen) - len(passed)]
-        chosen = await ctx.step(self.context, offered, idempotent=True, name="context", fingerprint=None)
-        return [*chosen, *passed]
+            return [*passed], []
+        notes, attached = unseen_by(owner, said, request)
+        if callable(self.context):
+            offered = notes[: len(notes) - len(passed)]
+            chosen = await ctx.step(self.context, offered, idempotent=True, name="context", fingerprint=None)
+            notes = [*chosen, *passed]
+        if not attached:
+            return notes, []
+        files, left_out = travelling(attached, notes)
+        return [*left_out, *notes], files

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from remit.actors.agent.model_calls import call_model
 from remit.actors.agent.offer import AgentOffer
@@ -14,7 +15,7 @@ from remit.actors.core.history import History
 from remit.actors.journal.records import CAVEAT, MODEL_CALL, VALUE, CaveatNoted, ValueKept
 from remit.actors.models.base import DEFAULT_MAX_TOKENS, Model, ModelError, Settings, Turn
 from remit.protocol.content import Block, text_of
-from remit.protocol.framing import frame
+from remit.protocol.framing import frame, prompt
 from remit.protocol.messages import Note
 from remit.protocol.roles import EVERYTHING
 
@@ -30,6 +31,9 @@ _OFFER = AgentOffer(INSTRUCTION, (), EVERYTHING, None, {}, None)
 _TAIL_SHARE = 0.2
 _SHORT_OPENING = 4_000
 _HALVINGS = 6
+_FRAME_SIZE = 100
+_NOTES_SHARE = 0.3
+_SHORTER_GOAL = "shorter goal"
 
 
 class Compaction:
@@ -48,6 +52,11 @@ class Compaction:
         self.log = ctx.task.run.log
         self.step = self.log.step(VALUE, id, ctx.task.actor_name)
         self.window = models[0].context_window
+        self.contract_key = f"{ctx.run_id}:{ctx.task.path}"
+        key, shorter = transcript.facts.get(_SHORTER_GOAL, ("", None))
+        self.is_goal_shortened = key == self.contract_key
+        if self.is_goal_shortened:
+            self.goal = shorter
         room = max(1, min(DEFAULT_MAX_TOKENS, self.window // 8))
         self.settings = replace(settings, max_tokens=room, thinking=None, cache="off")
 
@@ -56,24 +65,65 @@ class Compaction:
         if (recorded := self.step.last(ValueKept)) is None:
             return False
         self.transcript.use_offer(recorded.value["offer"])
-        self._apply(recorded.value["tail"], recorded.value["summary"])
+        if "notes" in recorded.value:
+            self._shorten_goal(*recorded.value["notes"])
+        if "tail" in recorded.value:
+            self._apply(recorded.value["tail"], recorded.value["summary"])
         return True
 
     async def run(self, offer: int | None, *, forced: bool) -> bool:
         """Whether there was anything to compact. Unless `forced`, it must also be enough to be worth the calls."""
-        transcript = self.transcript
+        transcript, seat = self.transcript, self.ctx.task.seat
+        if seat is not None and seat.guards and transcript.offer is not None:
+            offer = transcript.offer  # Each call is offered only the edges that are open.
         transcript.use_offer(offer)
-        tail = self._start_of_tail()
+        done = await self._compact_notes(forced)
+        # Summarised notes are most of the room that is wanted, so the turns then go only if they are worth it.
+        done |= await self._compact_turns(forced and not done)
+        if done:
+            self.step.write(ValueKept, {"offer": offer} | done)
+        return bool(done)
+
+    async def _compact_notes(self, forced: bool) -> dict[str, Any]:
+        """A new owner gets the conversation as notes with its goal. If they are long, the older are summarised."""
+        notes = self.ctx.contract.context
+        is_owner = self.ctx.task.seat is not None or any(note.kind == "handoff" for note in notes)
+        if self.goal is None or self.is_goal_shortened or not is_owner:
+            return {}
+        sizes = [len(note.text) + _FRAME_SIZE for note in notes]
+        is_most = forced and sum(sizes) > max(size_of(self.transcript.turns) / 2, _SHORT_OPENING)
+        if not (is_most or sum(sizes) > self.window * 3 * _NOTES_SHARE):
+            return {}
+        count, room = len(notes), min(sum(sizes), self.window * 3) * _TAIL_SHARE
+        while (room := room - sizes[count - 1]) >= 0:
+            count -= 1
+        self.ctx.progress("compacting the conversation")
+        summary = await self._summarise(f"{self.step.id}-notes", list(notes[:count]))
+        self._shorten_goal(count, summary)
+        return {"notes": [count, summary]}
+
+    def _shorten_goal(self, count: int, summary: str) -> None:
+        """Put the summary in place of the first `count` notes."""
+        contract, turns = self.ctx.contract, self.transcript.turns
+        notes = (Note(kind=_SUMMARY, source="assistant", text=summary), *contract.context[count:])
+        goal = {"type": "text", "text": prompt(contract.model_copy(update={"context": notes}))}
+        turns = [t | {"content": [*t["content"][:-1], goal]} if t["content"][-1] is self.goal else t for t in turns]
+        self.transcript.note({"restart": turns})
+        # A later compaction under this contract must know its goal too.
+        self.transcript.note({"facts": {_SHORTER_GOAL: [self.contract_key, goal]}})
+        self.goal = goal
+
+    async def _compact_turns(self, forced: bool) -> dict[str, Any]:
+        transcript, tail = self.transcript, self._start_of_tail()
         kept = self._kept(tail)
         dropped = [turn for index, turn in enumerate(transcript.turns[:tail]) if index not in kept]
         if not dropped or not (forced or size_of(dropped) > self.window * 0.3):
-            return False
+            return {}
         self.ctx.progress("compacting the history")
         notes = list(notes_of(transcript.turns[:tail], "user", "assistant"))
         summary = await self._summarise(f"{self.step.id}-{tail}", notes)
-        self.step.write(ValueKept, {"offer": offer, "tail": tail, "summary": summary})
         self._apply(tail, summary)
-        return True
+        return {"tail": tail, "summary": summary}
 
     def _start_of_tail(self) -> int:
         """Where the newest turns begin, which stay as they are. Never between a call and its result."""
@@ -108,7 +158,7 @@ class Compaction:
 
     async def _summarise(self, step: str, notes: list[Note]) -> str:
         """In as many parts as it takes. The window may be smaller than stated, so a part that is refused is halved."""
-        size = min(self.window * 3 // 2, sum(len(note.text) + 100 for note in notes))
+        size = min(self.window * 3 // 2, sum(len(note.text) + _FRAME_SIZE for note in notes))
         for _ in range(_HALVINGS):
             summary = ""
             try:

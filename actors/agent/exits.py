@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from remit.actors.core.context import Context
 from remit.actors.core.contract_hooks import vetted_handoff
 from remit.actors.core.exceptions import Escalate
+from remit.actors.core.output import InvalidOutput, Output
+from remit.actors.core.seat import Seat, TypedReason, checked_payload
 from remit.actors.journal import records as r
 from remit.protocol.content import Block, ToolResult
 from remit.protocol.errors import Blocked, Revise, suggest
+from remit.protocol.framing import as_json, without_markup
 from remit.protocol.messages import Handoff
+from remit.protocol.ownership import TRANSFER
 from remit.protocol.roles import Role
 
-TRANSFER = "transfer_to_"
 ESCALATE = "escalate"
 
 
@@ -26,7 +31,14 @@ class Exits:
     def is_one(self, name: str) -> bool:
         if name == ESCALATE:
             return self._role is not None and bool(self._role.escalates_when)
-        return self._ctx.task.seat is not None and name.startswith(TRANSFER)
+        if (seat := self._ctx.task.seat) is None or not name.startswith(TRANSFER):
+            return False
+        target = name.removeprefix(TRANSFER)
+        if target in seat.rules.allowed.get(seat.state.owner, ()) and seat.rules.policies[seat.state.owner] != "finish":
+            return True
+        # Any other peer's name is a handoff to refuse, unless the agent has a tool of that name.
+        agent: Any = self._ctx.definition
+        return target in seat.rules.policies and all(tool.name != name for tool in agent.declared_tools())
 
     async def take(
         self, calls: list[Block], exits: list[int], ids: list[str], results: dict[int, ToolResult]
@@ -36,12 +48,12 @@ class Exits:
         leaving: Handoff | Escalate | None = None
         for index in exits:
             name, arguments = calls[index]["name"], calls[index]["input"]
-            reason, problem = str(arguments.get("reason", "")), None
+            reason, problem = without_markup(str(arguments.get("reason", ""))), None
             if leaving is not None:
                 problem = "Not done: an earlier call of this turn has already passed the work on."
             elif name == ESCALATE and self._role is not None:
                 if reason in (allowed := self._role.escalates_when):
-                    leaving = Escalate(f"{reason}: {arguments.get('detail', '')}", reason=reason)
+                    leaving = Escalate(without_markup(f"{reason}: {arguments.get('detail', '')}"), reason=reason)
                 else:
                     problem = f"You may not escalate for {reason!r}. {suggest(reason, allowed)}"
             elif task.seat is not None:
@@ -53,9 +65,10 @@ class Exits:
                     self._was_warned |= refusal.code == "depth"
                     advice = ". Answer as best you can." if refusal.code == "depth" else ""
                     problem = f"Refused: {refusal.message}{advice}"
-                elif task.hooks.before_handoff or task.run.log.is_replay:
-                    assert isinstance(leaving, Handoff)
+                elif task.seat.guards or task.hooks.before_handoff or task.run.log.is_replay:
                     try:
+                        payload = await self._pass_guard(task.seat, ids[index], target, arguments)
+                        leaving = Handoff(target, reason, input=payload)
                         vetting = vetted_handoff(self._ctx, task.hooks, ids[index], leaving, task.ended_before)
                         leaving = task.vetted = await vetting
                     except (Blocked, Revise) as veto:
@@ -68,13 +81,52 @@ class Exits:
             raise leaving
         return leaving
 
+    async def _pass_guard(self, seat: Seat, id: str, target: str, arguments: dict[str, Any]) -> Any:
+        """The payload of the call `id`. Raises `Blocked` if its edge refuses it, also in a replay under other code."""
+        task = self._ctx.task
+        log, guard = task.run.log, seat.guards.get(target)
+        refused = log.step(r.VALUE, f"{id}.refused", task.actor_name)
+        if (kept := refused.last(r.ValueKept)) is not None:
+            raise Blocked(kept.value)
+        if guard is None:
+            return None
+        is_past = task.ended_before or task.replay_only or log.has_hook_steps(id)
+        is_open, payload = await seat.is_open(self._ctx, id, target, is_past), None
+        problem = f"the handoff to {target!r} is not open now. Go on without it." if is_open is False else None
+        if problem is None and guard.payload is not None:
+            try:
+                payload = _payload_in(arguments, guard.payload)
+            except InvalidOutput as error:
+                if is_past:
+                    return arguments.get("input")  # The supervisor knows whether it was accepted.
+                problem = f"`input` is {error}. Put that right and call again."
+        if problem is not None:
+            raise Blocked(refused.write(r.ValueKept, problem).value)
+        seat.cleared = (target, payload) if is_open else None
+        return payload
+
+
+def _payload_in(arguments: dict[str, Any], payload: Output) -> Any:
+    if "input" not in arguments:
+        raise InvalidOutput("missing")
+    if isinstance(given := arguments["input"], str):
+        return checked_payload(payload, without_markup(given))
+    # As JSON, in which a strict model takes a date as text.
+    return checked_payload(payload, given if payload.type is str else without_markup(as_json(given).decode()))
+
 
 def transfer_spec(target: str, why: str) -> Block:
     reason = {"type": "string", "description": "Why, and what they need to know."}
+    schema: dict[str, Any] = {"type": "object", "properties": {"reason": reason}, "required": ["reason"]}
+    if isinstance(why, TypedReason):
+        payload = schema["properties"]["input"] = dict(why.payload.schema or {"type": "string"})
+        schema["required"].append("input")
+        # References are from the root.
+        schema |= {key: payload.pop(key) for key in ("$defs", "definitions") if key in payload}
     return {
         "name": TRANSFER + target,
         "description": f"Hand this over to {target}, who then takes it on in your place. {why}".strip(),
-        "input_schema": {"type": "object", "properties": {"reason": reason}, "required": ["reason"]},
+        "input_schema": schema,
     }
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+import copy
+import zlib
+from collections.abc import Sequence
 from functools import partial
 from time import time
 from typing import Any
@@ -16,8 +18,10 @@ from remit.actors.core.hook_calls import round_step
 from remit.actors.core.waiting import wait_to_start
 from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step, StepLog
-from remit.actors.models.base import DEFAULT_MAX_TOKENS, Model, ModelError, Request, Settings
-from remit.protocol.content import Block
+from remit.actors.models.base import DEFAULT_MAX_TOKENS, Model, ModelError, Offer, Reply, Request, Settings
+from remit.protocol.content import Block, text_of
+from remit.protocol.framing import MarkupFilter, without_markup
+from remit.protocol.ownership import TRANSFER
 
 
 async def call_model(
@@ -36,9 +40,11 @@ async def call_model(
     recorded.
     """
     replied = step.last(r.ModelReplied) if step.records else None
+    task = ctx.task
+    if (seat := task.seat) is not None and seat.guards and not (replied or quiet or is_draft):
+        offer = _without(offer, await seat.closed_targets(ctx, step.id, task.run.log.has_hook_steps(step.id)))
     # A recorded reply's thinking is bound to the offer of that time, which may differ from today's.
     transcript.use_offer(replied.offer if replied else offer.digest)
-    task = ctx.task
     if replied is None and task.hooks.at_model and not is_draft:
         from remit.actors.agent.model_hooks import call_with_hooks
 
@@ -59,7 +65,7 @@ async def call_model(
             try:
                 step.write(r.ModelCalled, tokens, cost)
                 await log.flush()
-                began, is_watched = services.loop.time(), log.feed.is_watched
+                began, stream = services.loop.time(), _Stream(log, step) if log.feed.is_watched else None
                 request = Request(
                     step.actor,
                     run.id,
@@ -69,8 +75,8 @@ async def call_model(
                     transcript.memo,
                     settings,
                     held.max_tokens,
-                    _announcer(log, r.TextStreamed, step) if is_watched and not quiet else ignore_text,
-                    _announcer(log, r.ModelTried, step) if is_watched else ignore_text,
+                    ignore_text if stream is None or quiet else stream.take,
+                    ignore_text if stream is None else stream.begin,
                     None if task.due is None else began + task.due - run.clock.now(),
                 )
                 complete = services.models.complete
@@ -83,6 +89,12 @@ async def call_model(
                     reply = await round_step(step.id, task.hooks.around_model, work, ctx, model, request)
                 else:
                     reply = await complete(model, request)
+                if stream is not None:
+                    stream.end()
+                for block in reply.content:
+                    if "<" in block.get("text", ""):
+                        reply = _without_markup(reply)
+                        break
                 tokens, cost = reply.input_tokens + reply.output_tokens, reply.cost or 0.0
                 if services.pacer.engaged:
                     await services.pacer.turn()
@@ -121,8 +133,42 @@ def _by_pages(documents: Sequence[Block], models: Sequence[Model]) -> int:
     return most_tokens_of(documents, models) - sum(len(block["source"]["data"]) for block in documents)
 
 
-def _announcer(log: StepLog, kind: type[r.TextStreamed | r.ModelTried], step: Step) -> Callable[[str], None]:
-    return lambda text: log.announce(kind(step.id, step.actor, time(), text))
+def _without(offer: AgentOffer, closed: list[str]) -> AgentOffer:
+    """The offer less the handoffs to these targets."""
+    if not closed:
+        return offer
+    sent, names = offer.sent, tuple(TRANSFER + target for target in closed)
+    if (narrower := sent.memo.get(names)) is None:
+        tools = [spec for spec in sent.tools if spec.get("name") not in names]
+        narrower = sent.memo[names] = Offer(sent.system, tools, sent.output_schema)
+    offer = copy.copy(offer)
+    offer.sent, offer.digest = narrower, zlib.crc32(" ".join(names).encode(), offer.digest)
+    return offer
+
+
+def _without_markup(reply: Reply) -> Reply:
+    whole = text_of(reply.content)
+    if (clean := without_markup(whole)) == whole:
+        return reply
+    content = [b | {"text": without_markup(b["text"])} if b["type"] == "text" else b for b in reply.content]
+    if text_of(content) != clean:  # A tag was split between blocks, so the first takes all the text.
+        texts = iter([clean])
+        content = [b | {"text": next(texts, "")} if b["type"] == "text" else b for b in content]
+    return reply._replace(content=content)
+
+
+class _Stream(MarkupFilter):
+    """Tells a run's readers of one call's tries and text."""
+
+    def __init__(self, log: StepLog, step: Step) -> None:
+        self._log, self._step = log, step
+
+    def send(self, text: str) -> None:
+        self._log.announce(r.TextStreamed(self._step.id, self._step.actor, time(), text))
+
+    def begin(self, model: str) -> None:
+        self.held = ""
+        self._log.announce(r.ModelTried(self._step.id, self._step.actor, time(), model))
 
 
 def ignore_text(text: str) -> None:

@@ -24,13 +24,14 @@ from remit.actors.core.delegation import delegate
 from remit.actors.core.effects import snapshot
 from remit.actors.core.exceptions import TaskFailed
 from remit.actors.core.history import is_passing
+from remit.actors.core.output import output_for
 from remit.actors.core.seat import Seat
 from remit.actors.core.task import Task
 from remit.actors.core.terms import Terms
 from remit.actors.journal.records import ARTIFACT, ROOT, ArtifactKept
 from remit.protocol.budget import Budget
 from remit.protocol.messages import Contract, Outcome, Submission
-from remit.protocol.ownership import Ownership, Rules
+from remit.protocol.ownership import Guard, Ownership, Rules
 
 
 class PinnedOrder(TypedDict):
@@ -47,6 +48,8 @@ class PinnedOrder(TypedDict):
     max_depth: int | None
     depth: int
     level: int
+    edges: NotRequired[dict[str, Any]]
+    """For a peer with guarded edges: the name of its `group`, the `schemas` of payloads, and the `closed` targets."""
     hooked: NotRequired[list[str]]
     """The definitions above it that have hooks."""
     unbound: NotRequired[list[str]]
@@ -88,11 +91,30 @@ class PoolRoot(Definition):
             fingerprint=None,
         )
         seat = Seat(*order["seat"]) if order["seat"] else None
-        goal = sent.goal if sent.input is None else sent.input
+        if seat is not None and "edges" in order:
+            seat.guards = _guards_in_pool(ctx, seat.state.owner, **order["edges"])
+        is_handed = seat is not None and seat.payload is not None
+        goal = sent.goal if sent.input is None or is_handed else sent.input
         child = await delegate(task, f"{sent.task_id}.1", self._actor, goal, terms, seat)
         if child.status != "completed":
             raise TaskFailed(child.outcome())
         return [child.output, child.owner, child.depth, child.transfers, seat.notes if seat else []]
+
+
+def _guards_in_pool(
+    ctx: Context, peer: str, group: str, schemas: dict[str, Any], closed: list[str]
+) -> dict[str, Guard]:
+    """Conditions are decided in the sending run. A payload is checked by its type, if the group is defined here."""
+    defined = getattr(ctx.definitions.get(group), "guards", {}).get(peer, {})
+    guards = {}
+    for target, schema in schemas.items():
+        payload = defined[target].payload if target in defined else output_for(schema)
+        guards[target] = Guard(payload, _never if target in closed else None)
+    return guards
+
+
+async def _never(ctx: Context) -> bool:
+    return False
 
 
 def _take_senders_place(task: Task, order: PinnedOrder) -> None:
@@ -123,7 +145,8 @@ class PinnedProxy(Definition):
         task.next_step()  # That is the id which the contract has in the pool.
         step = run.log.step(PINNED_CONTRACT, f"{task.path}.p", self.name)
         if (ended := step.last(PinnedEnded)) is None:
-            whole = await Crossing(task, step, pools, lambda id: self._submission(task, id)).see_through()
+            closed = await task.seat.closed_targets(ctx, step.id, bool(step.records)) if task.seat else []
+            whole = await Crossing(task, step, pools, lambda id: self._submission(task, id, closed)).see_through()
             outcome = Outcome(status=whole.status, output=whole.output, failure=whole.failure, error=whole.error)
             ended = step.write(PinnedEnded, outcome, run.steering_heard(task.history_key))
         if ended.steering_heard:
@@ -135,7 +158,7 @@ class PinnedProxy(Definition):
             task.seat.notes += notes
         return output
 
-    def _submission(self, task: Task, id: str) -> Submission:
+    def _submission(self, task: Task, id: str, closed: list[str]) -> Submission:
         outer, due = task.run.submission, task.due
         # The actor's history at this place is a conversation of its own.
         history = f"{outer.conversation or PINNED + outer.run_id}{PINNED}{task.history_key}"
@@ -150,11 +173,11 @@ class PinnedProxy(Definition):
                 "conversation": history if task.keeps_history and not is_passing(task.history_key) else None,
                 "if_busy": "queue",
                 "budget": Budget(seconds=None if due is None else max(due - task.run.clock.now(), 0.001)),
-                "extras": {"pinned": self._order(task)},
+                "extras": {"pinned": self._order(task, closed)},
             }
         )
 
-    def _order(self, task: Task) -> PinnedOrder:
+    def _order(self, task: Task, closed: list[str]) -> PinnedOrder:
         contract, seat, expected, summary = task.contract, task.seat, task.expected, task.run.log.summary
         if task.due is not None:
             contract = contract.model_copy(update={"deadline": time() + task.due - task.run.clock.now()})
@@ -164,17 +187,24 @@ class PinnedProxy(Definition):
             depth_limits += [above.seat.max_depth] if above.seat else []
             above = above.parent
         passed = (summary.artifact_at(ref.id.rpartition(":")[2]) for ref in contract.artifacts)
-        return PinnedOrder(
+        order = PinnedOrder(
             contract=contract,
             budgets=[(ledger.budget, ledger.owner) for ledger in reversed(list(task.ledger.chain()))],
             left=task.ledger.remaining(),
             evidence=list(task.evidence_wanted),
             returns=None if expected is None or expected is self.declared_output else expected.schema or "text",
             artifacts={kept.step: [kept.artifact, kept.is_evidence] for kept in passed if kept is not None},
-            seat=seat and [seat.rules, seat.state, seat.owns_run, seat.wants_tool_notes],
+            seat=seat and [seat.rules, seat.state, seat.owns_run, seat.wants_tool_notes, seat.payload],
             max_depth=min(depth_limits, default=None),
             depth=task.depth,
             level=task.level,
             hooked=[*task.hooks.definitions],
             unbound=[type(hook).__qualname__ for hook in task.hooks.unbound],
         )
+        if seat is not None and seat.guards:
+            schemas = {
+                target: payload and (payload.schema or {"type": "string"})
+                for target, (payload, _) in seat.guards.items()
+            }
+            order["edges"] = {"group": contract.sender, "schemas": schemas, "closed": closed}
+        return order

@@ -1,0 +1,46 @@
+"""What a group of peers remembers, and what of that a new owner is told."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from remit.protocol.messages import Media, Note
+
+Said = list[Note | Media | str]
+"""Notes of what was said, each followed by its attachments, and a peer's name wherever its turn ended."""
+
+MOST_ATTACHMENTS = 10
+
+
+def opening(messages: Iterable[Mapping[str, str]], entry: str) -> Said:
+    """Plain messages, as if the entry had had those turns."""
+    return [Note(source="user" if each["role"] == "user" else entry, text=each["content"]) for each in messages]
+
+
+def unseen_by(owner: str, said: Said, request: Note) -> tuple[list[Note], list[tuple[Note, Media]]]:
+    """The notes since the owner's last turn, less the request; and their attachments, each with its message."""
+    notes: list[Note] = []
+    attached: list[tuple[Note, Media]] = []
+    files: list[Media] = []
+    for entry in reversed(said):
+        if isinstance(entry, str):
+            if entry == owner:
+                break
+        elif type(entry) is Media:
+            files.append(entry)
+        elif isinstance(entry, Note):
+            if entry is not request:
+                notes.append(entry)
+            if files:
+                attached += [(entry, item) for item in files if entry is not request]
+                files = []
+    notes.reverse()
+    attached.reverse()
+    return notes, attached
+
+
+def travelling(attached: Sequence[tuple[Note, Media]], told: Sequence[Note]) -> tuple[list[Media], list[Note]]:
+    """The newest attachments of the messages that are `told`, and a note if any are left out."""
+    files = [item for message, item in attached if message in told]
+    if (left_out := len(files) - MOST_ATTACHMENTS) <= 0:
+        return files, []
+    text = f"[{left_out} older attachments are left out. Ask for one again if you need it.]"
+    return files[left_out:], [Note(source=attached[0][0].source, text=text)]
