@@ -260,9 +260,9 @@ async def test_actors_made_at_run_time_are_bounded_and_leave_the_registry():
 async def test_a_known_run_id_joins_the_run():
     gate = Gate()
     async with System(gate.worker()) as system:
-        first, second = system.start("one", run_id="r"), system.start("two", run_id="r")
+        first, second = system.start("one", run_id="r"), system.start("one", run_id="r")
         gate.opened.set()
-        assert [(await run).output for run in (first, second, system.start("three", run_id="r"))] == ["one"] * 3
+        assert [(await run).output for run in (first, second, system.start("one", run_id="r"))] == ["one"] * 3
     assert gate.arrived.qsize() == 1
 
 

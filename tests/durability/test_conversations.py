@@ -10,11 +10,13 @@ from tests.durability.helpers import Shop, image_of, ticks
 
 
 async def test_messages_sent_together_keep_their_order(shop, journal):
+    delays = iter([0.02])
+
     def deps(principal):
-        time.sleep(0.02 * (principal == "0"))
+        time.sleep(next(delays, 0))
 
     async with shop.system(journal, deps=deps) as system:
-        runs = [system.start(str(n), conversation="c", principal=str(n)) for n in range(50)]
+        runs = [system.start(str(n), conversation="c") for n in range(50)]
         assert (await runs[-1]).output == "|".join(map(str, range(50)))
 
 
