@@ -13,7 +13,7 @@ from remit.actors.journal.feed import EventFeed
 from remit.actors.journal.listings import run_entry
 from remit.actors.journal.records import ROOT
 from remit.actors.journal.store import Log
-from remit.actors.journal.summary import is_at_rest, resting_record, submission_in, without_artifacts
+from remit.actors.journal.summary import is_at_rest, outcome_in, resting_record, submission_in, without_artifacts
 from remit.actors.runs import turns
 from remit.actors.runs.attempt import Attempt
 from remit.actors.runs.conversation import Conversation
@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from remit.actors.runs.local import LocalRuns
 
 _NO_LOCK = nullcontext()
+
+
+class _NothingToDo(Exception):
+    """The requests for which a waiting run was replayed have all been refused, so the replay leaves no trace."""
 
 
 class RunDriver:
@@ -92,6 +96,10 @@ class RunDriver:
                 await runs.placement.before_work(self)
             outcome = await turns.wait_for_turn(self, self.conversation) if self.conversation else None
             return await self._store(outcome or await self._work())
+        except _NothingToDo:
+            outcome = outcome_in(self.log.records)
+            assert outcome is not None
+            return outcome
         finally:
             await self._release()
 
@@ -269,6 +277,8 @@ class RunDriver:
         return can_replay and self.conversation is not None and self.has_begun
 
     def _go_on_after_replay(self) -> None:
+        if is_at_rest(self.log.records) and not list(self._inbox.valid(self.attempt, has_ended=False)):
+            raise _NothingToDo
         self._describe("running")
         self.attempt.catch_up()
         self._serve_requests()

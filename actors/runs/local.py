@@ -65,20 +65,17 @@ class LocalRuns:
     def submit(self, submission: Submission, deps: Any) -> Run:
         if (driver := self.live.get(submission.run_id)) is None:
             return LocalRun(self._launch(submission.run_id, submission, deps), started=True)
-        if driver.stage is OPEN:
-            require_same(driver.attempt.submission, submission)
-            return LocalRun(driver, started=False)
         from remit.actors.runs.deferred import DeferredRun
 
-        async def submit_once_known() -> Run:
+        async def join_once_known() -> Run:
             while driver.stage not in (OPEN, CLOSED):
                 await driver.feed.changed()
-            if driver.stage is CLOSED and driver.outcome is not None and (known := driver.stored_submission):
-                require_same(known, submission)
-                return LocalRun(driver, started=False)
-            return self.submit(submission, deps)
+            if driver.error is not None or (known := driver.stored_submission) is None:
+                return self.submit(submission, deps)
+            require_same(known, submission)
+            return LocalRun(driver, started=False)
 
-        return DeferredRun(self.services, self, submission.run_id, submit_once_known(), submitted=False)
+        return DeferredRun(self.services, self, submission.run_id, join_once_known(), submitted=False)
 
     async def until_sent(self, run_id: str) -> None:
         while (driver := self.live.get(run_id)) is not None and driver.stage is OPENING:

@@ -1,0 +1,166 @@
+"""Approvals with a condition, edited arguments, a name and a time limit."""
+
+import asyncio
+import time
+from datetime import timedelta
+from typing import Annotated
+
+import pytest
+from pydantic import AfterValidator
+
+from remit import Agent, AlreadyAnswered, Blocked, DefinitionError, System, tool
+from remit.testing import ToolCall
+from tests.policy.helpers import hook
+from tests.replay.helpers import calling, first_question, flow, on_every_store, only_question
+
+
+def even(cents):
+    assert cents % 2 == 0, "cents must be even"
+    return cents
+
+
+def clerk(paid, arguments=None, **options):
+    @tool(**{"approval": True} | options)
+    async def pay(cents: Annotated[int, AfterValidator(even)] = 50_000) -> str:
+        paid.append(cents)
+        return f"paid {cents}"
+
+    return Agent("clerk", tools=[pay], model=calling("pay", **({"cents": 100} if arguments is None else arguments)))
+
+
+async def over_the_tenants_limit(call, ctx):
+    return call.arguments["cents"] > ctx.deps
+
+
+@pytest.mark.parametrize("condition", [lambda call: call.arguments["cents"] > 1_000, over_the_tenants_limit])
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [({"cents": 100}, "completed"), ({"cents": 9_000}, "waiting"), ({"cents": "9000"}, "waiting"), ({}, "waiting")],
+)
+async def test_a_condition_sees_the_arguments_as_the_tool_would(condition, arguments, status):
+    async with System(clerk(paid := [], arguments, approval=condition)) as system:
+        assert (await system.run("go", deps=1_000)).status == status
+    assert len(paid) == (status == "completed")
+
+
+async def test_a_condition_that_raises_fails_closed():
+    async with System(clerk(paid := [], approval=lambda call: call.arguments["euros"])) as system:
+        assert "the approval condition of pay raised KeyError" in (await system.run("go")).error
+    assert paid == []
+
+
+@on_every_store
+async def test_edited_arguments_and_who_approved_them_are_recorded(site, warm_runs):
+    async def handler(ctx):
+        said = await ctx.delegate(agent, "go")
+        await ctx.ask("Go on?")
+        return said
+
+    system = await site.deploy(flow(handler, agent := clerk(paid := [])))
+    question = only_question(await system.run("go", run_id="r"))
+    outcome = await system.answer(question.id, approve=True, by="dana", arguments={"cents": 40})
+    outcome = await system.answer(only_question(outcome).id, text="Yes.")
+    assert (outcome.output, paid) == (
+        'A person changed the arguments to {"cents":40}, and approved that.\npaid 40',
+        [40],
+    )
+    events = {event.kind: event for event in reversed(await system.journal.events("r"))}
+    answer = events["question_answered"].answer
+    assert (answer.by, answer.arguments, events["tool_started"].arguments) == ("dana", {"cents": 40}, {"cents": 40})
+
+
+@pytest.mark.parametrize(
+    ("answer", "problem"),
+    [
+        ({"approve": True, "arguments": {"cents": "many"}}, r"do not fit pay: .*\$.cents"),
+        ({"approve": True, "arguments": {"euros": 1}}, "do not fit pay: .*euros"),
+        ({"approve": True, "arguments": {"cents": 3}}, "do not fit pay: .*cents must be even"),
+        ({"approve": False, "arguments": {"cents": 2}}, "goes only with approve=True"),
+    ],
+)
+async def test_arguments_that_do_not_fit_are_refused_and_the_question_stays_open(site, warm_runs, answer, problem):
+    system = await site.deploy(clerk(paid := []))
+    question = only_question(await system.run("go"))
+    contents = await site.contents()
+    with pytest.raises(DefinitionError, match=problem):
+        await system.answer(question.id, **answer)
+    assert (await system.journal.outcome(question.run_id)).waiting == (question,)
+    assert await site.contents() == contents
+    assert ((await system.answer(question.id, approve=True)).output, paid) == ("paid 100", [100])
+
+
+async def test_edited_arguments_pass_the_hooks_again(site, warm_runs):
+    def before_tool(ctx, call):
+        if call.arguments["cents"] > 1_000:
+            raise Blocked("Over the cap.")
+        return ToolCall("pay", {"cents": call.arguments["cents"] + 2})
+
+    system = await site.deploy(clerk(paid := []), hooks=[hook(before_tool=before_tool)])
+    for cents, said in [(9_000, "Over the cap."), (10, "paid 12")]:
+        question = only_question(await system.run("go"))
+        assert (await system.answer(question.id, approve=True, arguments={"cents": cents})).output.endswith(said)
+    assert paid == [12]
+
+
+EXPIRED = "This call was denied, and it did not run. The approval expired before anyone gave it."
+
+
+async def ended(system, run_id):
+    while (outcome := await system.journal.outcome(run_id)) is None or outcome.status == "waiting":
+        await asyncio.sleep(0.01)
+    return outcome
+
+
+@on_every_store
+async def test_an_approval_that_expires_is_a_denial(site, warm_runs):
+    system = await site.deploy(clerk(paid := [], expires=timedelta(milliseconds=50)))
+    id = await first_question(system.start("go", run_id="r"))
+    assert ((await ended(system, "r")).output, paid) == (EXPIRED, [])
+    with pytest.raises(AlreadyAnswered, match="has expired"):
+        await system.answer(id, approve=True)
+
+
+async def test_it_expires_while_a_sibling_works(site):
+    is_denied = asyncio.Event()
+
+    async def handler(ctx):
+        async def ask():
+            said = await ctx.delegate(agent, "go")
+            is_denied.set()
+            return said
+
+        return (await ctx.gather(ask(), ctx.step(is_denied.wait)))[0]
+
+    system = await site.deploy(flow(handler, agent := clerk([], expires=0.01)))
+    assert (await system.run("go")).output == EXPIRED
+
+
+@on_every_store
+@pytest.mark.parametrize("then", ["answer", "resume", "recover"])
+async def test_it_expires_while_nothing_runs(site, monkeypatch, then):
+    agent = clerk(paid := [], expires=timedelta(days=1))
+    question = only_question(await (await site.deploy(agent)).run("go", run_id="r"))
+    assert question.expires == pytest.approx(time.time() + 86_400, abs=60)
+    await site.close()
+    for module in ("requests", "alarms"):
+        monkeypatch.setattr(f"remit.actors.runs.{module}.time", lambda: time.time() + 86_401)
+    system = await site.deploy(agent)
+    if then == "answer":
+        with pytest.raises(AlreadyAnswered, match="has expired"):
+            await system.answer(question.id, approve=True)
+    else:
+        await (system.resume("r") if then == "resume" else system.recover())
+    assert ((await ended(system, "r")).output, paid) == (EXPIRED, [])
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"approval": False, "expires": 5}, "needs approval="),
+        ({"expires": -1}, "expires must be more than 0"),
+        ({"approval": "yes"}, "approval must be"),
+    ],
+)
+def test_bad_options_are_refused_by_name(options, problem):
+    with pytest.raises(DefinitionError, match=problem):
+        clerk([], **options)
