@@ -57,6 +57,7 @@ class Tracer(Hook):
         attributes = {
             f"gen_ai.{kind}.name": contract.receiver,
             "gen_ai.conversation.id": ctx.conversation,
+            "remit.principal": ctx.principal,
             "remit.run.id": ctx.run_id,
             "remit.task.id": contract.task_id,
         }

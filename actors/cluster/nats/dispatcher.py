@@ -59,7 +59,12 @@ class ClusterDispatcher(Pools):
     async def answer(self, question_id: str, answer: Answer, deps: Any = None) -> Run:
         _refuse(deps, question_id)
         run = RemoteRun(self, question_id.rpartition(":")[0], "answer", [question_id, answer])
-        await run.accepted()
+        try:
+            await run.accepted()
+        except AlreadyAnswered:
+            # The question may have been denied just now, for having expired. The run then needs a worker.
+            await self.request(run.id, "resume", None)
+            raise
         return run
 
     async def steer(self, run_id: str, text: str) -> None:
