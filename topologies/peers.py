@@ -8,6 +8,7 @@ from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.handoffs import HandoffSupervisor
 from remit.actors.core.options import Options
+from remit.actors.core.worker import Worker
 from remit.protocol.framing import as_text
 from remit.protocol.generics import Out
 from remit.protocol.messages import Contract, Handoff, Media, Note
@@ -163,10 +164,10 @@ class Peers(Workflow[Out]):
         said: Said = ctx.history.entries
         entry, tool_notes = self._first_owner(said), self.context not in ("goal", "conversation")
         supervisor = HandoffSupervisor(ctx, self.rules, entry, tool_notes=tool_notes, guards=self.guards)
-        if not said and ctx.earlier_messages and supervisor.begins_run:
+        if not said and ctx.earlier_messages and supervisor.is_first_to_hear:
             said += opening(ctx.earlier_messages, entry)
-            if isinstance(self.peers[entry], Agent | Peers):
-                said.append(entry)  # An agent is given them as its own turns.
+            if not (isinstance(self.peers[entry], Worker) or self.peers[entry].pool):
+                said.append(entry)  # Its agents are given them as their own turns.
         request = Note(source=contract.sender, text=contract.goal)
         said += (request, *contract.attachments)
         goal = contract.goal if contract.input is None or supervisor.payload is not None else contract.input

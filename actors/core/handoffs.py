@@ -54,12 +54,16 @@ class HandoffSupervisor:
         self.payload: Any = None if task.seat is None or task.seat.payload is None else task.contract.input
 
     @property
-    def begins_run(self) -> bool:
-        """Whether this group owns the run, and nobody outside it has."""
-        task: Task | None = self._task
-        while task is not None and (task.seat is None or task.seat.state.epoch == 0):
-            task = task.parent
-        return self._owns_run and task is None
+    def is_first_to_hear(self) -> bool:
+        """Whether the user's message came down to this group as it is: not by an agent's tool, a hook or a handoff."""
+        task, order = self._task, (self._task.run.submission.extras or {}).get("pinned")
+        if not task.steerable or (order is not None and order["contract"].parent_id is not None):
+            return False
+        while (parent := task.parent) is not None:
+            if (task.seat and task.seat.state.transfer) or task.contract.goal != parent.contract.goal:
+                return False
+            task = parent
+        return True
 
     async def turn(self, owner: Definition, goal: Any, **terms: Unpack[Terms]) -> Any:
         """Send the current owner its contract and apply what it returns, which is an output or a `Handoff`."""

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from remit import Agent, AnthropicModel, Handoff, Media, Reply, Settings, System, Worker, tool
 from remit.protocol.framing import MarkupFilter, without_markup
 from remit.testing import ApiStandIn, FunctionModel, ScriptedModel, ToolCall
-from remit.topologies import Peers
+from remit.topologies import Chain, Peers
 from tests.core.helpers import assert_valid, model_of, transfer
 
 warm_and_cold = pytest.mark.parametrize("options", [{}, {"max_warm_runs": 0}], ids=["warm", "cold"])
@@ -199,6 +199,15 @@ async def test_earlier_messages_are_told_once_to_a_later_owner(options, nested, 
     told = repr(model.requests[-1].messages)
     assert told.count("I am Ann.") == told.count("Hello, Ann.") == 1 and 'from="user">\\nI am Ann.' in told
     assert "<remit:note" not in repr(model.requests[0].messages)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+async def test_earlier_messages_follow_the_users_message_into_a_wrapped_group(is_first):
+    steps = [desk()] if is_first else [Worker("first", lambda contract: "other work"), desk()]
+    model = ScriptedModel(a=[transfer("b")], b=["Done."])
+    async with System(Chain("all", steps), model=model) as system:
+        assert (await finished(system, "go", history=EARLIER)).ok
+    assert model.requests[-1].last_text.count("I am Ann.") == is_first
 
 
 async def test_an_entry_that_is_code_gets_earlier_messages_as_notes():
