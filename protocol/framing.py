@@ -86,10 +86,9 @@ def prompt(contract: Contract) -> str:
 
 def without_markup(text: str) -> str:
     """A model's text without the frame tags that it echoed. What stood between them stays."""
-    removed = "<" in text
-    while removed:  # Taking one out may join the halves of another.
-        text, count = _ECHOED_TAG.subn("", text)
-        removed = count > 0
+    # Taking one out may join the halves of another.
+    while "<" in text and (shorter := _ECHOED_TAG.sub("", text)) != text:
+        text = shorter
     return text
 
 

@@ -68,8 +68,8 @@ def reduce(rules: Rules, state: Ownership, event: HandedOff | Answered) -> Owner
     if isinstance(event, HandedOff):
         if refusal := refuse_handoff(rules, state, event.target):
             return refusal
-        depth = state.depth + 1
-        move = Transfer(source=owner, target=event.target, reason=event.reason, depth=depth, input=event.input)
+        fields = {"source": owner, "target": event.target, "reason": event.reason, "depth": state.depth + 1}
+        move = Transfer.of(fields if event.input is None else fields | {"input": event.input})
         senders = (*senders, owner)
     elif rules.policies[owner] == "return" and senders:
         move = Transfer(source=owner, target=senders[-1], move="return", depth=state.depth)

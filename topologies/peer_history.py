@@ -1,6 +1,7 @@
 """What a group of peers remembers, and what of that a new owner is told."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from remit.protocol.messages import Media, Note
 
@@ -19,21 +20,21 @@ def unseen_by(owner: str, said: Said, request: Note) -> tuple[list[Note], list[t
     """The notes since the owner's last turn, less the request; and their attachments, each with its message."""
     notes: list[Note] = []
     attached: list[tuple[Note, Media]] = []
-    files: list[Media] = []
+    files: tuple[Media, ...] = ()
+    entry: Any
     for entry in reversed(said):
         if isinstance(entry, str):
             if entry == owner:
                 break
         elif type(entry) is Media:
-            files.append(entry)
-        elif isinstance(entry, Note):
-            if entry is not request:
-                notes.append(entry)
+            files = (entry, *files)
+        elif entry is request:
+            files = ()
+        else:
+            notes.append(entry)
             if files:
-                attached += [(entry, item) for item in files if entry is not request]
-                files = []
+                attached[:0], files = [(entry, item) for item in files], ()
     notes.reverse()
-    attached.reverse()
     return notes, attached
 
 

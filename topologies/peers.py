@@ -16,6 +16,7 @@ from remit.protocol.options import Count, checked_except
 from remit.protocol.ownership import TRANSFER, Guard, ReturnPolicy, Rules, targets_of
 from remit.topologies.edges import Edge
 from remit.topologies.peer_history import Said, opening, travelling, unseen_by
+from remit.topologies.terms import demanded
 
 Travel = Literal["goal", "conversation", "everything"] | Callable[[list[Note]], Sequence[Note]]
 Targets = str | Iterable[str] | Mapping[str, str | Edge]
@@ -171,37 +172,31 @@ class Peers(Workflow[Out]):
         request = Note(source=contract.sender, text=contract.goal)
         said += (request, *contract.attachments)
         goal = contract.goal if contract.input is None or supervisor.payload is not None else contract.input
+        always = demanded(ctx) | {"history": "peer"}
         briefed: set[str] = set()
         passed: Sequence[Note] = ()
         while True:
             owner = supervisor.state.owner
             notes, files = await self._news(ctx, said, owner, request, passed)
-            terms: dict[str, Any] = {"context": notes}
+            terms: dict[str, Any] = always | {"context": notes}
             if supervisor.payload is not None:
                 notes += self._payload_notes(supervisor, request)
             if owner not in briefed:
                 briefed.add(owner)
                 notes[:0] = contract.context
                 files += contract.attachments
-                terms["artifacts"] = contract.artifacts
+                if contract.artifacts:
+                    terms["artifacts"] = contract.artifacts
             if files:
                 terms["attachments"] = files
             # The other notes tell of recorded turns, partly in this topology's own words.
             terms["fingerprint"] = [note.text for note in passed] or None
             passed = ()
             try:
-                result = await supervisor.turn(
-                    self.peers[owner],
-                    goal,
-                    returns=ctx.returns,
-                    acceptance=contract.acceptance,
-                    history="peer",
-                    **terms,
-                )
+                result = await supervisor.turn(self.peers[owner], goal, **terms)
                 if isinstance(result, Handoff):
-                    supervisor.notes.append(
-                        Note(source=owner, text=f"To {result.target}: {result.reason}", kind="handoff")
-                    )
+                    text = f"To {result.target}: {result.reason}"
+                    supervisor.notes.append(Note.assembled({"source": owner, "text": text, "kind": "handoff"}))
                     passed = result.context
                 elif supervisor.state.completed or (move := supervisor.state.transfer) is None:
                     supervisor.notes.append(Note(source=owner, text=as_text(result)))

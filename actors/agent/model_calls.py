@@ -92,7 +92,7 @@ async def call_model(
                 if stream is not None:
                     stream.end()
                 for block in reply.content:
-                    if "<" in block.get("text", ""):
+                    if "text" in block and "<" in block["text"]:
                         reply = _without_markup(reply)
                         break
                 tokens, cost = reply.input_tokens + reply.output_tokens, reply.cost or 0.0
