@@ -10,6 +10,7 @@ from functools import partial
 from time import time
 from typing import Any
 
+from remit.actors.agent.model_hooks import before_model, call_for_hooks, ignore_text
 from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.transcript import Transcript
 from remit.actors.core.budgets import out_of_budget
@@ -45,11 +46,11 @@ async def call_model(
         offer = _without(offer, await seat.closed_targets(ctx, step.id, task.run.log.has_hook_steps(step.id)))
     # A recorded reply's thinking is bound to the offer of that time, which may differ from today's.
     transcript.use_offer(replied.offer if replied else offer.digest)
-    if replied is None and task.hooks.at_model and not is_draft:
-        from remit.actors.agent.model_hooks import call_with_hooks
-
-        replied = await call_with_hooks(ctx, step, transcript, offer, models, settings, is_aside=quiet)
+    if replied is None and task.hooks.after_reply and not is_draft:
+        replied = await call_for_hooks(call_model, ctx, step, transcript, offer, models, settings, quiet)
     elif replied is None:
+        if task.hooks.before_model:
+            transcript, offer, settings = await before_model(ctx, step, transcript, offer, settings)
         run, ledger = task.run, task.ledger
         services, log = run.services, run.log
         if log.is_replay:
@@ -169,7 +170,3 @@ class _Stream(MarkupFilter):
     def begin(self, model: str) -> None:
         self.held = ""
         self._log.announce(r.ModelTried(self._step.id, self._step.actor, time(), model))
-
-
-def ignore_text(text: str) -> None:
-    pass

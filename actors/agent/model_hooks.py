@@ -6,11 +6,10 @@ An agent's answer is the text of a reply, so `after_contract` is called here too
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from time import time
 from typing import Any
 
-from remit.actors.agent.model_calls import call_model, ignore_text
 from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, REVISE, is_answer
 from remit.actors.agent.transcript import Transcript
@@ -31,7 +30,8 @@ _REPLY_FIELDS = len(Reply._fields)
 _WITHHELD_AS = {Blocked: BLOCKED, Revise: REVISE, HookFailed: HOOK_FAILED}
 
 
-async def call_with_hooks(
+async def call_for_hooks(
+    call_model: Callable[..., Awaitable[r.ModelReplied]],
     ctx: Context,
     step: Step,
     transcript: Transcript,
@@ -40,24 +40,26 @@ async def call_with_hooks(
     settings: Settings,
     is_aside: bool,
 ) -> r.ModelReplied:
+    """Get a draft of the reply from `call_model`, and record what the hooks make of it."""
     task = ctx.task
     hooks, log = task.hooks, task.run.log
-    after = hooks.after_model if is_aside else hooks.after_model + hooks.after_contract
+    after = hooks.after_model if is_aside else hooks.after_reply
     if not task.may_start():
         await wait_to_call_hooks(step.id)
     if log.is_replay and (earlier := last_shown(step.id, after)) is not None:
         first, fields = earlier
     else:
-        if hooks.before_model:
-            transcript, offer, settings = await _before(ctx, step, transcript, offer, settings)
         is_quiet = is_aside or hooks.holds_stream
-        draft = await call_model(ctx, step, transcript, offer, models, settings, is_quiet, is_draft=True)
+        draft = await call_model(ctx, step, transcript, offer, models, settings, is_quiet, True)
         first, fields = 0, draft.values()[3:]
-    reply, rest = Reply(*fields[:_REPLY_FIELDS]), fields[_REPLY_FIELDS:]
+    reply, rest = Reply._make(fields[:_REPLY_FIELDS]), fields[_REPLY_FIELDS:]
     try:
         for place in range(first, len(after)):
-            is_of_answer = place >= len(hooks.after_model)
-            reply = await (_after_answer if is_of_answer else _after_reply)(ctx, step, after[place], reply, rest)
+            method, shown = after[place], (*reply, *rest)
+            if place >= len(hooks.after_model):
+                reply = await _after_answer(ctx, step, method, reply, shown)
+            elif (given := await call_hook(step.id, method, (ctx, reply), shown)) is not None:
+                reply = _replaced(method, reply, given)
     except (Blocked, Revise, HookFailed) as refusal:
         reason = next(reason for kind, reason in _WITHHELD_AS.items() if isinstance(refusal, kind))
         reply = reply._replace(content=[], stop_reason=reason, detail=str(refusal))
@@ -71,10 +73,12 @@ async def call_with_hooks(
     return replied
 
 
-async def _before(
+async def before_model(
     ctx: Context, step: Step, transcript: Transcript, offer: AgentOffer, settings: Settings
 ) -> tuple[Transcript, AgentOffer, Settings]:
     """It comes before any budget is held, since a hook may itself delegate."""
+    if not ctx.task.may_start():
+        await wait_to_call_hooks(step.id)
     turns, wanted = transcript.turns, settings.max_tokens or DEFAULT_MAX_TOKENS
     request = Request(
         step.actor, ctx.run_id, offer.sent, turns, len(turns), {}, settings, wanted, ignore_text, ignore_text
@@ -96,10 +100,7 @@ async def _before(
     return transcript, offer, request.settings
 
 
-async def _after_reply(ctx: Context, step: Step, method: HookMethod, reply: Reply, rest: Sequence[Any]) -> Reply:
-    given = await call_hook(step.id, method, (ctx, reply), (*reply, *rest))
-    if given is None:
-        return reply
+def _replaced(method: HookMethod, reply: Reply, given: Any) -> Reply:
     if isinstance(given, str):
         return _with_text(reply, given)
     if not isinstance(given, Reply):
@@ -111,7 +112,7 @@ async def _after_reply(ctx: Context, step: Step, method: HookMethod, reply: Repl
     return reply._replace(content=given.content, stop_reason=given.stop_reason)  # What was used stays as it was.
 
 
-async def _after_answer(ctx: Context, step: Step, method: HookMethod, reply: Reply, rest: Sequence[Any]) -> Reply:
+async def _after_answer(ctx: Context, step: Step, method: HookMethod, reply: Reply, shown: Sequence[Any]) -> Reply:
     if not is_answer(reply.stop_reason, reply.content):
         return reply
     expected = ctx.task.expected
@@ -119,7 +120,7 @@ async def _after_answer(ctx: Context, step: Step, method: HookMethod, reply: Rep
         output = reply.text if expected is None else expected.check(reply.text)
     except InvalidOutput as error:
         raise Revise(f"Your answer is {error}. Put that right and answer again.") from error
-    given = await call_hook(step.id, method, (ctx, output), (*reply, *rest))
+    given = await call_hook(step.id, method, (ctx, output), shown)
     return reply if given is None else _with_text(reply, as_text(output_check(expected)(method, output, given)))
 
 
@@ -129,3 +130,7 @@ def _with_text(reply: Reply, text: str) -> Reply:
     before, after = (reply.content, []) if first is None else (reply.content[:first], reply.content[first:])
     others = [block for block in after if block["type"] != "text"]
     return reply._replace(content=[*before, {"type": "text", "text": text}, *others])
+
+
+def ignore_text(text: str) -> None:
+    pass

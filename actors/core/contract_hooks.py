@@ -25,7 +25,7 @@ async def vetted_contract(ctx: Any, hooks: HookChain, contract: Contract, is_pas
 
 def _accept_contract(method: HookMethod, before: Contract, given: Any) -> Contract:
     if isinstance(given, str):
-        given = before.model_copy(update={"goal": given, "input": None})
+        given = before.model_copy(update={"goal": given})
     if not isinstance(given, Contract):
         raise wrong_value(method, given, "a goal as text or a Contract")
     if fixed := [name for name, value in before if name not in _CHANGEABLE and getattr(given, name) != value]:
@@ -34,7 +34,7 @@ def _accept_contract(method: HookMethod, before: Contract, given: Any) -> Contra
     # Code reads `input` and models read `goal`, so neither may keep what was taken out of the other.
     if given.input is not before.input and given.input is not None:
         changes = changes | {"goal": as_text(given.input)}
-    elif given.goal != before.goal:
+    elif given.goal != before.goal and before.goal == as_text(before.input):
         changes = changes | {"input": None}
     return given.model_copy(update=changes)
 

@@ -61,6 +61,8 @@ async def delegate(
             await wait_to_start(caller, task.step)
         if seat is not None:
             task.seat = seat
+            if seat.payload is not None:
+                task.contract = task.contract.model_copy(update={"input": seat.payload})
         if temporary_actors is not None:
             task.temporary_actors = temporary_actors
         caller.begin_call()

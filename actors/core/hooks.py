@@ -108,7 +108,7 @@ class HookChain:
         )
         # A seam with no hook costs its callers one test of these.
         self.at_contract = any((self.before_contract, self.after_contract, self.before_handoff, self.around_contract))
-        self.at_model = any((self.before_model, self.after_model, self.after_contract))
+        self.after_reply = self.after_model + self.after_contract
         self.at_tool = any((self.after_tool, self.around_tool))
         self.holds_stream = any(method.hook.holds_stream for method in (*self.after_model, *self.after_contract))
 

@@ -184,8 +184,8 @@ class Task(Scope):
             if not self._is_cancelled:
                 ctx = self.actor.tree.context_for(self)
                 if self.hooks.at_contract or (self.step.records and self.run.log.has_hook_steps(self.path)):
-                    work = partial(self._handle_between_hooks, ctx)
-                    output = await through(self.hooks.around_contract, work, ctx, self.contract)
+                    work, around = partial(self._handle_between_hooks, ctx), self.hooks.around_contract
+                    output = await (through(around, work, ctx, self.contract) if around else work())
                 else:
                     output = self._accept(await self.actor.definition.handle(ctx, self.contract))
                 if self.status is None:
