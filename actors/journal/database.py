@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from remit.actors.journal.encoding import FORMAT, pack, pack_entry, unpack_entry
-from remit.actors.journal.store import LogEntry, Shelf
+from remit.actors.journal.store import ANYONE, FullEntry, LogEntry, Query, Shelf, Whose
+from remit.actors.journal.usage import AMOUNTS, NOTHING_SPENT, Spent
 from remit.protocol.errors import JournalError
 
 APPLICATION_ID = int.from_bytes(b"Rmit")
@@ -23,12 +24,28 @@ _SCHEMA = (
     # A block is what one log gained in one commit.
     "CREATE TABLE blocks (log INTEGER NOT NULL, position INTEGER NOT NULL, data BLOB NOT NULL, UNIQUE (log, position))",
     f"PRAGMA application_id = {APPLICATION_ID}",
+)
+# What format 2 added. In a row that format 1 wrote these are null, until its log has been read.
+_UPGRADE = (
+    "ALTER TABLE logs ADD COLUMN principal BLOB",
+    "ALTER TABLE logs ADD COLUMN updated REAL",
+    *(f"ALTER TABLE logs ADD COLUMN {amount}" for amount in AMOUNTS),
+    "CREATE INDEX logs_by_principal ON logs (shelf, principal, created) WHERE principal IS NOT NULL",
+    "CREATE INDEX logs_by_spending ON logs (principal, updated) WHERE model_calls > 0",
+    "CREATE INDEX logs_of_format_1 ON logs (shelf) WHERE shelf IS NOT NULL AND updated IS NULL",
     f"PRAGMA user_version = {FORMAT}",
 )
+_LISTED = ("shelf", "status", "conversation", "created", "entry", "principal", "updated", *AMOUNTS)
 _ADD_LOGS = "INSERT INTO logs (key) VALUES {} ON CONFLICT DO NOTHING"
-_DESCRIBE = """INSERT INTO logs (key, shelf, status, conversation, created, entry) VALUES {} ON CONFLICT (key) DO UPDATE
-    SET (shelf, status, conversation, created, entry) =
-        (excluded.shelf, excluded.status, excluded.conversation, excluded.created, excluded.entry)"""
+_DESCRIBE = f"""INSERT INTO logs (key, {", ".join(_LISTED)}) VALUES {{}} ON CONFLICT (key) DO UPDATE
+    SET {", ".join(f"{column} = excluded.{column}" for column in _LISTED)}"""
+_COMPLETE = f"""UPDATE logs SET {", ".join(f"{column} = ?" for column in _LISTED)}
+    WHERE key = ? AND updated IS NULL"""
+_OLD_ENTRIES = """SELECT key, shelf, entry FROM logs INDEXED BY logs_of_format_1
+    WHERE shelf IS NOT NULL AND updated IS NULL LIMIT ?"""
+_NUMBERS = "SELECT number FROM (VALUES {}) CROSS JOIN logs ON key = column1"
+_SPENT = f"""SELECT {", ".join(f"coalesce(sum({amount}), 0)" for amount in AMOUNTS)}
+    FROM logs INDEXED BY logs_by_spending WHERE model_calls > 0 AND updated >= ?"""
 _ADD_BLOCKS = """INSERT INTO blocks
     SELECT (SELECT number FROM logs WHERE key = column1), column2, column3 FROM (VALUES {})"""
 _BLOCKS = """SELECT key, position, data FROM (VALUES {})
@@ -70,10 +87,10 @@ def explain(path: Path, error: BaseException) -> JournalError:
 
 
 class Database:
-    _format: int
+    _is_upgraded = False
 
     def __init__(self, path: Path, lock_timeout: float) -> None:
-        self._path = path
+        self._path, self._lock_timeout = path, lock_timeout
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
@@ -92,22 +109,42 @@ class Database:
         self._sql.close()
 
     def commit(
-        self, blocks: Sequence[tuple[bytes, int, list[bytes]]], entries: Sequence[tuple[bytes, Shelf, LogEntry]]
+        self,
+        blocks: Sequence[tuple[bytes, int, list[bytes]]],
+        entries: Sequence[tuple[bytes, Shelf, LogEntry]],
+        emptied: Sequence[bytes] = (),
     ) -> None:
-        """Store all or nothing: (key, position, encoded records) and (key, shelf, entry)."""
+        """Store all or nothing: (key, position, encoded records) and (key, shelf, entry). `emptied` logs start anew."""
         packed = [(key, position, pack(records)) for key, position, records in blocks]
-        lines = [
-            (key, shelf, entry.status, _optional_bytes(entry.conversation), entry.created, pack_entry(entry))
-            for key, shelf, entry in entries
-        ]
+        lines = [(key, *_columns(shelf, entry)) for key, shelf, entry in entries]
         with self._transaction():
-            if self._format < FORMAT:
+            if not self._look_for_upgrade():
                 # Not when it is opened, so that a file that was only read still opens with the Remit that wrote it.
-                self._sql.execute(f"PRAGMA user_version = {FORMAT}")
+                for statement in _UPGRADE:
+                    self._sql.execute(statement)
+            if emptied:
+                self._for_rows(_DELETE_BLOCKS, [(key,) for key in emptied])
             self._for_rows(_DESCRIBE, lines)
             self._for_rows(_ADD_LOGS, [(key,) for key, position, _ in blocks if position == 0])
             self._for_rows(_ADD_BLOCKS, packed)
-        self._format = FORMAT
+
+    def _look_for_upgrade(self) -> bool:
+        """Whether the file has the columns of format 2. Another process may add them at any time."""
+        if not self._is_upgraded:
+            found = self._sql.execute("SELECT 1 FROM sqlite_master WHERE name = 'logs_of_format_1'").fetchall()
+            self._is_upgraded = bool(found)
+        return self._is_upgraded
+
+    def old_entries(self, limit: int) -> list[tuple[bytes, Shelf, LogEntry]] | None:
+        """Some rows that lack the columns of format 2. `None` if the file itself lacks them."""
+        if not self._look_for_upgrade():
+            return None
+        return [(key, shelf, unpack_entry(entry)) for key, shelf, entry in self._sql.execute(_OLD_ENTRIES, (limit,))]
+
+    def complete(self, entries: Sequence[tuple[bytes, Shelf, FullEntry]]) -> None:
+        """Fill in old rows, unless they have been replaced or deleted meanwhile."""
+        with self._transaction():
+            self._sql.executemany(_COMPLETE, [(*_columns(shelf, entry), key) for key, shelf, entry in entries])
 
     def blocks(self, keys: Collection[bytes]) -> dict[bytes, dict[int, bytes]]:
         """By key and position, for those of the logs that exist."""
@@ -119,28 +156,54 @@ class Database:
     def blocks_from(self, key: bytes, position: int) -> dict[int, bytes]:
         return dict(self._sql.execute(_BLOCKS_FROM, (key, position)).fetchall())
 
-    def entries(
-        self, shelf: Shelf, status: Collection[str] | None, conversation: str | None, limit: int | None
-    ) -> list[LogEntry]:
+    def entries(self, shelf: Shelf, query: Query) -> list[LogEntry]:
+        status, conversation, principal, limit = query
         index, where = "age", "shelf = ?"
         values: list[Any] = [shelf]
+        if principal is None:
+            where += " AND principal IS NULL"
+        elif principal is not ANYONE:
+            index, where = "principal", f"{where} AND principal = ?"
+            values.append(_bytes(principal))
         if status is not None:
-            index, where = "status", f"{where} AND status IN ({','.join('?' * len(status))})"
+            # Few runs are unfinished, whereas a principal may have very many.
+            index = index if index == "principal" and "completed" in status else "status"
+            where += f" AND status IN ({','.join('?' * len(status))})"
             values += status
         if conversation is not None:
             index, where = "conversation", f"{where} AND conversation = ?"
             values.append(_bytes(conversation))
-        query = f"SELECT entry FROM logs INDEXED BY logs_by_{index} WHERE {where}"
+        select = f"SELECT entry FROM logs INDEXED BY logs_by_{index} WHERE {where}"
         values.append(-1 if limit is None else limit)
-        rows = self._sql.execute(f"{query} ORDER BY created DESC, number DESC LIMIT ?", values).fetchall()
+        rows = self._sql.execute(f"{select} ORDER BY created DESC, number DESC LIMIT ?", values).fetchall()
         return [unpack_entry(entry) for (entry,) in rows]
+
+    def spent(self, principal: Whose, since: float, without: Collection[str]) -> Spent:
+        numbers = self._for_rows(_NUMBERS, [(key_of("run", id),) for id in without])
+        select = f"{_SPENT} AND number NOT IN ({','.join(str(number) for (number,) in numbers)})"
+        if principal is ANYONE:
+            rows = self._sql.execute(select, (since,))
+        else:
+            rows = self._sql.execute(f"{select} AND principal IS ?", (since, _optional_bytes(principal)))
+        return list(rows.fetchall()[0])
 
     def delete(self, keys: Collection[bytes]) -> None:
         rows = [(key,) for key in keys]
         with self._transaction():
             self._for_rows(_DELETE_BLOCKS, rows)
             self._for_rows(_DELETE_LOGS, rows)
-        self._sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()  # The WAL still holds the old pages.
+        self.clear_wal()
+
+    def clear_wal(self) -> None:
+        """What was deleted is still in old pages, until the WAL has been folded into the file and emptied."""
+        deadline = time.monotonic() + self._lock_timeout
+        while self._sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
+            if time.monotonic() > deadline:
+                raise JournalError(
+                    f"The journal {self._path} is being read by another program, so what was just deleted is still "
+                    "in its files. Close that program, then call forget or prune, even with nothing to delete."
+                )
+            time.sleep(0.005)  # SQLite does not wait for another process's checkpoint.
 
     def _prepare(self, deadline: float) -> None:
         self._sql.execute("PRAGMA synchronous = FULL")
@@ -150,9 +213,10 @@ class Database:
             self._path.chmod(0o600)  # SQLite gives its side files the same mode.
             with self._transaction():
                 if not self._path.stat().st_size:
-                    for statement in _SCHEMA:
+                    for statement in (*_SCHEMA, *_UPGRADE):
                         self._sql.execute(statement)
         self._check_format(self._sql)
+        self._look_for_upgrade()
         while True:
             try:
                 self._sql.execute("PRAGMA journal_mode = WAL").fetchall()
@@ -172,7 +236,6 @@ class Database:
                 f"The journal {self._path} is from a newer version: it has format {version}, "
                 f"and this Remit reads {FORMAT}. Upgrade Remit."
             )
-        self._format = version
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -191,6 +254,12 @@ class Database:
             results += self._sql.execute(statement.format(marks), values).fetchall()
             start += count
         return results
+
+
+def _columns(shelf: Shelf, entry: LogEntry) -> tuple[Any, ...]:
+    conversation, principal = _optional_bytes(entry.conversation), _optional_bytes(entry.principal)
+    updated, spent = (entry.updated, entry.spent) if isinstance(entry, FullEntry) else (None, NOTHING_SPENT)
+    return shelf, entry.status, conversation, entry.created, pack_entry(entry), principal, updated, *spent
 
 
 def _code(error: BaseException) -> int:

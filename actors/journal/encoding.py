@@ -12,7 +12,7 @@ import msgpack
 
 from remit.actors.journal.classes import Resolver, remember
 from remit.actors.journal.records import KINDS, Record, Unreadable
-from remit.actors.journal.store import LogEntry
+from remit.actors.journal.store import FullEntry, LogEntry
 from remit.protocol import codec
 from remit.protocol.errors import CodecError, JournalError
 
@@ -26,12 +26,24 @@ _PLAIN, _ZLIB = b"p", b"z"
 _CLASS_TAG = msgpack.packb("class")
 
 
+class _CopyingDecoder(codec.Decoder):
+    def _array(self, items: list[Any]) -> Any:
+        # In a set or as a key an object has to be rebuilt, since a list has no hash.
+        if len(items) > 3 and items[1] == "class" and not self._needs_classes:
+            return items
+        return super()._array(items)
+
+
 class LogCodec:
-    """Encodes and decodes the records of one log, in order. A large value that recurs in the log is stored once."""
+    """Encodes and decodes the records of one log, in order. A large value that recurs in the log is stored once.
 
-    __slots__ = ("_format_1", "_large")
+    With `to_copy`, a user's objects are not rebuilt, and are encoded again just as they were stored.
+    """
 
-    def __init__(self) -> None:
+    __slots__ = ("_decoder", "_format_1", "_large")
+
+    def __init__(self, to_copy: bool = False) -> None:
+        self._decoder = _CopyingDecoder if to_copy else codec.Decoder
         self._large: codec.LargeValues | None = None
         self._format_1: Format1Reader | None = None
 
@@ -50,7 +62,7 @@ class LogCodec:
         """The records of the log's next blocks. A value of a class that is not loaded comes back as its fields."""
         self._large = self._large or codec.LargeValues()
         resolve, records = Resolver(), list[Record]()
-        decoder = codec.Decoder(resolve, self._large)
+        decoder = self._decoder(resolve, self._large)
         try:
             for block in blocks:
                 first, *items = _items(block)
@@ -69,7 +81,7 @@ class LogCodec:
         from remit.actors.journal.format_1 import Format1Reader
 
         reader = self._format_1 = self._format_1 or Format1Reader()
-        decoder = reader.decoder(resolve)
+        decoder = reader.decoder(self._decoder, resolve)
         for data in items:
             yield from _with_misfits(reader.upgrade(*decoder.decode(data)), decoder)
 
@@ -103,11 +115,23 @@ def unpack_alone(block: bytes) -> Record:
 
 
 def pack_entry(entry: LogEntry) -> bytes:
-    return _block([codec.encode(list(entry))])
+    return _block([codec.encode(fields_of(entry))])
 
 
 def unpack_entry(block: bytes) -> LogEntry:
-    return LogEntry(*codec.decode(_items(block)[0]))
+    return entry_of(codec.decode(_items(block)[0], Resolver()))
+
+
+def fields_of(entry: LogEntry) -> list[Any]:
+    return [*entry, list(entry.spent), list(entry.asked)] if isinstance(entry, FullEntry) else list(entry)
+
+
+def entry_of(fields: Sequence[Any]) -> LogEntry:
+    if len(fields) <= len(LogEntry._fields):
+        return LogEntry(*fields)
+    entry = FullEntry(*fields[:-2])
+    entry.spent, entry.asked = fields[-2:]
+    return entry
 
 
 def _block(items: Sequence[bytes]) -> bytes:

@@ -1,7 +1,8 @@
 """The migration from format 1. All that Remit knows of that format is here.
 
-A log is never rewritten. Its old blocks are upgraded each time that they are read, and new blocks follow them. A record
-of format 1 is `[kind, step, actor, time, digest, value]`, where `value` is a bare value or a list by position.
+A log's old blocks are upgraded each time that they are read, and new blocks follow them. What its listing lacks is
+filled in by `listings.completed`. A record of format 1 is
+`[kind, step, actor, time, digest, value]`, where `value` is a bare value or a list by position.
 """
 
 import json
@@ -34,8 +35,8 @@ class Format1Reader:
         self._in_mcp_rounds: set[str] = set()
         self._is_compacting = False
 
-    def decoder(self, resolve: codec.Resolve) -> codec.Decoder:
-        return codec.Decoder(lambda name: _MOVED_CLASSES.get(name) or resolve(name), None, {"Submission": _submission})
+    def decoder(self, kind: type[codec.Decoder], resolve: codec.Resolve) -> codec.Decoder:
+        return kind(lambda name: _MOVED_CLASSES.get(name) or resolve(name), None, {"Submission": _submission})
 
     def upgrade(self, kind: str, step: str, actor: str, time: float, digest: int, value: Any) -> list[Record]:
         at = step, actor, time

@@ -6,19 +6,23 @@ import copy
 import os
 from collections.abc import Collection, Coroutine
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from time import time
 from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, TypeVar, get_args
 
 from pydantic import Field
 
-from remit.actors.journal.listings import conversation_entry
+from remit.actors.journal.erasure import Eraser
 from remit.actors.journal.opening import store_for
-from remit.actors.journal.records import Record, TurnEnded, TurnQueued
-from remit.actors.journal.store import UNFINISHED, LogEntry, Shelf, Store
-from remit.actors.journal.summary import RunSummary, outcome_in
-from remit.protocol.errors import Busy, JournalError, NotFound
-from remit.protocol.messages import Outcome, Status
+from remit.actors.journal.origins import is_pinned, principal_of, submission_of
+from remit.actors.journal.records import Ended, ModelReplied, Record, Submitted, TurnEnded, TurnQueued
+from remit.actors.journal.store import ANYONE, UNFINISHED, Anyone, FullEntry, LogEntry, Query, Shelf, Store, Whose
+from remit.actors.journal.summary import RunSummary, outcome_in, submission_in
+from remit.actors.journal.turns import Draft, turns_in, with_messages
+from remit.actors.journal.usage import amounts_of, as_usage, total, usage_of
+from remit.protocol.budget import Usage
+from remit.protocol.errors import DefinitionError, JournalError, NotFound
+from remit.protocol.messages import Outcome, Question, Status
 from remit.protocol.options import Count, Seconds, checked, require_choice
 
 if TYPE_CHECKING:
@@ -26,7 +30,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Age = Annotated[timedelta, Field(ge=timedelta(0))]
-_DELETED_AT_ONCE = 512
 
 
 class StoreOwner(Protocol):
@@ -38,10 +41,16 @@ class StoreOwner(Protocol):
 
 
 class Journal:
-    """`system.journal`, or on its own: `async with Journal("file.db") as journal`."""
+    """`system.journal`, or on its own: `async with Journal("file.db") as journal`.
+
+    Where a method takes `principal`, leaving it out means everyone, and `None` the runs that were given none.
+    """
+
+    _principal: Whose = ANYONE
 
     def __init__(self, journal: str | os.PathLike[str] | Store, owner: StoreOwner | None = None) -> None:
         self._store, self._owner = store_for(journal), owner
+        self._eraser = Eraser(self._store, owner.runs_deleted if owner else lambda ids: None)
 
     async def __aenter__(self) -> Self:
         await self._store.open()
@@ -51,24 +60,76 @@ class Journal:
         await self._store.close()
 
     @checked
+    def as_principal(self, principal: str | None) -> Self:
+        """The same journal, in which only this principal's runs and conversations exist."""
+        if not self._may_see(principal):
+            raise DefinitionError("as_principal: this journal is confined to another principal. Use the system's own.")
+        confined = copy.copy(self)
+        confined._principal = principal
+        return confined
+
+    # Listings.
+
+    @checked
     async def runs(
         self,
         *,
         status: str | Collection[str] | None = None,
         conversation: str | None = None,
+        principal: str | Anyone | None = ANYONE,
         limit: Count | None = None,
     ) -> list[LogEntry]:
         """Newest first."""
         status = [status] if isinstance(status, str) else status
         for each in status or ():
             require_choice("runs", "status", each, (*UNFINISHED, *get_args(Status)))
-        return await self._do(self._store.entries("run", status=status, conversation=conversation, limit=limit))
+        return list(map(LogEntry._make, await self._find("run", Query(status, conversation, principal, limit))))
 
-    async def conversations(self, *, limit: int | None = None) -> list[LogEntry]:
-        return await self._do(self._store.entries("conversation", limit=limit))
+    @checked
+    async def conversations(
+        self, *, principal: str | Anyone | None = ANYONE, limit: Count | None = None
+    ) -> list[LogEntry]:
+        """Newest first."""
+        return list(map(LogEntry._make, await self._find("conversation", Query(principal=principal, limit=limit))))
+
+    @checked
+    async def questions(self, *, principal: str | Anyone | None = ANYONE) -> list[Question]:
+        """The open questions of all waiting runs, oldest first."""
+        waiting = await self._find("run", Query(["waiting"], principal=principal))
+        asked = [each for entry in reversed(waiting) if isinstance(entry, FullEntry) for each in entry.asked]
+        return [question for _, question in sorted(asked, key=lambda each: each[0])]
+
+    @checked
+    async def usage(
+        self, *, principal: str | Anyone | None = ANYONE, since: Seconds | datetime | Age | None = None
+    ) -> Usage:
+        """The totals of all runs that were active at `since` or later. A `timedelta` counts back from now.
+
+        A run counts whole. One that is live in another process counts as far as its last wait.
+        """
+        if not self._may_see(principal):
+            return Usage()
+        if isinstance(since, timedelta):
+            since = time() - since.total_seconds()
+        start = since.timestamp() if isinstance(since, datetime) else since or 0
+        return await self._do(self._usage(self._narrowed(principal), start))
+
+    async def _usage(self, principal: Whose, since: float) -> Usage:
+        live: dict[str, list[ModelReplied]] = {}
+        for records in [log.records for log in self._store.held_runs()]:
+            if not (records and isinstance(first := records[0], Submitted) and records[-1].time >= since):
+                continue
+            sent = first.submission
+            # A finished run's listing has all, and a journal in memory may have let its replies go.
+            if principal in (ANYONE, sent.principal) and not is_pinned(sent) and type(records[-1]) is not Ended:
+                live[sent.run_id] = [record for record in records if type(record) is ModelReplied]
+        replies = [reply for own in live.values() for reply in own]
+        return as_usage(total([amounts_of(usage_of(replies)), await self._store.spent(principal, since, live)]))
+
+    # One run.
 
     async def records(self, run_id: str) -> list[Record]:
-        return await self._read("run", run_id)
+        return await self._do(self._read("run", run_id))
 
     async def events(self, run_id: str) -> list[Event]:
         """All that a run has reported so far, except text deltas and progress."""
@@ -80,98 +141,154 @@ class Journal:
         """How a run ended or what it waits for; `None` if it is under way or its process died."""
         return outcome_in(await self.records(run_id))
 
+    # One conversation.
+
     async def histories(self, conversation: str) -> dict[str, list[Any]]:
         """What each actor remembers of a conversation, by its place in the topology."""
         histories: dict[str, list[Any]] = {}
-        for record in await self._read("conversation", conversation):
+        for record in await self._do(self._read("conversation", conversation)):
             for key, entries in record.added.items() if isinstance(record, TurnEnded) else ():
                 histories.setdefault(key, []).extend(entries)
         return histories
 
     async def turns(self, conversation: str) -> list[tuple[str, Outcome]]:
-        """Each finished turn's message and outcome, oldest first. Of a deleted run's message only the start is left."""
-        records = await self._read("conversation", conversation)
-        titles = {record.step: record.title for record in records if isinstance(record, TurnQueued)}
+        """Each finished turn's message and outcome, oldest first. A pruned run's outcome has no artifacts."""
         turns = []
-        for record in records:
-            if isinstance(record, TurnEnded) and record.outcome is not None:
-                if run := await self._do(self._store.read("run", record.step)):
-                    summary = RunSummary(run)
-                    turns.append((summary.submission.goal, summary.with_artifacts(record.outcome)))
-                else:
-                    turns.append((titles[record.step], record.outcome))
+        for turn in turns_in(await self._do(self._read("conversation", conversation))):
+            run = await self._do(self._store.read("run", turn.ended.step))
+            if (sent := submission_of(turn.queued, run)) is not None:
+                turns.append((sent.goal, RunSummary(run).with_artifacts(turn.outcome)))
+            else:
+                turns.append((turn.message, turn.outcome))
         return turns
 
-    async def fork(self, conversation: str, new_id: str) -> None:
-        """Start a new conversation from the finished turns of another."""
-        records = await self._read("conversation", conversation)
-        turns = {record.step: record.outcome for record in records if isinstance(record, TurnEnded)}
+    async def messages(self, conversation: str) -> list[dict[str, str]]:
+        """The finished turns as a `role` and a `content` each. One that did not complete has no answer."""
+        records = await self._do(self._read("conversation", conversation))
+        turns = turns_in(await self._do(with_messages(self._store, records)))
+        return [message for turn in turns for message in turn.as_messages()]
 
-        async def write_copy() -> None:
-            log = await self._store.claim("conversation", new_id)
-            try:
-                if log.records:
-                    raise Busy(f"conversation {new_id!r} exists. Choose another id.")
-                for record in records:
-                    if record.step in turns:
-                        (copied := copy.copy(record)).time = time()
-                        log.append(copied)
-                if turns:
-                    log.describe(conversation_entry(new_id, log.records, next(reversed(turns.values()))))
-            finally:
-                await log.release()
+    @checked
+    async def fork(self, conversation: str, new_id: str, *, turns: int | None = None) -> None:
+        """Start a new conversation from the first `turns` finished turns of another, by default all."""
+        if not (0 < len(new_id) <= 200 and new_id.isprintable()) or "@@" in new_id:
+            raise DefinitionError(f"fork: new_id must be 1 to 200 printable characters, no '@@', not {new_id!r:.80}.")
 
-        await self._do(write_copy())
-
-    async def delete_run(self, run_id: str) -> None:
-        with suppress(JournalError):  # A log that cannot be read can still be deleted.
-            await self.records(run_id)
-        await self._delete("run", [run_id])
-
-    async def delete_conversation(self, conversation: str) -> None:
-        """Delete a conversation and its runs."""
-        with suppress(JournalError):
+        async def fork() -> None:
             await self._read("conversation", conversation)
-        await self._delete("run", [entry.id for entry in await self.runs(conversation=conversation)])
-        await self._delete("conversation", [conversation])
+            await (draft := Draft(self._store, conversation)).read()
+            self._require_own(draft)
+            draft.keep_first(turns, "fork")
+            await draft.save_as(new_id)
+
+        await self._do(fork())
+
+    @checked
+    async def rewind(self, conversation: str, *, turns: int) -> None:
+        """Keep the first `turns` finished turns. A negative number drops that many from the end."""
+
+        async def rewind() -> None:
+            await self._read("conversation", conversation)
+            async with Draft(self._store, conversation).claimed() as draft:
+                self._require_own(draft)
+                await draft.refuse_if_unfinished()
+                draft.keep_first(turns, "rewind")
+                await draft.save()
+
+        await self._do(rewind())
+
+    # Erasure.
+
+    @checked
+    async def delete_run(self, run_id: str, *, conversation: str | None = None) -> None:
+        """Erase a run, and its turn from its conversation.
+
+        Name a `conversation` to reach the turn of a run that was pruned, or its copy in a fork.
+        """
+        await self._do(self._delete_run(run_id, conversation))
+
+    async def _delete_run(self, run_id: str, conversation: str | None) -> None:
+        turns: dict[str, list[str]] = {}
+        turn = None
+        if conversation is not None:
+            records = await self._read("conversation", conversation)
+            turn = next((r for r in reversed(records) if isinstance(r, TurnQueued) and r.step == run_id), None)
+            if turn is None:
+                raise NotFound(f"conversation {conversation!r} has no turn of a run with the id {run_id!r}")
+            turns[conversation] = [run_id]
+            if submission_of(turn, await self._store.read("run", run_id)) is None:
+                return await self._eraser.turns(turns, [])
+        if run := await self._read_if_sound("run", run_id):
+            own = submission_in(run).conversation
+        else:
+            own = next((entry.conversation for entry in await self._own_entries("run") if entry.id == run_id), None)
+        await self._eraser.turns(turns if own is None else turns | {own: [run_id]}, [run_id])
+
+    @checked
+    async def delete_conversation(self, conversation: str) -> None:
+        """Erase a conversation and its runs."""
+        await self._do(self._read_if_sound("conversation", conversation))
+        runs = [entry.id for entry in await self.runs(conversation=conversation)]
+        await self._do(self._eraser.logs(runs, [conversation]))
+
+    @checked
+    async def forget(self, principal: str | None) -> int:
+        """Erase all of a principal's runs and conversations, or none if one is live. Counts them."""
+        return await self._do(self._eraser.principal(principal)) if self._may_see(principal) else 0
 
     @checked
     async def prune(self, older_than: Seconds | Age, *, conversations: bool = False) -> int:
-        """Delete finished runs, and if asked idle conversations, untouched for `older_than` seconds. Counts them."""
+        """Erase finished runs, and if asked idle conversations, untouched for `older_than` seconds. Counts them.
+
+        A conversation that stays keeps all of its turns.
+        """
         seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
-        cutoff, runs = time() - seconds, await self.runs()
-        old: dict[Shelf, list[str]] = {
-            "run": [e.id for e in runs if e.updated <= cutoff and e.status not in UNFINISHED]
-        }
-        if conversations:
-            busy = {entry.conversation for entry in runs if entry.status in UNFINISHED}
-            old["conversation"] = [e.id for e in await self.conversations() if e.updated <= cutoff and e.id not in busy]
-        return sum([await self._delete_unless_held(shelf, ids) for shelf, ids in old.items()])
+        return await self._do(self._eraser.older_than(seconds, self._principal, conversations))
 
-    async def _delete_unless_held(self, shelf: Shelf, ids: list[str]) -> int:
-        """In small groups, so that live runs get their commits in between."""
-        if len(ids) <= _DELETED_AT_ONCE:
-            try:
-                await self._delete(shelf, ids)
-                return len(ids)
-            except Busy:
-                if len(ids) == 1:
-                    return 0
-        half = len(ids) // 2
-        return await self._delete_unless_held(shelf, ids[:half]) + await self._delete_unless_held(shelf, ids[half:])
+    def _may_see(self, principal: Whose) -> bool:
+        return self._principal is ANYONE or principal in (ANYONE, self._principal)
 
-    async def _delete(self, shelf: Shelf, ids: list[str]) -> None:
-        async def delete() -> None:
-            await self._store.delete(shelf, ids)
-            if shelf == "run" and self._owner is not None:
-                self._owner.runs_deleted(ids)
+    def _narrowed(self, principal: Whose) -> Whose:
+        return self._principal if principal is ANYONE else principal
 
-        await self._do(delete())
+    def _require_own(self, draft: Draft) -> None:
+        if not (draft.exists and self._may_see(draft.principal)):
+            raise _not_found("conversation", draft.id)
+
+    async def _find(self, shelf: Shelf, query: Query) -> list[LogEntry]:
+        if not self._may_see(query.principal):
+            return []
+        return await self._do(self._store.find(shelf, query._replace(principal=self._narrowed(query.principal))))
 
     async def _read(self, shelf: Shelf, id: str) -> list[Record]:
-        if not (records := await self._do(self._store.read(shelf, id))):
-            raise NotFound(f"no {shelf} has the id {id!r} in this journal")
+        if self._principal is not ANYONE and (records := await self._read_if_sound(shelf, id)):
+            return records
+        if not (records := await self._store.read(shelf, id)) or self._principal is not ANYONE:
+            raise _not_found(shelf, id)
         return records
+
+    async def _read_if_sound(self, shelf: Shelf, id: str) -> list[Record]:
+        """Empty for a corrupt log, which can still be deleted. Then its listing says whose it is."""
+        store = self._store
+        if not (records := await store.read_if_sound(id, shelf)):
+            with suppress(JournalError):
+                await store.read(shelf, id)
+                raise _not_found(shelf, id)
+            is_own = self._principal is ANYONE or id in {e.id for e in await self._own_entries(shelf)}
+        elif shelf == "run":
+            is_own = self._principal in (ANYONE, submission_in(records).principal)
+        else:
+            is_own = self._principal is ANYONE or self._principal == await principal_of(records, store)
+        if not is_own:
+            raise _not_found(shelf, id)
+        return records
+
+    async def _own_entries(self, shelf: Shelf) -> list[LogEntry]:
+        return await self._store.entries(shelf, principal=self._principal)
 
     async def _do(self, work: Coroutine[Any, Any, T]) -> T:
         return await (work if self._owner is None else self._owner.use_store(work))
+
+
+def _not_found(shelf: Shelf, id: str) -> NotFound:
+    return NotFound(f"no {shelf} has the id {id!r} in this journal")

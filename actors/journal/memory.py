@@ -1,13 +1,16 @@
 """The journal of a system that has none on disk. Records are kept by reference."""
 
 from collections import OrderedDict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from operator import add
 
 from remit.actors.journal.records import ArtifactKept, Record, RecordsDropped
-from remit.actors.journal.store import UNFINISHED, Log, LogEntry, Shelf, Store
+from remit.actors.journal.store import ANYONE, UNFINISHED, FullEntry, Log, LogEntry, Query, Shelf, Store, Whose
+from remit.actors.journal.usage import NOTHING_SPENT, Spent, total
 from remit.protocol.errors import Busy, Overloaded
 
 WHOLE_RUNS = 100
+_SUMS_KEPT = 50_000
 
 
 class MemoryStore(Store):
@@ -25,6 +28,8 @@ class MemoryStore(Store):
         self._finished: OrderedDict[str, None] = OrderedDict()
         self._whole: deque[_MemoryLog] = deque()
         self._held_runs = 0
+        # What the runs that were let go had spent, by principal and the minute in which they ended.
+        self._sums: OrderedDict[tuple[str | None, float], Spent] = OrderedDict()
 
     async def close(self) -> None:
         for logs in self._logs.values():
@@ -59,37 +64,47 @@ class MemoryStore(Store):
             if len(self._finished) > self._finished_runs:
                 oldest, _ = self._finished.popitem(last=False)
                 if not self._logs["run"][oldest].held:
-                    del self._logs["run"][oldest]
+                    self._keep_sum(self._logs["run"].pop(oldest).entry)
+
+    def _keep_sum(self, entry: LogEntry | None) -> None:
+        if isinstance(entry, FullEntry) and entry.spent is not NOTHING_SPENT:
+            key = entry.principal, entry.updated // 60
+            self._sums[key] = list(map(add, self._sums.get(key, NOTHING_SPENT), entry.spent))
+            if len(self._sums) > _SUMS_KEPT:
+                self._sums.popitem(last=False)
 
     async def read(self, shelf: Shelf, id: str) -> list[Record]:
         return list(log.records) if (log := self._logs[shelf].get(id)) else []
 
-    async def entries(
-        self,
-        shelf: Shelf,
-        *,
-        status: Collection[str] | None = None,
-        conversation: str | None = None,
-        limit: int | None = None,
-    ) -> list[LogEntry]:
-        found = [
-            entry
-            for log in reversed(self._logs[shelf].values())
-            if (entry := log.entry)
-            and (status is None or entry.status in status)
-            and conversation in (None, entry.conversation)
-        ]
-        return sorted(found, key=lambda entry: -entry.created)[:limit]
+    async def find(self, shelf: Shelf, query: Query) -> list[LogEntry]:
+        return query.pick(log.entry for log in reversed(self._logs[shelf].values()))
 
-    async def delete(self, shelf: Shelf, ids: Collection[str]) -> None:
-        logs = self._logs[shelf]
-        for id in ids:
-            if id in logs and logs[id].held:
-                raise Busy(f"{shelf} {id!r} is in use. Let it finish, or cancel it first.")
-        for id in ids:
-            logs.pop(id, None)
-            if shelf == "run":
-                self._finished.pop(id, None)
+    async def spent(self, principal: Whose, since: float, without: Collection[str]) -> Spent:
+        entries = [log.entry for log in self._logs["run"].values() if log.id not in without]
+        own = [each for each in entries if isinstance(each, FullEntry) and principal in (ANYONE, each.principal)]
+        let_go = [
+            spent
+            for (whose, minute), spent in self._sums.items()
+            if principal in (ANYONE, whose) and (minute + 1) * 60 > since
+        ]
+        return total([*(entry.spent for entry in own if entry.updated >= since), *let_go])
+
+    def held_runs(self) -> Iterable[Log]:
+        return [log for log in self._logs["run"].values() if log.held]
+
+    async def erase(self, ids: Mapping[Shelf, Collection[str]]) -> None:
+        logs = [log for shelf in ids for id in set(ids[shelf]) if (log := self._logs[shelf].get(id))]
+        for log in logs:
+            if log.held:
+                raise Busy(f"{log.shelf} {log.id!r} is in use. Let it finish, or cancel it first.")
+        for log in logs:
+            del self._logs[log.shelf][log.id]
+            if log.shelf == "run":
+                self._finished.pop(log.id, None)
+        self._whole = deque(log for log in self._whole if self._logs["run"].get(log.id) is log)
+
+    def forget_spending(self, principal: str | None) -> None:
+        self._sums = OrderedDict((key, spent) for key, spent in self._sums.items() if key[0] != principal)
 
 
 class _MemoryLog(Log):
@@ -116,6 +131,9 @@ class _MemoryLog(Log):
 
     async def flush(self) -> None:
         """Memory is as durable as it gets already."""
+
+    async def rewrite(self, records: Sequence[Record], entry: LogEntry) -> None:
+        self.records, self.entry = list(records), entry
 
     async def release(self) -> None:
         if self.held:

@@ -1,12 +1,17 @@
 """Who began a conversation, and which runs its turns came from."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 
 from remit.actors.journal.records import Record, Rewritten, Submitted, TurnQueued
+from remit.actors.journal.store import Store
 from remit.protocol.messages import Submission
 
 TITLE_LENGTH = 80
-ReadRun = Callable[[str], Awaitable[Sequence[Record]]]
+
+
+def is_pinned(sent: Submission) -> bool:
+    """Whether it is a pinned contract's run. The run that sent the contract has its usage and questions as well."""
+    return sent.extras is not None and "pinned" in sent.extras
 
 
 def queued(sent: Submission, time: float) -> TurnQueued:
@@ -28,11 +33,11 @@ def submission_of(turn: TurnQueued, run: Sequence[Record]) -> Submission | None:
     return sent if first.time <= turn.time and (sent.goal, sent.principal) == (turn.goal, turn.principal) else None
 
 
-async def principal_of(records: Sequence[Record], read_run: ReadRun) -> str | None:
+async def principal_of(records: Sequence[Record], store: Store) -> str | None:
     """A log of format 1 does not say, so the oldest of its runs that is left does. With none left it is `None`."""
     for record in records:
         if isinstance(record, Rewritten | TurnQueued) and names_principal(record):
             return record.principal
-        if isinstance(record, TurnQueued) and (sent := submission_of(record, await read_run(record.step))):
+        if isinstance(record, TurnQueued) and (sent := submission_of(record, await store.read_if_sound(record.step))):
             return sent.principal
     return None

@@ -1,31 +1,22 @@
-"""The journal in a SQLite file. The loop gathers work into a batch while one thread commits the batch before."""
+"""The journal in a SQLite file."""
 
 from __future__ import annotations
 
-import asyncio
 import os
-import threading
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
 
-from remit.actors.journal.claims import Claims
-from remit.actors.journal.database import Database, explain, key_of
+from remit.actors.journal.database import key_of
 from remit.actors.journal.encoding import LogCodec
-from remit.actors.journal.pacing import Pacer
+from remit.actors.journal.listings import completed
 from remit.actors.journal.records import Record
-from remit.actors.journal.store import Log, LogEntry, Shelf, Store
-from remit.protocol.errors import Busy, DefinitionError, JournalError
+from remit.actors.journal.sqlite_writer import SqliteLog, Writer
+from remit.actors.journal.store import ANYONE, Log, LogEntry, Query, Shelf, Store, Whose
+from remit.actors.journal.usage import Spent, total
+from remit.protocol.errors import DefinitionError, JournalError
 
-T = TypeVar("T")
-# How long records that nobody waits for are held back, so that a result and the next intent share a commit.
-_LINGER = 0.005
-# SQLite takes no value over 1 GB, so a commit with more than this for one log has several blocks.
-_BLOCK_BYTES = 256 * 2**20
-# Closing a descriptor of a journal would drop the locks of a connection that another thread is making.
-_connecting = threading.Lock()
+_COMPLETED_AT_ONCE = 256
 
 
 class SqliteStore(Store):
@@ -39,11 +30,11 @@ class SqliteStore(Store):
             raise DefinitionError("a journal is a file's path, not a URL or ':memory:'. Leave it out to use memory.")
         self.path = Path(path).expanduser().resolve()
         self._lock_timeout = lock_timeout
-        self._writer: _Writer | None = None
+        self._writer: Writer | None = None
 
     async def open(self) -> None:
         if self._writer is None:
-            self._writer = _Writer(self.path, self._lock_timeout)
+            self._writer = Writer(self.path, self._lock_timeout)
         try:
             await self._writer.call(self._writer.connect)
         except BaseException:
@@ -59,9 +50,9 @@ class SqliteStore(Store):
         return await self._claim(shelf, id, None)
 
     async def reclaim(self, shelf: Shelf, id: str, earlier: Log) -> Log:
-        return await self._claim(shelf, id, earlier if isinstance(earlier, _SqliteLog) else None)
+        return await self._claim(shelf, id, earlier if isinstance(earlier, SqliteLog) else None)
 
-    async def _claim(self, shelf: Shelf, id: str, earlier: _SqliteLog | None) -> Log:
+    async def _claim(self, shelf: Shelf, id: str, earlier: SqliteLog | None) -> Log:
         writer = self._opened()
         log = writer.take(shelf, id)
         try:
@@ -78,29 +69,49 @@ class SqliteStore(Store):
         """Whether a live process has claimed the log. Looking keeps nobody from claiming it."""
         return self._opened().claims.is_held(key_of(shelf, id))
 
+    def held_runs(self) -> Iterable[Log]:
+        return [log for log in self._opened().logs if log.shelf == "run"]
+
     async def read(self, shelf: Shelf, id: str) -> list[Record]:
+        return await self._read(shelf, id, LogCodec())
+
+    async def read_to_copy(self, shelf: Shelf, id: str) -> list[Record]:
+        return await self._read(shelf, id, LogCodec(to_copy=True))
+
+    async def _read(self, shelf: Shelf, id: str, codec: LogCodec) -> list[Record]:
         writer, key = self._opened(), key_of(shelf, id)
-        return await writer.call(
-            lambda: writer.records(shelf, id, writer.database.blocks([key]).get(key, {}), LogCodec())
-        )
+        return await writer.call(lambda: writer.records(shelf, id, writer.database.blocks([key]).get(key, {}), codec))
 
-    async def entries(
-        self,
-        shelf: Shelf,
-        *,
-        status: Collection[str] | None = None,
-        conversation: str | None = None,
-        limit: int | None = None,
-    ) -> list[LogEntry]:
+    async def find(self, shelf: Shelf, query: Query) -> list[LogEntry]:
+        writer, indexed = self._opened(), query
+        if query.principal is not ANYONE and not await self._complete_listings():
+            indexed = query._replace(principal=ANYONE, limit=None)
+        found = await writer.call(lambda: writer.database.entries(shelf, indexed))
+        return query.pick([await completed(self, shelf, entry) for entry in found])
+
+    async def spent(self, principal: Whose, since: float, without: Collection[str]) -> Spent:
         writer = self._opened()
-        return await writer.call(lambda: writer.database.entries(shelf, status, conversation, limit))
+        if await self._complete_listings():
+            return await writer.call(lambda: writer.database.spent(principal, since, without))
+        found = await writer.call(lambda: writer.database.entries("run", Query()))
+        recent = [await completed(self, "run", e) for e in found if e.updated >= since and e.id not in without]
+        return total(entry.spent for entry in recent if principal in (ANYONE, entry.principal))
 
-    async def delete(self, shelf: Shelf, ids: Collection[str]) -> None:
+    async def _complete_listings(self) -> bool:
+        """Fill in the rows that format 1 wrote. Not in a file that has only been read, which stays as it is."""
+        writer = self._opened()
+        while old := await writer.call(lambda: writer.database.old_entries(_COMPLETED_AT_ONCE)):
+            whole = [(key, shelf, await completed(self, shelf, entry)) for key, shelf, entry in old]
+            await writer.call(partial(writer.database.complete, whole))
+        return old is not None
+
+    async def erase(self, ids: Mapping[Shelf, Collection[str]]) -> None:
         writer = self._opened()
         logs = []
         try:
-            for id in set(ids):
-                logs.append(writer.take(shelf, id))
+            for shelf in ids:
+                for id in set(ids[shelf]):
+                    logs.append(writer.take(shelf, id))
             for log in logs:
                 log.batch = writer.gathering()  # Held until that batch is done, even if the caller is cancelled.
             await writer.call(lambda: writer.database.delete([log.key for log in logs]))
@@ -108,295 +119,7 @@ class SqliteStore(Store):
             for log in logs:
                 log.give_up()
 
-    def _opened(self) -> _Writer:
+    def _opened(self) -> Writer:
         if self._writer is None:
             raise JournalError(f"The journal {self.path} is not open. Use it inside its System, or await open().")
         return self._writer
-
-
-class _SqliteLog(Log):
-    __slots__ = (
-        "batch",
-        "broken",
-        "codec",
-        "entry",
-        "error",
-        "held",
-        "id",
-        "key",
-        "lock",
-        "position",
-        "shelf",
-        "writer",
-    )
-
-    def __init__(self, writer: _Writer, shelf: Shelf, id: str, key: bytes, lock: int) -> None:
-        self.writer, self.shelf, self.id, self.key, self.lock = writer, shelf, id, key, lock
-        self.records, self.codec = [], LogCodec()
-        self.position = 0  # Of the next block. Only the thread uses it.
-        self.broken = False  # It lost a record. Only the thread uses it.
-        self.entry: LogEntry | None = None  # Kept back until there is a record.
-        self.batch: _Batch | None = None  # The last one with work of this log's.
-        self.error: JournalError | None = None
-        self.held = True
-
-    def append(self, record: Record) -> None:
-        data = self.codec.encode(record)
-        self.records.append(record)
-        if batch := self._join():
-            batch.records.setdefault(self, []).append(data)
-            if self.entry:
-                batch.entries[self], self.entry = self.entry, None
-
-    def check(self, record: Record) -> None:
-        LogCodec().encode(record)
-
-    def describe(self, entry: LogEntry) -> None:
-        if not self.records:
-            self.entry = entry
-        elif batch := self._join():
-            batch.entries[self] = entry
-
-    async def flush(self) -> None:
-        if self.batch and not self.batch.done:
-            await self.batch.finished()
-        self.raise_error()
-
-    async def release(self) -> None:
-        self.give_up()
-        await self.flush()
-
-    def raise_error(self) -> None:
-        if self.error:
-            raise JournalError(*self.error.args) from self.error.__cause__
-
-    def give_up(self) -> None:
-        """The next holder must find all that this one wrote, so the lock stays until that is committed."""
-        if self.held:
-            self.held = False
-            if self.batch and not self.batch.done:
-                self.batch.released.append(self)
-            else:
-                self.writer.drop(self)
-
-    def _join(self) -> _Batch | None:
-        if not self.held and not self.error:
-            self.error = JournalError(f"The {self.shelf} {self.id!r} was released, so nothing more is stored for it.")
-        if self.error:
-            return None
-        self.batch = self.writer.next_batch or self.writer.gathering()
-        return self.batch
-
-
-class _Batch:
-    """What the thread does in one go: one commit, one read for all new claims, then any other calls."""
-
-    def __init__(self, writer: _Writer) -> None:
-        self.records: dict[_SqliteLog, list[bytes]] = {}
-        self.entries: dict[_SqliteLog, LogEntry] = {}
-        self.claimed: dict[_SqliteLog, _SqliteLog | None] = {}  # Each with the earlier log that it may go on from.
-        self.calls: list[Callable[[], None]] = []
-        self.released: list[_SqliteLog] = []
-        self.waiters: list[asyncio.Future[None]] = []
-        self.done = self.due = False
-        self._writer = writer
-
-    def finished(self) -> asyncio.Future[None]:
-        """A future for each waiter, so that cancelling one leaves the others waiting."""
-        self.waiters.append(waiter := self._writer.loop.create_future())
-        self._writer.hurry(self)
-        return waiter
-
-    def finish(self) -> None:
-        self.done = True
-        self._writer.pacer.wake(self.waiters)
-        # An idle log still points here, and must not keep the other logs alive.
-        for work in (self.records, self.entries, self.claimed, self.calls, self.released, self.waiters):
-            work.clear()
-
-
-class _Writer:
-    """A store between `open` and `close`."""
-
-    database: Database
-    claims: Claims
-
-    def __init__(self, path: Path, lock_timeout: float) -> None:
-        self._path, self._lock_timeout = path, lock_timeout
-        self.loop = asyncio.get_running_loop()
-        self.pacer = Pacer(self.loop)
-        self._thread = ThreadPoolExecutor(1, "remit-journal")
-        self._logs: set[_SqliteLog] = set()
-        self.next_batch: _Batch | None = None
-        self._lingering: asyncio.TimerHandle | None = None
-        self._working = False
-        self._connected = False
-
-    def take(self, shelf: Shelf, id: str) -> _SqliteLog:
-        if not self._connected:
-            raise JournalError(f"The journal {self._path} is not open yet. Await open() first.")
-        key = key_of(shelf, id)
-        try:
-            lock = self.claims.take(key)
-        except OSError as error:
-            raise explain(self._path, error) from error
-        if lock is None:
-            raise Busy(f"The {shelf} {id!r} is in use, here or in another process. Try again when that has finished.")
-        self._logs.add(log := _SqliteLog(self, shelf, id, key, lock))
-        return log
-
-    def drop(self, log: _SqliteLog) -> None:
-        self._logs.remove(log)
-        self.claims.drop(log.lock)
-
-    def gathering(self) -> _Batch:
-        if self.next_batch is None:
-            self.next_batch = _Batch(self)
-            self._lingering = self._lingering or self.loop.call_later(_LINGER, self._lingered)
-        return self.next_batch
-
-    def hurry(self, batch: _Batch) -> None:
-        batch.due = True
-        if not self._working and batch is self.next_batch:
-            self._working = True
-            self.loop.call_soon(self._submit)
-
-    def _lingered(self) -> None:
-        self._lingering = None
-        if self.next_batch is not None:
-            self.hurry(self.next_batch)
-
-    async def call(self, function: Callable[[], T]) -> T:
-        """Run a function on the thread, after all that was appended so far."""
-        outcome: list[Any] = []
-
-        def attempt() -> None:
-            try:
-                outcome.extend((function(), None))
-            except Exception as error:
-                outcome.extend((None, explain(self._path, error)))
-
-        batch = self.gathering()
-        batch.calls.append(attempt)
-        await batch.finished()
-        result: T = outcome[0]
-        if outcome[1]:
-            raise outcome[1]
-        return result
-
-    async def close(self) -> None:
-        unsaved = [log for log in self._logs if log.batch and not log.batch.done and not log.error]
-        for log in list(self._logs):
-            log.give_up()
-        await asyncio.shield(self._stop())
-        for log in unsaved:
-            log.raise_error()
-
-    async def _stop(self) -> None:
-        await self.gathering().finished()
-        await self.call(self._disconnect)
-        self._thread.shutdown()
-
-    def _submit(self) -> None:
-        if (batch := self.next_batch) and batch.due:
-            self.next_batch = None
-            try:
-                self._thread.submit(self._work, batch)
-            except RuntimeError:
-                # The interpreter is exiting with the system still open, and has ended the thread.
-                self._work(batch)
-        else:
-            self._working = False
-
-    def _finish(self, batch: _Batch) -> None:
-        for log in batch.released:
-            self.drop(log)
-        batch.finish()
-        self.loop.call_soon(self._submit)  # After the tasks just woken, so that their next records share a commit.
-
-    # The rest runs on the thread.
-
-    def connect(self) -> None:
-        if self._connected:
-            return
-        with _connecting:
-            self.database = Database(self._path, self._lock_timeout)
-            try:
-                self.claims = Claims.open(self._path)
-            except OSError:
-                self.database.close()
-                raise
-            self._connected = True
-
-    def records(self, shelf: Shelf, id: str, blocks: dict[int, bytes], codec: LogCodec) -> list[Record]:
-        try:
-            if blocks.keys() != set(range(len(blocks))):
-                raise JournalError("it is corrupt: records are missing. Restore a backup, or delete this log.")
-            return codec.decode(blocks[position] for position in range(len(blocks)))
-        except JournalError as error:
-            raise JournalError(f"The {shelf} {id!r} in {self._path} cannot be read: {error}") from error
-
-    def _disconnect(self) -> None:
-        if self._connected:
-            with _connecting, self.claims.leave():
-                self.database.close()
-
-    def _work(self, batch: _Batch) -> None:
-        try:
-            self._or_fail([*batch.records, *batch.entries], partial(self._commit, batch))
-            self._or_fail([*batch.claimed], partial(self._load, batch.claimed))
-            for call in batch.calls:
-                call()
-        finally:
-            self.loop.call_soon_threadsafe(self._finish, batch)
-
-    def _or_fail(self, logs: list[_SqliteLog], work: Callable[[], None]) -> None:
-        try:
-            if logs:
-                work()
-        except Exception as error:
-            explained = explain(self._path, error)
-            for log in logs:
-                log.error = log.error or explained
-                log.broken = True
-
-    def _commit(self, batch: _Batch) -> None:
-        # A log may have joined this batch before the last one failed. Storing more of it would leave a gap.
-        blocks = []
-        for log, records in batch.records.items():
-            for part in () if log.broken else _in_blocks(records):
-                blocks.append((log.key, log.position, part))
-                log.position += 1
-        entries = [(log.key, log.shelf, entry) for log, entry in batch.entries.items() if not log.broken]
-        if blocks or entries:
-            self.database.commit(blocks, entries)
-
-    def _load_tail(self, log: _SqliteLog, earlier: _SqliteLog) -> bool:
-        """Read on from the earlier log's last block, which tells whether the log was deleted and begun again."""
-        blocks = self.database.blocks_from(log.key, earlier.position - 1)
-        if list(blocks) != list(range(earlier.position - 1, earlier.position - 1 + len(blocks))) or not blocks:
-            return False
-        overlap, *added = blocks.values()
-        try:
-            if not earlier.codec.decode([overlap])[-1].is_same_as(earlier.records[-1]):
-                return False
-            log.records = earlier.records + earlier.codec.decode(added)
-        except JournalError:
-            return False  # The whole read says which log it is.
-        log.codec, log.position = earlier.codec, earlier.position + len(added)
-        return True
-
-    def _load(self, claimed: dict[_SqliteLog, _SqliteLog | None]) -> None:
-        logs = [log for log, earlier in claimed.items() if not (earlier and self._load_tail(log, earlier))]
-        found = self.database.blocks([log.key for log in logs])
-        for log in logs:
-            if blocks := found.get(log.key):
-                log.position = len(blocks)
-                try:
-                    log.records = self.records(log.shelf, log.id, blocks, log.codec)
-                except JournalError as error:
-                    log.error = error
-
-
-def _in_blocks(records: list[bytes]) -> list[list[bytes]]:
-    return [records] if sum(map(len, records)) <= _BLOCK_BYTES else [[record] for record in records]

@@ -8,7 +8,7 @@ from typing import Any
 from remit.actors.journal import records as r
 from remit.actors.journal.ids import paths_above, tree_order
 from remit.actors.journal.records import ROOT, Record
-from remit.actors.journal.usage import usage_of
+from remit.actors.journal.usage import NOTHING_SPENT, Spent, amounts_of, usage_of
 from remit.protocol.budget import Usage
 from remit.protocol.messages import Answer, Failure, Outcome, Question, Status, Submission, Transfer
 
@@ -97,6 +97,10 @@ class RunSummary:
         # The sum is kept, so that a run that parks many times adds each call up once.
         self._usage, self._new_replies = usage_of(self._new_replies, self._usage), []
         return self._usage
+
+    def spent(self) -> Spent:
+        usage = self.usage() if self._new_replies else self._usage
+        return NOTHING_SPENT if usage is None or not usage.model_calls else amounts_of(usage)
 
     def outcome(self, status: Status, failure: Failure | None = None, **fields: Any) -> Outcome:
         """The outcome of the run. For that of one task, `fields` gives its id, actor, usage and ownership."""

@@ -1,10 +1,28 @@
 """Adding up what model calls used."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from remit.actors.journal.records import ModelReplied
 from remit.protocol.budget import Usage
+
+Spent = Sequence[float]
+"""The `AMOUNTS` of a `Usage`, in that order."""
+AMOUNTS = (
+    *("model_calls", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens"),
+    *("cost", "unpriced_calls"),
+)
+NOTHING_SPENT: Spent = (0,) * len(AMOUNTS)
+amounts_of = attrgetter(*AMOUNTS)
+
+
+def total(parts: Iterable[Spent]) -> Spent:
+    return [sum(column) for column in zip(NOTHING_SPENT, *parts, strict=True)]
+
+
+def as_usage(spent: Spent) -> Usage:
+    return Usage.model_validate(dict(zip(AMOUNTS, spent, strict=True)))
 
 
 def usage_of(replies: Sequence[ModelReplied], before: Usage | None = None) -> Usage:

@@ -9,12 +9,13 @@ from __future__ import annotations
 import asyncio
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
-from functools import partial
+from contextlib import suppress
 from itertools import dropwhile, islice
 from time import time
 from typing import Any
 
 from remit.actors.core.history import History, is_passing
+from remit.actors.journal import caches
 from remit.actors.journal.listings import conversation_entry
 from remit.actors.journal.origins import principal_of, queued
 from remit.actors.journal.records import Record, TurnEnded, TurnQueued, Unreadable
@@ -113,7 +114,7 @@ class Conversation:
         self.claimed = True
         if log.records and not (known and known.is_same_as(log.records[0])):
             try:
-                self._principal = await principal_of(log.records, partial(store.read, "run"))
+                self._principal = await principal_of(log.records, store)
             except BaseException:
                 self.claimed = False
                 self.clear()
@@ -143,7 +144,7 @@ class Conversation:
     def _append(self, record: Record) -> None:
         self.log.append(record)
         self._catch_up(self.log)
-        self.log.describe(conversation_entry(self.id, self.log.records, self.last_outcome))
+        self.log.describe(conversation_entry(self.id, self.log.records, self.last_outcome, self._principal))
 
     def enqueue(self, submission: Submission) -> None:
         if not self.is_begun:
@@ -170,10 +171,21 @@ class Conversations:
         self._store = store
         self.active: dict[str, Conversation] = {}
         self._idle: OrderedDict[str, Conversation] = OrderedDict()
+        caches.register(self)
+
+    def drop(self, id: str) -> None:
+        """Let go of what was read of a conversation, since some of that has been erased."""
+        with suppress(KeyError):
+            (conversation := self._idle.pop(id)).clear()
+            vars(conversation).pop("log", None)  # A run's handle may still lead here.
 
     async def enter(self, id: str) -> Conversation:
         if (conversation := self.active.get(id)) is None:
-            conversation = self.active[id] = self._idle.pop(id) if id in self._idle else Conversation(id)
+            try:
+                conversation = self._idle.pop(id)
+            except KeyError:
+                conversation = Conversation(id)
+            self.active[id] = conversation
         conversation.users += 1
         try:
             async with conversation.claiming:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING
 
+from remit.actors.journal.origins import is_pinned
 from remit.actors.journal.summary import is_at_rest, outcome_in
 from remit.actors.runs.conversation import Conversation
 from remit.protocol.errors import Busy, Conflict, DefinitionError, NotFound, ReplayError
@@ -28,7 +29,7 @@ def last_owner(conversation: Conversation | None) -> str | None:
 async def refuse_if_foreign(runs: LocalRuns, conversation: Conversation, submission: Submission) -> None:
     """Refuse a new message to another principal's conversation, and a `history` for one that is under way."""
     # A pinned actor's conversation is reached only through the outer one, which has been checked.
-    if submission.extras and "pinned" in submission.extras:
+    if is_pinned(submission):
         return
     if conversation.is_begun and conversation.principal != submission.principal:
         raise Conflict(f"the conversation id {conversation.id!r} is taken. Choose another id.")

@@ -7,9 +7,9 @@ from typing import cast
 from remit.actors.cluster.nats.store import NatsLog, NatsStore
 from remit.actors.cluster.records import DeadLettered
 from remit.actors.journal import records as r
-from remit.actors.journal.origins import TITLE_LENGTH
+from remit.actors.journal.listings import run_entry
 from remit.actors.journal.records import ROOT, Record
-from remit.actors.journal.store import LogEntry
+from remit.actors.journal.summary import RunSummary
 from remit.protocol.budget import Budget
 from remit.protocol.errors import JournalError, Unavailable
 from remit.protocol.messages import Outcome, Submission
@@ -37,11 +37,12 @@ async def leave_dead_letter(store: NatsStore, id: str, reason: str, return_answe
     log.append(DeadLettered(ROOT, "", now, reason, bool(returned)))
     if not is_run:
         log.append(r.Ended(ROOT, "", now, Outcome(status="failed", error=reason, run_id=id)))
-    entry = log.subject.head.entry or LogEntry(id, "", "", "", None, reason[:TITLE_LENGTH], now, now)
+    summary = RunSummary(log.records)
     if returned:
-        for record in [*returned, r.Parked(ROOT, entry.owner, now, [])]:
+        for record in [*returned, r.Parked(ROOT, summary.owner, now, [])]:
             log.append(record)
-    log.describe(entry._replace(status="waiting" if returned else "dead_letter", updated=now))
+            summary.take(record)
+    log.describe(run_entry(log.records, "waiting" if returned else "dead_letter", summary))
     await log.release()
 
 

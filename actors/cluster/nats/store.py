@@ -8,22 +8,27 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 from nats.aio.msg import Msg
 
 from remit.actors.cluster.names import PINNED
-from remit.actors.cluster.nats.listing import list_logs
+from remit.actors.cluster.nats.listing import candidates, label_old_logs, spent_by
 from remit.actors.cluster.nats.settings import Cluster
 from remit.actors.cluster.nats.subject import Head, LogSubject
 from remit.actors.cluster.nats.wire import Wire, in_groups
 from remit.actors.cluster.records import PinnedSent
+from remit.actors.journal import caches
 from remit.actors.journal import records as r
 from remit.actors.journal.encoding import LogCodec, pack
+from remit.actors.journal.listings import completed
 from remit.actors.journal.records import Record
-from remit.actors.journal.store import Log, LogEntry, Shelf, Store
-from remit.protocol.errors import Busy, JournalError
+from remit.actors.journal.store import ANYONE, FullEntry, Log, LogEntry, Query, Shelf, Store, Whose
+from remit.actors.journal.usage import Spent, total
+from remit.protocol import codec
+from remit.protocol.errors import Busy, CodecError, JournalError, Unavailable
 
 # A record that nobody flushes waits this long for company, so that a result and the next intent share a message.
 _LINGER = 0.005
@@ -48,13 +53,14 @@ class NatsStore(Store):
         self.wire, self.lease = Wire(cluster, create), cluster.lease
         self.held: dict[str, NatsLog | None] = {}
         self._silent_until: dict[str, float] = {}
-        self._is_open = False
+        self._is_open = self._is_labelled = False
 
     async def open(self) -> None:
         self.node = os.urandom(8).hex()
         await self.wire.open()
         self._is_open = True
         await self.wire.nc.subscribe(self.wire.subject("live", "holds", self.node), cb=self._say_if_held)
+        await self.wire.nc.subscribe(self.wire.subject("live", "erased"), cb=self._drop_cached)
 
     async def close(self) -> None:
         if self._is_open:
@@ -64,6 +70,14 @@ class NatsStore(Store):
 
     async def _say_if_held(self, question: Msg) -> None:
         self.wire.tell(question.reply, b"yes" if question.data.decode() in self.held else b"no")
+
+    async def _drop_cached(self, news: Msg) -> None:
+        with suppress(CodecError):
+            caches.drop([codec.decode(news.data)])
+
+    def tell_erased(self, subject: LogSubject) -> None:
+        if subject.shelf == "conversation":
+            self.wire.tell(self.wire.subject("live", "erased"), codec.encode(subject.id))
 
     async def _holds(self, node: str, subject: LogSubject) -> bool:
         """Whether `node` says that it holds the log. It has a lease to do so, or half of one if it is not connected."""
@@ -111,52 +125,83 @@ class NatsStore(Store):
         log = self.held[subject.address] = NatsLog(self, subject)
         return log
 
+    def held_runs(self) -> Iterable[Log]:
+        return [log for log in self.held.values() if log and log.subject.shelf == "run"]
+
     async def read(self, shelf: Shelf, id: str) -> list[Record]:
-        await (subject := LogSubject(self.wire, shelf, id)).refresh()
+        return await self._read(LogSubject(self.wire, shelf, id))
+
+    async def read_to_copy(self, shelf: Shelf, id: str) -> list[Record]:
+        return await self._read(LogSubject(self.wire, shelf, id, to_copy=True))
+
+    async def _read(self, subject: LogSubject) -> list[Record]:
+        try:
+            await subject.refresh()
+        except Unavailable:
+            raise
+        except JournalError:
+            await subject.refresh()  # It may have been rewritten or deleted while it was read.
         return subject.records
 
-    async def entries(
-        self,
-        shelf: Shelf,
-        *,
-        status: Collection[str] | None = None,
-        conversation: str | None = None,
-        limit: int | None = None,
-    ) -> list[LogEntry]:
-        return await list_logs(self.wire, shelf, status, conversation, limit)
+    async def find(self, shelf: Shelf, query: Query) -> list[LogEntry]:
+        if isinstance(query.principal, str):
+            await self._label_old_logs()
+        # An entry of format 1 has its principal only once it has been completed.
+        likely = query if query.principal is ANYONE else query._replace(principal=ANYONE, limit=None)
+        return query.pick(await self._completed(shelf, likely.pick(await candidates(self.wire, shelf, query))))
 
-    async def delete(self, shelf: Shelf, ids: Collection[str]) -> None:
-        logs: list[NatsLog] = []
+    async def spent(self, principal: Whose, since: float, without: Collection[str]) -> Spent:
+        if isinstance(principal, str):
+            await self._label_old_logs()
+            return await spent_by(self.wire, principal, since, without)
+        found = await candidates(self.wire, "run", Query())
+        recent = await self._completed("run", [e for e in found if e and e.updated >= since and e.id not in without])
+        return total(entry.spent for entry in recent if principal in (ANYONE, entry.principal))
 
-        async def claim(id: str) -> None:
-            logs.append(await self._claim(LogSubject(self.wire, shelf, id)))
+    async def _completed(self, shelf: Shelf, entries: list[LogEntry]) -> list[FullEntry]:
+        bare = [entry for entry in entries if not isinstance(entry, FullEntry)]
+        read = iter(await in_groups(partial(completed, self, shelf), bare))
+        return [entry if isinstance(entry, FullEntry) else next(read) for entry in entries]
+
+    async def _label_old_logs(self) -> None:
+        if not self._is_labelled:
+            await label_old_logs(self, self.wire)
+            self._is_labelled = True
+
+    async def inner_conversations(self, id: str) -> list[str]:
+        return await self._conversations_under((f"{id}{PINNED}",))
+
+    async def _conversations_under(self, prefixes: tuple[str, ...]) -> list[str]:
+        entries = await candidates(self.wire, "conversation", Query()) if prefixes else ()
+        return [entry.id for entry in entries if entry and entry.id.startswith(prefixes)]
+
+    async def erase(self, ids: Mapping[Shelf, Collection[str]]) -> None:
+        """The runs and histories of pinned contracts go with the run or conversation that they were part of."""
+        runs: dict[str, NatsLog] = {}
+        conversations: dict[str, NatsLog] = {}
+
+        async def claim(shelf: Shelf, logs: dict[str, NatsLog], id: str) -> None:
+            logs[id] = await self._claim(LogSubject(self.wire, shelf, id))
 
         try:
-            await in_groups(claim, list(set(ids)))
-            await self._delete_pinned(shelf, logs)
-            await in_groups(self._purge, logs)
+            wanted, outer = set(ids.get("run", ())), set(ids.get("conversation", ()))
+            while more := list(wanted - runs.keys()):
+                await in_groups(partial(claim, "run", runs), more)
+                wanted = {run for id in more for run in _pinned_runs(runs[id])}
+            prefixes = [f"{PINNED}{id}{PINNED}" for id, log in runs.items() if _pinned_runs(log)]
+            inner = await self._conversations_under((*prefixes, *(f"{id}{PINNED}" for id in outer)))
+            await in_groups(partial(claim, "conversation", conversations), list({*outer, *inner}))
+            # Inner logs go first, so that after a crash the outer ones still lead to all that is left.
+            logs = [*runs.values(), *conversations.values()]
+            await in_groups(NatsLog.erase, [log for log in logs if PINNED in log.subject.id])
+            await in_groups(NatsLog.erase, [log for log in logs if PINNED not in log.subject.id])
         finally:
-            await asyncio.gather(*(log.release() for log in logs), return_exceptions=True)
+            releases = [log.release() for log in (*runs.values(), *conversations.values())]
+            await asyncio.gather(*releases, return_exceptions=True)
 
-    async def _purge(self, log: NatsLog) -> None:
-        wire, subject = self.wire, log.subject
-        log.error = JournalError(f"{subject.name} was deleted")
-        messages = [message async for message in subject.messages()]
-        for address in (subject.address, *{label for _, head, _ in messages for label in subject.labels(head)}):
-            await wire.retry(partial(wire.js.purge_stream, wire.logs, subject=address))
-        for _, _, body in messages:
-            await wire.discard(body)
-        del self.held[subject.address]
 
-    async def _delete_pinned(self, shelf: Shelf, logs: list[NatsLog]) -> None:
-        """The runs and histories of pinned contracts go with the run or conversation that they were part of."""
-        runs = {record.run_id for log in logs for record in log.records if isinstance(record, PinnedSent)}
-        if runs:
-            await self.delete("run", runs)
-        if runs or (logs and shelf == "conversation"):
-            owners = tuple(f"{PINNED if shelf == 'run' else ''}{log.subject.id}{PINNED}" for log in logs)
-            found = {entry.id for entry in await self.entries("conversation") if entry.id.startswith(owners)}
-            await self.delete("conversation", found - {log.subject.id for log in logs if shelf == "conversation"})
+def _pinned_runs(log: Log) -> list[str]:
+    return [record.run_id for record in log.records if isinstance(record, PinnedSent)]
 
 
 class NatsLog(Log):
@@ -238,6 +283,28 @@ class NatsLog(Log):
             if head.holder is None or now() - began < self._store.lease / 2:
                 return
             block = b""
+
+    async def rewrite(self, records: Sequence[Record], entry: LogEntry) -> None:
+        await self._replace(pack(list(map(LogCodec().encode, records))), entry)
+        self.records = list(records)
+        self._store.tell_erased(self.subject)
+
+    async def erase(self) -> None:
+        """It stays listed until its last message goes, so that what a crash leaves can be found and deleted."""
+        wire, subject = self._store.wire, self.subject
+        await self._replace(b"", self._entry and FullEntry(*self._entry._replace(title="")))
+        self.error = JournalError(f"{subject.name} was deleted")
+        await wire.retry(partial(wire.js.purge_stream, wire.logs, subject=f"{subject.address}.*"))
+        await wire.erase(subject.address, before=subject.last + 1)
+        del self._store.held[subject.address]
+        self._store.tell_erased(subject)
+
+    async def _replace(self, block: bytes, entry: LogEntry | None) -> None:
+        # Unless all goes well, the log's state is not known here, and nothing more may be stored.
+        self.error = Fenced(f"{self.subject.name} could not be replaced. Try again.")
+        if not await self.subject.restart(Head(self._holder, entry), block):
+            raise self.error
+        self.error, self._entry = None, entry
 
     async def release(self) -> None:
         held, address = self._store.held, self.subject.address

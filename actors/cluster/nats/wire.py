@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from math import inf
 from typing import Any, TypeVar
 
 import nats.errors
@@ -144,10 +145,10 @@ class Wire:
                     ) from error
             await asyncio.sleep(pause := min(2 * pause, 1.0))
 
-    async def get(self, **which: Any) -> api.RawStreamMsg | None:
-        """A message of the journal's stream, if it is there."""
+    async def get(self, stream: str = "", **which: Any) -> api.RawStreamMsg | None:
+        """A message of a stream, by default the journal's, if it is there."""
         try:
-            return await self.retry(partial(self.js.get_msg, self.logs, **which))
+            return await self.retry(partial(self.js.get_msg, stream or self.logs, **which))
         except JournalError as error:
             if refused_with(error, _NO_MESSAGE):
                 return None
@@ -171,12 +172,12 @@ class Wire:
                 await self.nc.publish(*self._outbox.popleft())
         self._sender = None
 
-    def fits(self, data: bytes) -> bool:
-        return len(data) <= self.nc.max_payload - _ROOM_FOR_HEADERS
+    def fits(self, data: bytes, beside: int = 0) -> bool:
+        return len(data) + beside <= self.nc.max_payload - _ROOM_FOR_HEADERS
 
-    async def wrap(self, data: bytes) -> bytes:
-        """The body of a message that stands for `data`."""
-        if self.fits(data):
+    async def wrap(self, data: bytes, beside: int = 0) -> bytes:
+        """The body of a message that stands for `data`, and has `beside` more bytes in its headers."""
+        if self.fits(data, beside):
             return _INLINE + data
         name = os.urandom(16).hex()
         await self.retry(partial(self._objects.put, name, data))
@@ -195,14 +196,31 @@ class Wire:
         return await self.retry(get)
 
     async def discard(self, body: bytes) -> None:
-        """Delete the object behind a body, if it has one."""
+        """Erase the object behind a body, if it has one."""
 
         async def delete() -> None:
             with suppress(NotFoundError):
-                await self._objects.delete(body[1:].decode())
+                name, bucket = body[1:].decode(), self.cluster.namespace
+                chunks = f"$O.{bucket}.C.{(await self._objects.get_info(name)).nuid}"
+                await self.erase(chunks, stream=f"OBJ_{bucket}")
+                await self._objects.delete(name)
 
         if body.startswith(_OBJECT):
             await self.retry(delete)
+
+    async def erase(self, subject: str, *, before: float = inf, stream: str = "") -> None:
+        """Have the server overwrite a subject's messages, oldest first. A purge would leave them in its files."""
+        sequence = 0
+        while message := await self.get(stream, seq=sequence + 1, subject=subject, next=True):
+            if (sequence := message.seq or 0) >= before:
+                return
+            if not stream:
+                await self.discard(message.data or b"")
+            try:
+                await self.retry(partial(self.js.delete_msg, stream or self.logs, sequence))
+            except JournalError:
+                if await self.get(stream, seq=sequence):  # If not, a try whose reply was lost has erased it.
+                    raise
 
 
 async def in_groups(request: Callable[[Any], Awaitable[T]], items: Sequence[Any]) -> list[T]:

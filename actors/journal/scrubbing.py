@@ -1,0 +1,100 @@
+"""Taking a turn out of a conversation's histories, so that those after it neither quote it nor depend on it.
+
+The entries of an agent's history are described in `agent/transcript.py`. Any other history just loses the turn's.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from remit.actors.journal.records import Record, TurnEnded, TurnQueued
+from remit.protocol.framing import inert
+from remit.protocol.messages import Note
+
+# The history that lists calls whose result is unknown, as checksums. Taking a turn out does not undo its effects.
+IN_DOUBT = "!unknown"
+_THINKING = ("thinking", "redacted_thinking")
+_NOTE = re.compile(r"<remit:note [^>]*>\n(.*?)\n</remit:note>\s*", re.DOTALL)
+
+
+def notes_only_of(run_id: str, records: Iterable[Record]) -> set[str]:
+    """The notes that this turn left for other actors and no other turn did, as they stand in a prompt."""
+    own, others = set[str](), set[str]()
+    for record in records:
+        if isinstance(record, TurnEnded):
+            (own if record.step == run_id else others).update(_notes_in(list(record.added.values())))
+    return {inert(text) for text in own - others}
+
+
+def _notes_in(value: Any) -> Iterator[str]:
+    if isinstance(value, Note):
+        yield value.text
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _notes_in(item)
+
+
+def trace_of(turn: TurnEnded) -> list[Record]:
+    """What must stay of a turn that is dropped from the end."""
+    in_doubt = turn.added.get(IN_DOUBT)
+    return [TurnEnded("", "", turn.time, {IN_DOUBT: in_doubt}, None)] if in_doubt else []
+
+
+def scrubbed(
+    records: Sequence[Record], is_gone: Callable[[str], bool], is_later: Callable[[str], bool], notes: set[str]
+) -> list[Record]:
+    """The records without the turns that are gone. Both functions are given a run's id."""
+    turns = [record for record in records if isinstance(record, TurnEnded)]
+    transcripts = {key for turn in turns for key, entries in turn.added.items() if any(map(_is_offer, entries))}
+    # A transcript may open with a `restart` that holds the agent's own first messages, unless the caller gave some.
+    was_given_history = any(isinstance(each, TurnQueued) and each.history and is_gone(each.step) for each in records)
+    begun = set(transcripts) if was_given_history else set()
+
+    def edited(key: str, entry: Any, gone: bool, later: bool) -> Any:
+        if not isinstance(entry, dict):
+            return _blank() if gone else entry
+        if "role" in entry:
+            begun.add(key)
+        if "restart" in entry:
+            return _blank() if key in begun and (gone or later) else entry
+        if gone:
+            return entry if _is_offer(entry) or "dropped" in entry else _blank()
+        return _without_quotes(entry, notes) if later and "role" in entry else entry
+
+    kept: list[Record] = []
+    for record in records:
+        gone, later = is_gone(record.step), is_later(record.step)
+        if isinstance(record, TurnEnded):
+            added = {
+                key: [edited(key, entry, gone, later) for entry in entries] if key in transcripts else entries
+                for key, entries in record.added.items()
+                if not gone or key in transcripts or key == IN_DOUBT
+            }
+            if not gone:
+                kept.append(TurnEnded(record.step, record.actor, record.time, added, record.outcome))
+            elif added:
+                kept.append(TurnEnded("", "", record.time, added, None))
+        elif not gone:
+            kept.append(record)
+    return kept
+
+
+def _is_offer(entry: Any) -> bool:
+    return isinstance(entry, dict) and entry.keys() == {"offer"}
+
+
+def _blank() -> dict[str, Any]:
+    """An entry with no effect. It keeps the places of later ones, by which agents as tools tell turns apart."""
+    return {"facts": {}}
+
+
+def _without_quotes(turn: dict[str, Any], notes: set[str]) -> dict[str, Any]:
+    """Thinking goes too, since it is bound to all that came before it."""
+    content = []
+    for block in turn["content"]:
+        if block["type"] == "text" and turn["role"] == "user":
+            if text := _NOTE.sub(lambda note: "" if note[1] in notes else note[0], block["text"]):
+                content.append(block | {"text": text})
+        elif block["type"] not in _THINKING:
+            content.append(block)
+    return turn | {"content": content} if content else _blank()
