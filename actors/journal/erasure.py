@@ -31,7 +31,7 @@ class Eraser:
         """Take turns out of conversations, by their runs' ids. Delete `runs`, and the conversations in `whole`."""
         async with AsyncExitStack() as claims:
             drafts = [await claims.enter_async_context(Draft(self._store, id).claimed()) for id in turns]
-            drafts = [draft for draft in drafts if any(map(draft.mentions, turns[draft.id]))]
+            drafts = [draft for draft in drafts if any(map(draft.may_hold, turns[draft.id]))]
             for draft in drafts:
                 if any(map(draft.has_finished, turns[draft.id])):
                     await draft.refuse_if_unfinished(but=turns[draft.id])

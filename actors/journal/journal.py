@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Collection, Coroutine
-from contextlib import suppress
 from datetime import datetime, timedelta
 from time import time
 from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, TypeVar, get_args
@@ -218,7 +217,7 @@ class Journal:
             turns[conversation] = [run_id]
             if submission_of(turn, await self._store.read("run", run_id)) is None:
                 return await self._eraser.turns(turns, [])
-        if run := await self._read_if_sound("run", run_id):
+        if run := await self._read_to_delete("run", run_id):
             own = submission_in(run).conversation
         else:
             own = next((entry.conversation for entry in await self._own_entries("run") if entry.id == run_id), None)
@@ -227,7 +226,7 @@ class Journal:
     @checked
     async def delete_conversation(self, conversation: str) -> None:
         """Erase a conversation and its runs."""
-        await self._do(self._read_if_sound("conversation", conversation))
+        await self._do(self._read_to_delete("conversation", conversation))
         runs = [entry.id for entry in await self.runs(conversation=conversation)]
         await self._do(self._eraser.logs(runs, [conversation]))
 
@@ -261,27 +260,32 @@ class Journal:
         return await self._do(self._store.find(shelf, query._replace(principal=self._narrowed(query.principal))))
 
     async def _read(self, shelf: Shelf, id: str) -> list[Record]:
-        if self._principal is not ANYONE and (records := await self._read_if_sound(shelf, id)):
-            return records
-        if not (records := await self._store.read(shelf, id)) or self._principal is not ANYONE:
+        try:
+            records = await self._store.read(shelf, id)
+        except JournalError:
+            if self._principal is ANYONE or await self._is_listed(shelf, id):
+                raise
+            records = []
+        if records and self._principal is not ANYONE:
+            whose = submission_in(records).principal if shelf == "run" else await principal_of(records, self._store)
+            records = records if whose == self._principal else []
+        if not records:
             raise _not_found(shelf, id)
         return records
 
-    async def _read_if_sound(self, shelf: Shelf, id: str) -> list[Record]:
-        """Empty for a corrupt log, which can still be deleted. Then its listing says whose it is."""
-        store = self._store
-        if not (records := await store.read_if_sound(id, shelf)):
-            with suppress(JournalError):
-                await store.read(shelf, id)
-                raise _not_found(shelf, id)
-            is_own = self._principal is ANYONE or id in {e.id for e in await self._own_entries(shelf)}
-        elif shelf == "run":
-            is_own = self._principal in (ANYONE, submission_in(records).principal)
-        else:
-            is_own = self._principal is ANYONE or self._principal == await principal_of(records, store)
-        if not is_own:
-            raise _not_found(shelf, id)
-        return records
+    async def _read_to_delete(self, shelf: Shelf, id: str) -> list[Record]:
+        """Empty for a log that is corrupt, or that a crash left half erased. Both can still be deleted."""
+        try:
+            return await self._read(shelf, id)
+        except NotFound:
+            if not await self._is_listed(shelf, id):
+                raise
+            return []
+        except JournalError:
+            return await self._store.read_if_sound(id, shelf)
+
+    async def _is_listed(self, shelf: Shelf, id: str) -> bool:
+        return any(entry.id == id for entry in await self._own_entries(shelf))
 
     async def _own_entries(self, shelf: Shelf) -> list[LogEntry]:
         return await self._store.entries(shelf, principal=self._principal)

@@ -118,8 +118,9 @@ class Draft:
             if entry.id not in but:
                 raise Busy(f"conversation {self.id!r} has the unfinished run {entry.id}. Finish or cancel that first.")
 
-    def mentions(self, run_id: str) -> bool:
-        return any(record.step == run_id for record in self.records)
+    def may_hold(self, run_id: str) -> bool:
+        """A rewrite that a crash cut short may have left the turn in the store's files."""
+        return isinstance(self._was.get(""), Rewritten) or any(record.step == run_id for record in self.records)
 
     def has_finished(self, run_id: str) -> bool:
         return any(isinstance(record, TurnEnded) and record.step == run_id for record in self.records)

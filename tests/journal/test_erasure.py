@@ -4,10 +4,12 @@ import json
 import os
 import sqlite3
 from contextlib import closing
+from itertools import count
 
 import pytest
 
-from remit import Agent, Busy, Journal, JournalError, Media, NotFound
+from remit import Agent, Busy, Journal, JournalError, Media, NotFound, Unavailable
+from remit.actors.cluster.nats.wire import Wire
 from remit.actors.journal.sqlite import SqliteStore
 from remit.actors.models.base import Reply
 from remit.actors.runs.conversation import Conversation
@@ -147,6 +149,40 @@ async def test_a_pinned_actors_logs_are_erased_too(desk, how):
     assert (await system.journal.usage(principal="acme")).model_calls == 3
     await once_free(ERASURES[how], system.journal)
     assert not desk.holds(text) and not is_cached(text)
+
+
+@pytest.mark.parametrize("kind", ["nats"])
+@pytest.mark.parametrize("cut_at", [1, 2, 3])
+async def test_an_erasure_that_was_cut_short_can_be_made_again(desk, monkeypatch, cut_at):
+    system, text, calls, erase = await desk.open(), secret(), count(1), Wire.erase
+    await say(system, text, run_id="r", principal="acme")
+
+    async def failing(*args, **kwargs):
+        if next(calls) == cut_at:
+            raise Unavailable("cut off")
+        await erase(*args, **kwargs)
+
+    monkeypatch.setattr(Wire, "erase", failing)
+    with pytest.raises(Unavailable):
+        await once_free(system.journal.delete_run, "r")
+    await once_free(system.journal.delete_run, "r")
+    assert not desk.holds(text) and await system.journal.runs() == []
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+async def test_a_corrupt_run_can_be_deleted_by_its_principal_alone(desk):
+    system, text = await desk.open(), secret()
+    await say(system, text, run_id="r", principal="acme")
+    with closing(sqlite3.connect(desk.options["journal"])) as sql, sql:
+        sql.execute("UPDATE blocks SET data = zeroblob(9) WHERE log IN (SELECT number FROM logs WHERE shelf = 'run')")
+    bolt, acme = map(system.journal.as_principal, ("bolt", "acme"))
+    for call in (bolt.outcome, bolt.delete_run):
+        with pytest.raises(NotFound):
+            await call("r")
+    with pytest.raises(JournalError, match="corrupt"):
+        await acme.outcome("r")
+    await acme.delete_run("r")
+    assert not desk.holds(text)
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])

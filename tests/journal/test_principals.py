@@ -5,6 +5,8 @@ import pytest
 
 from remit import Conflict, DefinitionError, Journal, NotFound, Usage
 from remit.actors.journal.memory import MemoryStore
+from remit.actors.journal.records import TurnQueued
+from remit.actors.journal.store import LogEntry
 from remit.actors.runs.conversation import Conversation
 from remit.actors.runs.turns import refuse_if_foreign
 from remit.protocol.budget import Budget
@@ -142,7 +144,7 @@ async def test_a_foreign_message_and_a_late_history_are_refused(system):
 async def test_journals_of_format_1_give_the_same_answers_before_and_after_a_write(request, store, tmp_path):
     principals = set()
     for name, dump in load(store).items():
-        if store == "nats" and not name.startswith(("pinned", "deps")):
+        if store == "nats" and not name.startswith(("pinned", "no_conversation", "dead_letter")):
             continue
         place = NatsNamespace(request.getfixturevalue("nats_servers").url) if store == "nats" else SqliteFile(tmp_path)
         await place.restore(dump)
@@ -164,6 +166,22 @@ async def test_journals_of_format_1_give_the_same_answers_before_and_after_a_wri
     assert principals - {None}
 
 
+@pytest.mark.parametrize("kind", ["sqlite", "nats"])
+async def test_an_old_conversation_belongs_to_its_first_runs_principal_also_after_pruning(system):
+    store, acme = system.journal._store, system.journal.as_principal("acme")
+    log = await once_free(store.claim, "conversation", "c-acme")
+    queued, ended = log.records
+    old = TurnQueued(queued.step, queued.actor, queued.time, "hello")
+    await log.rewrite([old, ended], LogEntry("c-acme", "idle", "clerk", "clerk", "c-acme", "hello", 1.0, 1.0))
+    await log.release()
+    for _ in ("with its run", "without"):
+        await (conversation := Conversation("c-acme")).claim(store)
+        await conversation.log.release()
+        assert (conversation.principal, ids(await acme.conversations())) == ("acme", ["c-acme"])
+        while await acme.runs():
+            await acme.prune(0)
+
+
 async def check_against_logs(journal):
     logs = {entry.id: await journal.records(entry.id) for entry in await journal.runs()}
     sent = {id: records[0].submission for id, records in logs.items()}
@@ -171,7 +189,8 @@ async def check_against_logs(journal):
         own = [id for id in logs if sent[id].principal == principal]
         assert ids(await journal.runs(principal=principal)) == own
         conversations = set(ids(await journal.conversations(principal=principal)))
-        assert conversations >= {sent[id].conversation for id in own} - {None}
+        begun_by = {each.conversation: each.principal for each in sent.values() if each.conversation}  # The oldest.
+        assert conversations >= {id for id in begun_by if begun_by[id] == principal}
         outer = [id for id in own if "@@" not in id]
         calls = sum(record.kind == "model" for id in outer for record in logs[id])
         assert (await journal.usage(principal=principal)).model_calls == calls

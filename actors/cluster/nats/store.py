@@ -302,8 +302,12 @@ class NatsLog(Log):
     async def _replace(self, block: bytes, entry: LogEntry | None) -> None:
         # Unless all goes well, the log's state is not known here, and nothing more may be stored.
         self.error = Fenced(f"{self.subject.name} could not be replaced. Try again.")
-        if not await self.subject.restart(Head(self._holder, entry), block):
-            raise self.error
+        try:
+            if not await self.subject.restart(Head(self._holder, entry), block):
+                raise self.error
+        except JournalError as error:
+            self.error = error
+            raise
         self.error, self._entry = None, entry
 
     async def release(self) -> None:
