@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from time import time
 
 from remit.actors.journal import caches
-from remit.actors.journal.records import Rewritten
+from remit.actors.journal.origins import Rewritten
 from remit.actors.journal.store import UNFINISHED, LogEntry, Shelf, Store, Whose
 from remit.actors.journal.turns import Draft, is_of_format_1
 from remit.protocol.errors import Busy, JournalError, Unavailable

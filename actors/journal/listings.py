@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from remit.actors.journal.origins import TITLE_LENGTH, is_pinned, principal_of
-from remit.actors.journal.records import Asked, Record, Rewritten, Submitted, TurnQueued
+from remit.actors.journal.origins import TITLE_LENGTH, Rewritten, is_pinned, principal_of
+from remit.actors.journal.records import Asked, Record, Submitted, TurnQueued
 from remit.actors.journal.store import FullEntry, LogEntry, Shelf, Store
 from remit.actors.journal.summary import RunSummary
 from remit.actors.journal.usage import NOTHING_SPENT

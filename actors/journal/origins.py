@@ -2,11 +2,20 @@
 
 from collections.abc import Sequence
 
-from remit.actors.journal.records import Record, Rewritten, Submitted, TurnQueued
+from remit.actors.journal.records import Record, Submitted, TurnQueued, record
 from remit.actors.journal.store import Store
 from remit.protocol.messages import Submission
 
 TITLE_LENGTH = 80
+
+
+@record("rewritten")
+class Rewritten(Record):
+    """Stands before and after the records of a log that was written anew, so that no cached reading matches it."""
+
+    principal: str | None
+    created: float
+    title: str
 
 
 def is_pinned(sent: Submission) -> bool:
@@ -19,8 +28,8 @@ def queued(sent: Submission, time: float) -> TurnQueued:
     return TurnQueued(sent.run_id, sent.to, time, title, sent.goal, sent.principal, history, sent.compact)
 
 
-def names_principal(record: Record) -> bool:
-    return isinstance(record, Rewritten) or (isinstance(record, TurnQueued) and record.goal is not None)
+def names_principal(entry: Record) -> bool:
+    return isinstance(entry, Rewritten) or (isinstance(entry, TurnQueued) and entry.goal is not None)
 
 
 def submission_of(turn: TurnQueued, run: Sequence[Record]) -> Submission | None:
@@ -35,9 +44,9 @@ def submission_of(turn: TurnQueued, run: Sequence[Record]) -> Submission | None:
 
 async def principal_of(records: Sequence[Record], store: Store) -> str | None:
     """A log of format 1 does not say, so the oldest of its runs that is left does. With none left it is `None`."""
-    for record in records:
-        if isinstance(record, Rewritten | TurnQueued) and names_principal(record):
-            return record.principal
-        if isinstance(record, TurnQueued) and (sent := submission_of(record, await store.read_if_sound(record.step))):
+    for each in records:
+        if isinstance(each, Rewritten | TurnQueued) and names_principal(each):
+            return each.principal
+        if isinstance(each, TurnQueued) and (sent := submission_of(each, await store.read_if_sound(each.step))):
             return sent.principal
     return None

@@ -354,15 +354,6 @@ class TurnEnded(Record):
     outcome: Outcome | None
 
 
-@record("rewritten")
-class Rewritten(Record):
-    """Stands before and after the records of a log that was written anew, so that no cached reading matches it."""
-
-    principal: str | None
-    created: float
-    title: str
-
-
 # These are given to readers, and never stored.
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeGuard
 
 from remit.actors.journal import caches
 from remit.actors.journal.listings import conversation_entry
-from remit.actors.journal.origins import principal_of, queued, submission_of
-from remit.actors.journal.records import Record, Rewritten, TurnEnded, TurnQueued, Unreadable
+from remit.actors.journal.origins import Rewritten, principal_of, queued, submission_of
+from remit.actors.journal.records import Record, TurnEnded, TurnQueued, Unreadable
 from remit.actors.journal.scrubbing import notes_only_of, scrubbed, trace_of
 from remit.actors.journal.store import UNFINISHED, Log, Store
 from remit.protocol.errors import Busy, Conflict, DefinitionError, JournalError
