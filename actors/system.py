@@ -166,7 +166,12 @@ class System(LoopOwner, RunCalls[Out]):
         return PrincipalView(self, principal)
 
     async def recover(self) -> list[Run]:
-        """Resume every run that a dead process left, oldest first. Runs that a live one holds are left alone."""
+        """Resume every run that a dead process left, oldest first. Runs that a live one holds are left alone.
+
+        From then on it also denies the approvals of waiting runs as they expire.
+        """
+        opened, questions = self._open(), await self.journal.questions()
+        self._call(lambda: opened.runs.set_alarms(questions))
         entries = await self.journal.runs(status=("running", "queued"))
         runs = [self.start_resume(entry.id) for entry in reversed(entries) if entry.actor in self.definitions]
         taken = await asyncio.gather(*(run.accepted() for run in runs), return_exceptions=True)

@@ -126,6 +126,10 @@ class Definition(Generic[Out]):
             "output": self.declared_output and self.declared_output.name,
         }
 
+    def next_owner(self, histories: Mapping[str, Sequence[Any]]) -> str:
+        """Who would own a conversation's next message, given its histories."""
+        return self.name
+
     def most_calls(self, calls: Callable[[Definition], float]) -> float:
         """The most model calls that one contract can make, given the same of each member. Infinite if unknown."""
         return float("inf")

@@ -259,6 +259,13 @@ class Journal:
             return []
         return await self._do(self._store.find(shelf, query._replace(principal=self._narrowed(query.principal))))
 
+    async def principal_of(self, conversation: str) -> str | None:
+        """Whose conversation this is."""
+        return await self._do(self._principal_of(conversation))
+
+    async def _principal_of(self, conversation: str) -> str | None:
+        return await principal_of(await self._read("conversation", conversation), self._store)
+
     async def _read(self, shelf: Shelf, id: str) -> list[Record]:
         try:
             records = await self._store.read(shelf, id)

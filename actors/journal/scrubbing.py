@@ -4,12 +4,13 @@ The entries of an agent's history are described in `agent/transcript.py`. Any ot
 """
 
 import re
+from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from remit.actors.journal.records import Record, TurnEnded, TurnQueued
 from remit.protocol.framing import inert
-from remit.protocol.messages import Note
+from remit.protocol.messages import Media, Note
 
 # The history that lists calls whose result is unknown, as checksums. Taking a turn out does not undo its effects.
 IN_DOUBT = "!unknown"
@@ -18,7 +19,7 @@ _NOTE = re.compile(r"<remit:note [^>]*>\n(.*?)\n</remit:note>\s*", re.DOTALL)
 
 
 def notes_only_of(run_id: str, records: Iterable[Record]) -> set[str]:
-    """The notes that this turn left for other actors and no other turn did, as they stand in a prompt."""
+    """The notes and attachments that this turn left for other actors and no other turn did, as they stand in a prompt."""
     own, others = set[str](), set[str]()
     for record in records:
         if isinstance(record, TurnEnded):
@@ -29,6 +30,8 @@ def notes_only_of(run_id: str, records: Iterable[Record]) -> set[str]:
 def _notes_in(value: Any) -> Iterator[str]:
     if isinstance(value, Note):
         yield value.text
+    elif isinstance(value, Media):
+        yield b64encode(value.data).decode()
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _notes_in(item)
@@ -95,6 +98,6 @@ def _without_quotes(turn: dict[str, Any], notes: set[str]) -> dict[str, Any]:
         if block["type"] == "text" and turn["role"] == "user":
             if text := _NOTE.sub(lambda note: "" if note[1] in notes else note[0], block["text"]):
                 content.append(block | {"text": text})
-        elif block["type"] not in _THINKING:
+        elif block["type"] not in _THINKING and block.get("source", {}).get("data") not in notes:
             content.append(block)
     return turn | {"content": content} if content else _blank()

@@ -15,6 +15,7 @@ from remit.actors.runs.binding import RootHooks
 from remit.actors.runs.handle import Dispatcher, Run
 from remit.actors.runs.open_system import OpenSystem
 from remit.actors.runs.submissions import CommonRunOptions, RunOptions, SubmissionRules
+from remit.protocol.errors import NotFound
 from remit.protocol.generics import Given, Out, OutputType
 from remit.protocol.messages import Answer, Outcome, Submission
 from remit.protocol.options import checked
@@ -163,11 +164,20 @@ class RunCalls(ABC, Generic[Out]):
 
     async def compact(self, conversation: str, /, **options: Unpack[RunOptions]) -> Outcome:
         """Have each agent's older turns summarised, as a run of the conversation. The output names those agents."""
-        await self.journal.histories(conversation)
+        options.setdefault("principal", await self.journal.principal_of(conversation))
         opened, options["conversation"] = self._open(), conversation
         submission = self._submission("Compact the history.", options, opened)
         submission = submission.model_copy(update={"compact": True})
         return await self._call(lambda: opened.dispatcher.submit(submission, options.get("deps")))
+
+    @checked
+    async def next_owner(self, conversation: str, *, to: Definition | str | None = None) -> str:
+        """The actor that this conversation's next message would reach, as its finished turns stand."""
+        try:
+            histories = await self.journal.histories(conversation)
+        except NotFound:
+            histories = {}
+        return self._rules.definition_for(to).next_owner(histories)
 
     @checked
     async def cancel(self, run_id: str) -> Outcome:

@@ -51,6 +51,11 @@ class SubmissionRules:
     ) -> None:
         self._root, self._definitions, self._budget, self._makes_deps = root, definitions, budget, makes_deps
 
+    def definition_for(self, to: Definition | str | None) -> Definition:
+        if (name := getattr(self._root if to is None else to, "name", to)) not in self._definitions:
+            raise DefinitionError(f"no actor is named {name!r}. {suggest(str(name), self._definitions)}")
+        return self._definitions[name]
+
     def submission_for(self, goal: Any, options: RunOptions, models: ModelPool) -> Submission:
         given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
         check_options("run", RunOptions, given)
@@ -61,12 +66,10 @@ class SubmissionRules:
             from remit.actors.runs.returns import stored_form
 
             given["returns"] = stored_form(given["returns"])
-        for key in ("run_id", "conversation"):
+        for key in ("run_id", "conversation", "principal"):
             if key in given and not (0 < len(given[key]) <= 200 and given[key].isprintable()):
                 raise DefinitionError(f"{key} must be 1 to 200 printable characters, not {given[key]!r:.80}.")
-        to = given.pop("to", self._root)
-        if (to := getattr(to, "name", to)) not in self._definitions:
-            raise DefinitionError(f"no actor is named {to!r}. {suggest(str(to), self._definitions)}")
+        to = self.definition_for(given.pop("to")).name if "to" in given else self._root.name
         if "model" in given:
             model = models.resolve(given["model"])
             if not isinstance(given["model"], str):

@@ -5,8 +5,9 @@ import asyncio
 import pytest
 from pydantic import BaseModel
 
-from remit import Agent, Conflict, DefinitionError, NotFound, System, Worker, tool
+from remit import Agent, Conflict, DefinitionError, Media, NotFound, System, Worker, tool
 from remit.testing import FunctionModel, ScriptedModel, ToolCall
+from remit.topologies import Peers
 from tests.replay.helpers import on_every_store, on_sqlite, only_question
 
 
@@ -133,3 +134,35 @@ async def test_messages_in_the_wrong_place_or_shape_are_refused(given, problem):
     async with System(Agent("a"), model=ScriptedModel()) as system:
         with pytest.raises(DefinitionError, match=problem):
             await system.run(**{"goal": "Hello"} | given)
+
+
+@on_every_store
+async def test_a_view_reads_the_next_owner_and_the_operator_compacts_for_the_principal(site):
+    model = ScriptedModel(triage=[ToolCall("transfer_to_refunds", {"reason": "Money."})], refunds=["Done.", "Summary."])
+    system = await site.deploy(Peers("desk", [Agent("triage"), Agent("refunds")]), model=model)
+    acme = system.as_principal("acme")
+    assert await acme.next_owner("c") == "triage"
+    await acme.run("Refund me.", conversation="c")
+    assert [await each.next_owner("c") for each in (acme, system, system.as_principal("bolt"))] == [
+        "refunds",
+        "refunds",
+        "triage",
+    ]
+    assert await system.next_owner("c", to="triage") == "triage"
+    assert (await system.compact("c")).principal == "acme"
+    with pytest.raises(NotFound):
+        await system.as_principal("bolt").compact("c")
+
+
+async def test_deleting_a_run_erases_the_photo_and_notes_that_a_later_owner_was_given(site):
+    photo = Media(media_type="image/png", data=b"\x89PNG-secret")
+    model = ScriptedModel(
+        front=["Which order?", ToolCall("transfer_to_claims", {"reason": "Damage."})], claims=["Seen.", "Yes."]
+    )
+    system = await site.deploy(Peers("desk", [Agent("front"), Agent("claims")]), model=model)
+    await system.run("A secret dent.", attachments=[photo], conversation="c", run_id="r")
+    await system.run("Order 12.", conversation="c")
+    assert "'image'" in (sent := repr(model.requests[-1].messages)) and "secret dent" in sent
+    await system.journal.delete_run("r")
+    await system.run("Is it settled?", conversation="c")
+    assert "'image'" not in (sent := repr(model.requests[-1].messages)) and "secret dent" not in sent

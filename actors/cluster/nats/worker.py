@@ -33,6 +33,7 @@ logger = logging.getLogger("remit")
 MAX_CRASHES = 4
 # From here on a run is kept apart from others like it, so that one that kills workers takes no bystander with it.
 _SUSPECT_FROM = 2
+_EXPIRY_SWEEP_SECONDS = 600
 _REFUSALS_KEPT = 100_000
 _PASSING = (Busy, Closed, Fenced, Unavailable)
 
@@ -51,6 +52,7 @@ class ClusterWorker:
         if self._cluster.pools:
             await self._wire.nc.subscribe(self._wire.subject("live", "warm", self._store.node), cb=self._take_back)
             await self._queue.serve(self._redeem)
+            self._services.spawn(self._watch_expiries())
             if self._cluster.retention is not None:
                 self._services.spawn(self._prune(self._cluster.retention))
 
@@ -58,6 +60,15 @@ class ClusterWorker:
         """Take no more, let runs finish for a while, and give the rest back at once."""
         await self._runs.drain(seconds)
         await self._queue.stop()
+
+    async def _watch_expiries(self) -> None:
+        """The worker that parked a run may be gone when its approval expires."""
+        while True:
+            try:
+                self._runs.set_alarms(await Journal(self._store).questions())
+            except JournalError as error:
+                logger.warning("the open questions could not be listed: %s", error)
+            await asyncio.sleep(_EXPIRY_SWEEP_SECONDS)
 
     async def _prune(self, retention: float) -> None:
         while True:
