@@ -136,7 +136,7 @@ billing = Agent(
 desk = Peers(
     "desk",
     [billing, Agent("legal", "Answer threats of a lawsuit.")],
-    hooks=[RedactInput(), DailyCap(tokens=1_000), StayOnTopic(), GuardOutput(), OfficeHours(), audit],
+    hooks=[RedactInput(), DailyCap(tokens=300), StayOnTopic(), GuardOutput(), OfficeHours(), audit],
 )
 
 model = ScriptedModel(

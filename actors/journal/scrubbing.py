@@ -19,7 +19,7 @@ _NOTE = re.compile(r"<remit:note [^>]*>\n(.*?)\n</remit:note>\s*", re.DOTALL)
 
 
 def notes_only_of(run_id: str, records: Iterable[Record]) -> set[str]:
-    """The notes and attachments that this turn left for other actors and no other turn did, as they stand in a prompt."""
+    """The notes and attachments that this turn and no other left for other actors, as they stand in a prompt."""
     own, others = set[str](), set[str]()
     for record in records:
         if isinstance(record, TurnEnded):

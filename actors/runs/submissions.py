@@ -52,8 +52,9 @@ class SubmissionRules:
         self._root, self._definitions, self._budget, self._makes_deps = root, definitions, budget, makes_deps
 
     def definition_for(self, to: Definition | str | None) -> Definition:
-        if (name := getattr(self._root if to is None else to, "name", to)) not in self._definitions:
-            raise DefinitionError(f"no actor is named {name!r}. {suggest(str(name), self._definitions)}")
+        name = to if isinstance(to, str) else (to or self._root).name
+        if name not in self._definitions:
+            raise DefinitionError(f"no actor is named {name!r}. {suggest(name, self._definitions)}")
         return self._definitions[name]
 
     def submission_for(self, goal: Any, options: RunOptions, models: ModelPool) -> Submission:
