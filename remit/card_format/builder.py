@@ -16,12 +16,13 @@ from remit.card_format import dialects, wants
 from remit.card_format.card import Card, Field, actor_name, raise_together
 from remit.card_format.dialects import Option
 from remit.card_format.history import TURN
+from remit.card_format.hook_fields import FAST_AGENT_HOOKS, take_fast_agent_hooks
 from remit.card_format.kinds import Kind, kind_of, parameters
 from remit.card_format.values import argument
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.roles import Role
 
-Use = Literal["tool", "function", "type"]
+Use = Literal["tool", "function", "type", "hook", "fast-agent hook"]
 
 _COMMON = ("type", "name", "default", "tool_only", "schema_version", "request_params")
 
@@ -75,6 +76,10 @@ class Builder(ABC):
     @abstractmethod
     def settle(self, card: Card, arguments: dict[str, Any], takes: Iterable[str]) -> None:
         """Have the last word on a constructor's arguments, the model above all."""
+
+    def agent_class(self, card: Card, functions: Mapping[str, Any], arguments: dict[str, Any]) -> type:
+        """The class of an agent with fast-agent's hooks, given by event. It may add to the `arguments`."""
+        return Agent
 
     def find(self, name: str) -> Card | None:
         return self.cards.get(name)
@@ -139,6 +144,7 @@ class Builder(ABC):
         card.fields = {**kind.defaults, **card.fields}
         self._read_common(card, takes)
         options = dialects.translated(card, takes) | _from_body(card, takes)
+        events = take_fast_agent_hooks(card, kind.cls is Agent)
         wanted = wants.Wants(card) if kind.cls is Agent else None
         if wanted is not None and "messages" in card.fields and not _holds_turns(files := card.fields["messages"]):
             listed = card.words(files, "messages")
@@ -158,8 +164,10 @@ class Builder(ABC):
         if wanted is not None:
             arguments["tools"] = self.tools(card, wanted)
         self.settle(card, arguments, takes)
+        functions = {event: self.code(card, *named, "fast-agent hook") for event, named in events.items()}
+        cls = self.agent_class(card, functions, arguments) if functions else kind.cls
         try:
-            definition: Definition = kind.cls(card.name, **arguments)
+            definition: Definition = cls(card.name, **arguments)
         except DefinitionError as error:
             raise _placed(card, str(error), options) from error
         return definition
@@ -204,7 +212,7 @@ def _pass_over(card: Card, kind: Kind, key: str, value: Any) -> None:
             raise card.error(f"{problem} {dialects.RESTRICTING[key]}", key)
         return
     own = [*parameters(kind.cls), *kind.aliases, *_COMMON, *(wants.FIELDS if kind.cls is Agent else ())]
-    known = [*own, *dialects.RESTRICTING, "maxTurns"]
+    known = [*own, *dialects.RESTRICTING, *FAST_AGENT_HOOKS, "maxTurns"]
     has_model = "model" in own
     if key in dialects.PASSED_OVER or (has_model and key in wants.FIELDS):
         card.warn("Remit has no use for this field here, so it is ignored.", key)

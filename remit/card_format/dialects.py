@@ -11,16 +11,14 @@ from remit.topologies.orchestrator import OPEN_ENDED
 
 # Without one of these an agent could do more than its card allows, so a card that has it is refused.
 RESTRICTING = {
-    "tool_hooks": "Put the rule in a role, or in the tool itself.",
-    "hooks": "Put the rule in a role, or list fewer tools.",
     "isolation": "Run Remit in a work tree or a container of its own, and remove the field.",
     "api_key": "Set that key in ANTHROPIC_API_KEY or OPENAI_API_KEY, and remove the field.",
 }
 PASSED_OVER = (
-    *("messages", "save_trajectory", "trim_tool_history", "use_history", "lifecycle_hooks", "commands", "variables"),
+    *("messages", "save_trajectory", "trim_tool_history", "use_history", "commands", "variables"),
     *("max_display_instances", "subagent_model", "color", "memory", "background", "initialPrompt"),
 )
-_CLAUDE_CODE_ONLY = {"disallowedTools", "permissionMode", "maxTurns", "mcpServers", "color", "hooks", "isolation"}
+_CLAUDE_CODE_ONLY = {"disallowedTools", "permissionMode", "maxTurns", "mcpServers", "color", "isolation"}
 _FAST_AGENT_MODEL = re.compile(r"(?:anthropic\.)?(.+?)(?:(?:\?reasoning=|\.)(low|medium|high|xhigh|max))?")
 
 
@@ -38,6 +36,7 @@ def is_subagent(card: Card) -> bool:
         in_place
         or bool(has_its_tools)
         or written.get("model") == "inherit"
+        or isinstance(written.get("hooks"), dict)
         or not _CLAUDE_CODE_ONLY.isdisjoint(written)
     )
 

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from remit.actors.core.definition import Definition
+from remit.actors.core.hooks import Hook
 from remit.card_format.card import Card, Field, Sheet
+from remit.card_format.hook_fields import listed_hooks
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.roles import Role
 from remit.roles import filled_in
@@ -41,6 +43,8 @@ def argument(builder: "Builder", card: Card, annotation: Any, value: Any, field:
             return builder.member(card, value, field)
         if get_origin(choice) in _LISTS and Definition in _choices(get_args(choice)[0]):
             return [builder.member(card, name, place) for name, place in card.words(value, *field)]
+        if get_origin(choice) in _LISTS and get_args(choice)[0] is Hook:
+            return [builder.code(card, name, place, "hook") for name, place in listed_hooks(card, value, field)]
         if _is_record(choice):
             return _record(card, choice, card.mapping(value, *field), field)
     if _data_type(annotation) in (None, NoneType):

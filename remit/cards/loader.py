@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 
 from pydantic import create_model
 
+from remit.actors.agent.agent import Agent
+from remit.actors.core.hooks import Hook
 from remit.actors.mcp.server import McpServer
 from remit.actors.models import names
 from remit.actors.models.base import Model
@@ -24,8 +27,11 @@ from remit.card_format import dialects, wants
 from remit.card_format.builder import Builder, Cards, Use
 from remit.card_format.card import SUFFIXES, Card, Field, Sheet, card_files, is_card, read_all
 from remit.card_format.history import read_history
+from remit.card_format.hook_fields import FAST_AGENT_HOOKS
 from remit.card_format.servers import NAMES, ConfigFile, ServerEntry, find_configs
 from remit.card_format.values import CODE
+from remit.cards.hook_contexts import context_types_importable, require_runnable
+from remit.cards.hooks import as_hook
 from remit.importing import import_source
 from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.framing import as_text
@@ -65,6 +71,7 @@ class _Loader(Builder):
         self._configs = find_configs(self._folder, _path(config) if config else None, self.warnings)
         self._servers: dict[str, tuple[ServerEntry, McpServer]] = {}
         self._agreed: dict[str, bool] = {}
+        self._hooks: dict[type, Hook] = {}
         self._renamed: list[tuple[ServerEntry, str]] = []
         # Each is slow to make, and the same for most cards.
         self._toolset: Callable[..., Any] = cache(lambda cls, *args, **options: cls(*args, **options))
@@ -120,12 +127,25 @@ class _Loader(Builder):
             raise card.error(str(error), *field) from error
 
     def _imported(self, card: Card, source: str, name: str, field: Field, use: Use) -> Any:
-        defined = vars(self._module(source, card.path.parent))
+        with context_types_importable() if _has_fast_agent_hooks(card) else nullcontext():
+            defined = vars(self._module(source, card.path.parent))
         if name not in defined:
             raise DefinitionError(f"{source} has no {name!r}. {suggest(name, defined)}")
         if isinstance(found := defined[name], str):
             raise DefinitionError(f"{source}:{name} is text, not a {use}.")
+        if use == "hook":
+            return as_hook(found, f"{source}:{name}", self._hooks)
+        if use == "fast-agent hook":
+            require_runnable(found)
         return tool(found) if use == "tool" and callable(found) and not isinstance(found, Tool) else found
+
+    def agent_class(self, card: Card, functions: Mapping[str, Any], arguments: dict[str, Any]) -> type:
+        from remit.cards.lifecycle_hooks import agent_class_with
+        from remit.cards.tool_hooks import ADAPTERS
+
+        adapted = [ADAPTERS[event](card.name, event, fn) for event, fn in functions.items() if event in ADAPTERS]
+        arguments["hooks"] = [*arguments.get("hooks", ()), *adapted]
+        return Agent if len(adapted) == len(functions) else agent_class_with(functions)
 
     def role(self, card: Card, file: str, field: Field) -> Role:
         if not os.path.isfile(path := card.path.parent / file):
@@ -266,10 +286,26 @@ class _Preview(_Loader):
 
         if use == "tool":
             return Toolset()  # It declares no tools, so a check assumes nothing about them.
+        if use == "hook":
+            return _StandInHook(stand_in)
         return create_model(name) if use == "type" else stand_in
 
     def _require_consent(self, card: Card, name: str, field: Field, config: ConfigFile) -> None:
         config.sheet.warn(_not_named(name, config), *config.entries[name].field)
+
+
+class _StandInHook(Hook):
+    """A previewed card that is run all the same must not run unguarded."""
+
+    def __init__(self, refuse: Callable[[], Any]) -> None:
+        self._refuse = refuse
+
+    def before_contract(self, ctx: Any, contract: Any) -> Any:
+        return self._refuse()
+
+
+def _has_fast_agent_hooks(card: Card) -> bool:
+    return any(key in card.document.fields for key in FAST_AGENT_HOOKS)
 
 
 def _path(written: Place) -> Path:

@@ -75,7 +75,10 @@ class Confined(Builder):
         return cards
 
     def code(self, card: Card, reference: str, field: Field, use: Use) -> Any:
-        raise card.error("a card that you launch imports no code. List tools of your own by name in tools.", *field)
+        advice = (
+            "Remove it: your own hooks bind the card." if "hook" in use else "List tools of your own by name in tools."
+        )
+        raise card.error(f"a card that you launch imports no code. {advice}", *field)
 
     def role(self, card: Card, file: str, field: Field) -> Role:
         raise card.error("write the role's fields in the card itself.", *field)

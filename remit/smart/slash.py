@@ -31,7 +31,8 @@ async def run_command(ctx: Context, line: str, approved: Callable[[Context, str,
         offered = ", ".join(f"/{name}" for name in _WITHOUT_CONSOLE)
         raise ToolError(f"/{command.name} works only in remit chat. Here there are: {offered}.")
     if command.changes:
-        await approved(ctx, f"Run this command? {as_text({'command': line})}", line)
+        warning = " It runs any code that the cards name, hooks included." if group == "cards" else ""
+        await approved(ctx, f"Run this command? {as_text({'command': line})}{warning}", line)
         if session is not None and group not in _AT_ONCE:
             session.queued.append(line)
             return "Approved. It runs when this turn has ended."

@@ -133,7 +133,7 @@ async def test_code_roles_and_schemas():
         ("function_tools: [gone.py:f]", "top.md:2: function_tools.0: there is no file"),
         ("tools: {notes: [read]}", "top.md:2: tools.notes: the card lists no such server."),
         ("type: a2a\nurl: http://localhost", "top.md:2: type: Remit does not call A2A agents."),
-        ("tool_hooks: {before_tool_call: g.py:g}", "top.md:2: tool_hooks: Remit cannot honour this"),
+        ("tool_hooks: {before_tool_call: g.py:g}", "top.md:2: tool_hooks.before_tool_call: there is no file"),
         ("api_key: limited", "top.md:2: api_key: Remit cannot honour this"),
     ],
 )
