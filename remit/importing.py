@@ -31,6 +31,16 @@ def import_source(source: str, target: str, folder: Path = Path()) -> ModuleType
         raise DefinitionError(f"cannot load {target}: {place}{cause}") from error
 
 
+def imported(source: str) -> ModuleType | None:
+    """The module that was last made from this file, if any."""
+    path = Path(source).resolve()
+    for name in (f"remit_target_{path.stem}", *reversed(list(sys.modules))) if source.endswith(".py") else ():
+        file = name.endswith(path.stem) and getattr(sys.modules.get(name), "__file__", None)
+        if file and Path(file).resolve() == path:
+            return sys.modules[name]
+    return None
+
+
 def _import_file(path: Path) -> ModuleType:
     # The journal stores outputs by their class's module, so the file gets the name that importing it would give.
     name = path.stem

@@ -18,15 +18,19 @@ COMMANDS = {
     "check": "find faults in a topology, and the most model calls that it can make",
     "graph": "draw a topology as a Mermaid diagram",
     "runs": "list the runs in the journal, and their open questions",
+    "questions": "list the open questions of all waiting runs",
+    "usage": "add up model calls, tokens and cost",
     "show": "show a run's task tree, owners and cost, as text or a page",
     "resume": "go on with a run whose process stopped",
     "answer": "answer a question that a run is waiting for",
     "cancel": "cancel a waiting or unfinished run",
     "prune": "delete old finished runs",
     "delete": "delete runs or conversations by id",
+    "forget": "erase all of a principal's runs and conversations",
     "serve": "offer a topology to other programs, as MCP tools or to an editor",
     "worker": "work for a cluster",
 }
+_DEPS_ADVICE = "Pass deps= again, or System(deps=factory).", "Pass --deps FILE.py:NAME, a function that makes them."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RemitError as error:
         from remit.text import harmless
 
-        print(f"remit: {harmless(str(error))}", file=sys.stderr)
+        print(f"remit: {harmless(str(error).replace(*_DEPS_ADVICE))}", file=sys.stderr)
         return BAD_USAGE if isinstance(error, DefinitionError | NotFound) else NOT_COMPLETED
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -59,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _overview() -> str:
-    rows = "\n".join(f"  {name:<8} {summary}" for name, summary in COMMANDS.items())
+    rows = "\n".join(f"  {name:<9} {summary}" for name, summary in COMMANDS.items())
     return (
         f"usage: remit COMMAND ...\n\nAgents and workflows as supervised actors.\n\ncommands:\n{rows}\n\n"
         "TARGET is file.py:name, module:name, a card, or a folder of cards.\n"

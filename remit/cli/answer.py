@@ -1,15 +1,18 @@
 """Answer a question that a run is waiting for, and go on with the run."""
 
 import argparse
+import os
 import re
 
 from remit.actors.runs.handle import Run
 from remit.actors.system import System
+from remit.actors.tools.documents import read_text
 from remit.cli import one_run, targets
-from remit.protocol.errors import DefinitionError
+from remit.console.answers import os_user, parse_arguments
+from remit.protocol.errors import AlreadyAnswered, DefinitionError
 from remit.target import Target
 
-_FLAGS = {"approve=True": "--approve", "approve=False": "--deny", "text=": "--text"}
+_FLAGS = {"approve=True": "--approve", "approve=False": "--deny", "text=": "--text", "arguments=": "--arguments"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,15 +22,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     verdict.add_argument("--approve", action="store_const", const=True, help="let the call run")
     verdict.add_argument("--deny", action="store_const", const=False, dest="approve", help="refuse it, or decline")
     parser.add_argument("--text", help="the answer to a question, the reason for --deny, or a lost call's result")
+    parser.add_argument("--arguments", metavar="JSON", help="with --approve: all arguments to run it with, or @FILE")
+    parser.add_argument("--by", metavar="NAME", type=targets.name, help="who answers; default: your user name")
     targets.add_model_option(parser)
+    targets.add_deps_option(parser)
     targets.add_journal_option(parser)
     one_run.add_output_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    by, arguments = args.by or os_user(), None
+    if (given := args.arguments) is not None:
+        arguments = parse_arguments(read_text(os.path.expanduser(given[1:])) if given.startswith("@") else given)
+
     async def start(system: System, _: Target) -> Run:
         try:
-            return await system.start_answer(args.id, approve=args.approve, text=args.text)
+            return await system.start_answer(args.id, approve=args.approve, text=args.text, by=by, arguments=arguments)
+        except AlreadyAnswered as error:
+            run_id = args.id.rpartition(":")[0]
+            raise AlreadyAnswered(f"{error} `remit resume TARGET {run_id}` gives the run's outcome.") from error
         except DefinitionError as error:
             raise DefinitionError(re.sub("|".join(_FLAGS), lambda found: _FLAGS[found[0]], str(error))) from error
 

@@ -24,6 +24,7 @@ from remit.text import harmless, readable
 Start = Callable[[System, Target], Awaitable[Run]]
 
 _ANSWERS = {
+    "call": "--approve [--arguments JSON] | --deny [--text WHY]",
     "approval": "--approve | --deny [--text WHY]",
     "review": "--approve | --deny [--text WHY]",
     "question": "--text ANSWER | --deny",
@@ -59,7 +60,7 @@ async def _follow(args: argparse.Namespace, target: Target, start: Start, watche
     renderer = Renderer(console, show_text=watched)
     async with targets.build_system(args, target) as system:
         console.quiet = args.quiet or args.json
-        outcome = await follow(system, await start(system, target), renderer, ask)
+        outcome = await follow(system, await start(system, target), renderer, ask, ask)
     if args.quiet and not outcome.ok:
         console.quiet = False
         renderer.outcome(outcome)
@@ -72,6 +73,8 @@ async def _follow(args: argparse.Namespace, target: Target, start: Start, watche
             if args.cluster:  # A URL may hold a password.
                 journal += ["--cluster", "URL" if "@" in args.cluster else args.cluster, "--namespace", args.namespace]
             journal += ["--config", args.config] if args.config else []
+            journal += ["--deps", args.deps] if args.deps else []
             command = shlex.join(["remit", "answer", args.target, question.id, *journal])
-            say(console, f"{command} {_ANSWERS[question.kind]}", indent=2)
+            ways = _ANSWERS["call" if question.kind == "approval" and question.tool else question.kind]
+            say(console, f"{command} {ways}", indent=2)
     return outcome

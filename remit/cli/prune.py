@@ -13,7 +13,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--older-than", metavar="AGE", type=_age, required=True, help="such as 90m, 12h, 30d or 2w")
+    parser.add_argument("--older-than", metavar="AGE", type=age, required=True, help="such as 90m, 12h, 30d or 2w")
     parser.add_argument("--conversations", action="store_true", help="also delete conversations idle for that long")
     targets.add_journal_option(parser)
 
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     return COMPLETED
 
 
-def _age(text: str) -> float:
-    if not (age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.lower())):
+def age(text: str) -> float:
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.lower())):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number and a unit, such as 90m, 12h, 30d or 2w")
-    return float(age[1]) * _SECONDS[age[2]]
+    return float(found[1]) * _SECONDS[found[2]]

@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     targets.add_target(parser)
     parser.add_argument("run", metavar="RUN", help="an id from `remit runs`")
     targets.add_model_option(parser)
+    targets.add_deps_option(parser)
     targets.add_journal_option(parser)
     one_run.add_output_options(parser)
 

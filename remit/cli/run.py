@@ -1,12 +1,14 @@
 """Give a topology one message and print its answer."""
 
 import argparse
+import re
 import sys
 
 from remit.actors.runs.handle import Run
 from remit.actors.system import System
 from remit.cli import one_run, targets
 from remit.console.attachments import read_attachment, with_attachments
+from remit.protocol.errors import Conflict
 from remit.target import Target
 
 
@@ -16,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     targets.add_system_options(parser)
     parser.add_argument("--conversation", metavar="ID", help="go on with this conversation, or start it")
     parser.add_argument("--run-id", metavar="ID", help="name the run; an id that is known joins that run")
+    parser.add_argument("--principal", metavar="NAME", type=targets.name, help="whom the run is for and belongs to")
     parser.add_argument("--attach", metavar="FILE", action="append", default=[], help="send an image, PDF or text file")
     one_run.add_output_options(parser)
 
@@ -27,6 +30,11 @@ def run(args: argparse.Namespace) -> int:
     async def start(system: System, target: Target) -> Run:
         options = targets.run_options(args, target)
         options.update({"conversation": args.conversation, "run_id": args.run_id, "attachments": media})
+        options["principal"] = args.principal
         return system.start(message, **options)
 
-    return one_run.see_through(args, start)
+    try:
+        return one_run.see_through(args, start)
+    except Conflict as error:
+        advice = "An id belongs to the --principal that began it. `remit runs` shows whose it is."
+        raise Conflict(re.sub(r"resume\('(.*)'\)", r"`remit resume TARGET \1`", f"{error} {advice}")) from error

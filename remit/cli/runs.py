@@ -9,7 +9,7 @@ from remit.actors.journal.journal import Journal
 from remit.actors.journal.opening import store_for
 from remit.actors.journal.sqlite import SqliteStore
 from remit.actors.journal.store import LogEntry
-from remit.cli import targets
+from remit.cli import listings, targets
 from remit.cli.status import COMPLETED
 from remit.console import words
 from remit.protocol.errors import DefinitionError
@@ -22,17 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--status", action="append", choices=statuses, help="only these")
     parser.add_argument("--conversation", metavar="ID", help="only the runs of this conversation")
     parser.add_argument("--limit", metavar="N", type=int, default=20, help="how many (default 20; 0 for all)")
-    parser.add_argument("--json", action="store_true", help="print them as JSON")
-    targets.add_journal_option(parser)
+    listings.add_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.limit < 0:
         raise DefinitionError(f"--limit must be 0 or more, not {args.limit}.")
-    unused = not (args.journal or targets.cluster_of(args)) and not (
-        (path := targets.journal_path(args)) and path.exists()
-    )
-    runs = [] if unused else asyncio.run(_read(args))
+    runs = [] if listings.is_unused(args) else asyncio.run(_read(args))
     print(json.dumps(runs, indent=2) if args.json else _table(runs, args.limit))
     return COMPLETED
 
@@ -45,7 +41,7 @@ async def _read(args: argparse.Namespace) -> list[dict[str, Any]]:
         # Both are stored as running, so only after they are told apart can the newest be counted.
         splits = bool(wanted and {"running", "interrupted"} & {*wanted})
         status, limit = ({*wanted, "running"} - {"interrupted"}, None) if splits else (wanted, args.limit or None)
-        listed = await journal.runs(status=status, conversation=args.conversation, limit=limit)
+        listed = await journal.runs(status=status, conversation=args.conversation, limit=limit, **listings.whose(args))
         listed = [entry._replace(status="interrupted") if entry in dead else entry for entry in listed]
         for entry in [entry for entry in listed if not wanted or entry.status in wanted][: args.limit or None]:
             # A pinned contract's questions are answered through its outer run. Its actor is NAME@POOL.
@@ -63,13 +59,13 @@ async def _without_a_process(store: SqliteStore) -> set[LogEntry]:
 def _table(runs: list[dict[str, Any]], limit: int) -> str:
     if not runs:
         return "No runs."
-    rows = [("RUN", "STATUS", "STARTED", "ACTOR", "OWNER", "CONVERSATION", "MESSAGE")]
+    heads, rows = ("RUN", "STATUS", "STARTED", "PRINCIPAL", "ACTOR", "OWNER", "CONVERSATION", "MESSAGE"), []
     for each in runs:
-        where = each["actor"], each["owner"], each["conversation"] or "-"
+        where = each["principal"], each["actor"], each["owner"], each["conversation"] or "-"
         rows.append((each["id"], each["status"], words.when(each["created"]), *where, one_line(each["title"], 40)))
-    parts = [words.columns(rows)]
-    if asked := [(q["id"], q["kind"], q["actor"], q["prompt"]) for each in runs for q in each["waiting"]]:
-        parts.append(words.columns([("QUESTION", "KIND", "FROM", "PROMPT"), *asked]))
+    parts = [listings.table(heads, rows)]
+    if asked := [question for each in runs for question in each["waiting"]]:
+        parts.append(listings.question_table(asked))
     if any(each["status"] == "interrupted" for each in runs):
         parts.append("An interrupted run has no process. `remit resume TARGET RUN` goes on with it.")
     if len(runs) == limit:

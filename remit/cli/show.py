@@ -13,10 +13,11 @@ from remit.actors.journal.journal import Journal
 from remit.actors.journal.records import Record
 from remit.cli import targets
 from remit.cli.status import COMPLETED
+from remit.console.answers import expiry
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import as_text
 from remit.report.page import render
-from remit.report.timeline import Timeline, dollars, duration
+from remit.report.timeline import ANSWERED_BY, EDITED, EXPIRES, Timeline, dollars, duration
 from remit.text import count, harmless, one_line
 
 
@@ -58,15 +59,21 @@ def _write(path: str, page: bytes) -> None:
 def _lines(run: Timeline) -> Iterator[str]:
     totals = [duration(run.seconds), count(run.usage.model_calls, "model call"), dollars(run.usage.cost)]
     yield f"Run {run.submission.run_id}: {run.status}, {', '.join(filter(None, totals))}"
+    if run.submission.principal is not None:
+        yield f"Principal: {one_line(run.submission.principal, 200)}"
     yield f"Owner: {' > '.join(tenure.owner for tenure in run.tenures)}\n"
     for step in run.steps:
         status = "" if step.status in ("", "completed") else f" [{step.status}]"
         took = duration(step.end - step.start) if step.end is not None and step.end > step.start else ""
         label = f"{'  ' * step.depth}{one_line(step.name, 40)}{status}  {one_line(step.summary, 60)}"
         yield f"{took:>9} {dollars(step.cost):>8}  {label}".rstrip()
+        for detail in (EXPIRES, ANSWERED_BY, EDITED):
+            if text := step.details.get(detail):
+                yield f"{'':20}{'  ' * (step.depth + 1)}{detail}: {one_line(text, 500)}"
     if (outcome := run.outcome) is not None:
         yield ""
         yield from (f"Caveat: {one_line(caveat, 500)}" for caveat in outcome.caveats)
-        yield from (f"Waiting for {question.id}: {one_line(question.prompt)}" for question in outcome.waiting)
+        for question in outcome.waiting:
+            yield f"Waiting for {question.id}: {one_line(question.prompt)} {expiry(question.expires)}".strip()
         if outcome.status != "waiting":
             yield harmless(outcome.error or as_text(outcome.output))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 import os
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +18,7 @@ from remit.actors.journal.store import Store
 from remit.actors.models import names
 from remit.actors.runs.submissions import RunOptions
 from remit.actors.system import System
-from remit.importing import import_source
+from remit.importing import import_source, imported
 from remit.protocol.errors import DefinitionError, JournalError, NotFound, suggest
 from remit.target import Target
 from remit.text import harmless
@@ -34,14 +36,26 @@ def add_target(parser: argparse.ArgumentParser, *, optional: bool = False) -> No
 
 
 def add_system_options(parser: argparse.ArgumentParser) -> None:
-    """--model, --to, --journal and --no-journal."""
+    """--model, --deps, --to, --journal and --no-journal."""
     add_model_option(parser)
+    add_deps_option(parser)
     parser.add_argument("--to", metavar="NAME", help="the actor to start with")
     add_journal_option(parser, optional=True)
 
 
 def add_model_option(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--model", help="the model for every agent: sonnet, opus, haiku, a Claude id or openai:NAME")
+
+
+def add_deps_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--deps", metavar="FILE.py:NAME", help="a function that makes a run's deps from its principal")
+
+
+def name(text: str) -> str:
+    """For a principal or a person. An empty one is most often a shell variable that was not set."""
+    if not text.strip() or re.search("[\ud800-\udfff]", text):
+        raise argparse.ArgumentTypeError("expected a name, in UTF-8 and not empty")
+    return text
 
 
 def add_journal_option(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
@@ -101,6 +115,7 @@ def build_system(args: argparse.Namespace, target: Target | None = None, **optio
     first = target.default or target.roots[0]
     given: dict[str, Any] = {"cluster": cluster} if (cluster := cluster_of(args)) else {"journal": journal_path(args)}
     given |= {"model": model} if model else {}
+    given |= {"deps": load_deps(args.deps)} if getattr(args, "deps", None) is not None else {}
     return System(first, *(root for root in target.roots if root is not first), **given | options)
 
 
@@ -129,11 +144,17 @@ def load(target: str, *, model: str | None = None, config: str | None = None) ->
     raise DefinitionError(f"{source} has no actor named {name!r}. {suggest(name, found)}")
 
 
-def load_function(target: str) -> Any:
-    """The function that file.py:name or module:name names."""
+def load_deps(target: str) -> Any:
+    """The function that --deps names. Its file may be the target's, whose classes must not be made a second time."""
     source, _, name = target.rpartition(":")
-    if not source or not callable(found := getattr(import_source(source, target), name, None)):
+    if not source or not callable(found := getattr(imported(source) or import_source(source, target), name, None)):
         raise DefinitionError(f"{target} is not a function. Write it as file.py:name or module:name.")
+    try:
+        inspect.signature(found).bind(None)
+    except TypeError:
+        raise DefinitionError(f"{target} must take one argument, the run's principal.") from None
+    except ValueError:
+        pass  # Some built-ins do not say what they take.
     return found
 
 

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--pool", action="append", metavar="NAME", help=f"a pool to serve; may be repeated (default: {DEFAULT_POOL})")
     add("--model", help="the model of agents that name none")
-    add("--deps", metavar="FILE.py:NAME", help="a function that makes a run's deps from its principal")
+    targets.add_deps_option(parser)
     add("--max-runs", type=int, default=100, metavar="N", help="runs at a time, in each pool (default: 100)")
     add("--lease", type=float, default=5.0, metavar="SECONDS", help="the silence that loses a run (default: 5)")
     add("--drain", type=float, default=20.0, metavar="SECONDS", help="how long to go on when stopped (default: 20)")
@@ -34,8 +34,7 @@ def run(args: argparse.Namespace) -> int:
     settings = {name: getattr(args, name) for name in ("max_runs", "lease", "replicas", "retention")}
     if (cluster := targets.cluster_of(args, pools=pools, **settings)) is None:
         raise DefinitionError("a worker needs a cluster. Pass --cluster URL.")
-    deps = args.deps and targets.load_function(args.deps)
-    system = targets.build_system(args, cluster=cluster, deps=deps, drain=args.drain)
+    system = targets.build_system(args, cluster=cluster, drain=args.drain)
     handler = logging.StreamHandler()
     handler.setFormatter(_Harmless("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])

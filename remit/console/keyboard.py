@@ -57,11 +57,12 @@ class Keyboard:
             return await self._piped_line(prompt)
         return await self._messages.prompt_async([("bold", prompt)], default=harmless(draft), handle_sigint=False)
 
-    async def answer(self, prompt: str) -> str:
+    async def answer(self, prompt: str, draft: str = "") -> str:
         """One line, which is kept out of the history."""
         if self._messages is None:
             return await self._piped_line(prompt)
-        return await PromptSession[str](interrupt_exception=Interrupted).prompt_async(prompt, handle_sigint=False)
+        session = PromptSession[str](interrupt_exception=Interrupted)
+        return await session.prompt_async(prompt, default=harmless(draft), handle_sigint=False)
 
     async def _piped_line(self, prompt: str) -> str:
         if sys.stdin is None:

@@ -95,4 +95,4 @@ class Chat:
     async def _follow(self, run: Run) -> None:
         system = self._session.system
         renderer = Renderer(self._console, colours=system.definitions)
-        self._session.record(await follow(system, run, renderer, self._keyboard.answer))
+        self._session.record(await follow(system, run, renderer, self._keyboard.answer, self._keyboard.answer))

@@ -20,10 +20,11 @@ from rich.text import Text
 from rich.theme import Theme
 
 from remit.console import words
+from remit.console.answers import expiry, verdict_of
 from remit.console.markdown import Block, Blocks
 from remit.console.tree import TaskTree
 from remit.protocol.events import Event, ModelFinished, OwnerChanged, TextDelta, ToolFinished
-from remit.protocol.messages import Outcome, Question
+from remit.protocol.messages import Answer, Outcome, Question
 from remit.text import answers, count, harmless, one_line
 
 THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none"})
@@ -179,10 +180,19 @@ class Renderer:
                     self._print_lines(list(words.diff_lines(event.tool, event.arguments)), _DIFF_LINES)
             case "tool_finished":
                 self._print_result(event)
+            case "question_answered":
+                self._print_answer(event.answer, event.task_id)
             case "caveat_added":
                 self._print_caveat(event.text)
             case "steered":
                 say(self.console, f"steered: {event.text}", "dim", 2)
+
+    def _print_answer(self, answer: Answer, step: str) -> None:
+        by = f" by {one_line(answer.by)}" if answer.by else ""
+        edit = "" if answer.arguments is None else ", with edited arguments"
+        if edit:
+            self._approved.discard(step.rpartition(".")[0])  # The diff that was shown is not the one that runs.
+        say(self.console, f"{verdict_of(answer)}{by}{edit}", "dim", 2)
 
     def _print_caveat(self, text: str) -> None:
         self._caveats.add(text)
@@ -230,6 +240,8 @@ class Renderer:
         if question.answer_schema:
             lines.append((f"Answer in JSON that fits {json.dumps(question.answer_schema)}", "dim"))
         self._print_lines(lines, len(lines))
+        if question.expires is not None:
+            say(self.console, expiry(question.expires), "yellow", 2)
         self._approved.add(question.step.rpartition(".")[0])
 
     def outcome(self, outcome: Outcome) -> None:

@@ -1,15 +1,21 @@
 """Following one run to its end: its events, its questions, and Ctrl-C."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable
 
 from remit.actors.runs.handle import Run
 from remit.actors.system import System
+from remit.console.answers import events_after, os_user, parse_arguments
 from remit.console.render import Renderer, say
+from remit.protocol.errors import AlreadyAnswered, DefinitionError, NotFound
 from remit.protocol.messages import Answer, Outcome, Question
+from remit.text import harmless
 
 Ask = Callable[[str], Awaitable[str]]
 """Shows a prompt and gives the line typed. Raises `EOFError` when input has ended, and `Interrupted` on Ctrl-C."""
+Edit = Callable[[str, str], Awaitable[str]]
+"""The same, for a line that starts as a draft."""
 
 _HINTS = {
     "approval": "Approve? [y/n, or say why not] ",
@@ -17,13 +23,16 @@ _HINTS = {
     "question": "Your answer: ",
     "unknown_effect": "Run it again? [y/n, or give its result] ",
 }
+_HINT_WITH_EDIT = "Approve? [y/n, e to edit, or say why not] "
 
 
 class Interrupted(Exception):
     """Ctrl-C at a prompt."""
 
 
-async def follow(system: System, run: Run, renderer: Renderer, ask: Ask | None = None) -> Outcome:
+async def follow(
+    system: System, run: Run, renderer: Renderer, ask: Ask | None = None, edit: Edit | None = None
+) -> Outcome:
     """Show `run` until it ends, or waits with nobody to `ask`. Cancelling this, as Ctrl-C does, cancels the run."""
     try:
         outcome = await _watch(run, renderer)
@@ -31,12 +40,14 @@ async def follow(system: System, run: Run, renderer: Renderer, ask: Ask | None =
             question = outcome.waiting[0]
             renderer.question(question)
             try:
-                answer = await _answer(question, ask)
+                outcome = await _watch(await _settle(system, question, renderer, ask, edit), renderer)
             except EOFError:
                 say(renderer.console, "Input has ended, so the question stays open.", "dim", 2)
                 break
-            answered = await system.start_answer(question.id, approve=answer.approve, text=answer.text)
-            outcome = await _watch(answered, renderer)
+            except (AlreadyAnswered, NotFound) as error:
+                # It expired, or another process dealt with it, while the person thought.
+                say(renderer.console, f"Your answer came too late: {error}", "yellow", 2)
+                outcome = await _watch(system.start_resume(run.id), renderer, seen=question)
     except (asyncio.CancelledError, Interrupted):
         if (task := asyncio.current_task()) is not None and task.cancelling():
             task.uncancel()
@@ -45,16 +56,38 @@ async def follow(system: System, run: Run, renderer: Renderer, ask: Ask | None =
     return outcome
 
 
-async def _watch(run: Run, renderer: Renderer) -> Outcome:
+async def _watch(run: Run, renderer: Renderer, seen: Question | None = None) -> Outcome:
     async with renderer.live():
-        async for event in run.events():
+        async for event in events_after(run, seen):
             renderer.show(event)
     return await run
 
 
-async def _answer(question: Question, ask: Ask) -> Answer:
-    while not (line := (await ask(f"  {_HINTS[question.kind]}")).strip()):
-        pass
+async def _settle(system: System, question: Question, renderer: Renderer, ask: Ask, edit: Edit | None) -> Run:
+    """Ask until the run takes an answer."""
+    edit = edit if question.kind == "approval" and question.tool else None
+    hint, draft = _HINT_WITH_EDIT if edit else _HINTS[question.kind], _as_draft(question)
+    while True:
+        if not (line := (await ask(f"  {hint}")).strip()):
+            continue
+        if edit is None or line.lower() not in ("e", "edit"):
+            answer = _answer(question, line)
+            return await system.start_answer(question.id, approve=answer.approve, text=answer.text, by=os_user())
+        while edited := (await edit("  Approve with (empty to go back): ", draft)).strip():
+            try:
+                arguments = parse_arguments(draft := edited)
+                return await system.start_answer(question.id, approve=True, by=os_user(), arguments=arguments)
+            except DefinitionError as error:
+                say(renderer.console, f"Not approved: {str(error).removeprefix(f'{question.id}: ')}", "red", 2)
+
+
+def _as_draft(question: Question) -> str:
+    """What a terminal would obey is escaped as JSON does it, so that an untouched value stays the same."""
+    text = json.dumps(question.arguments or {}, ensure_ascii=False)
+    return "".join(each if harmless(each) == each else json.dumps(each)[1:-1] for each in text)
+
+
+def _answer(question: Question, line: str) -> Answer:
     if question.kind == "question":
         return Answer(text=line)
     if line.lower() in ("y", "yes", "n", "no"):

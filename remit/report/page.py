@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 from importlib.resources import files
 from typing import Any
 
+from remit.console.answers import expiry
 from remit.protocol.framing import as_text
-from remit.report.timeline import Row, Timeline, dollars, duration
+from remit.report.timeline import ANSWERED_BY, EDITED, Row, Timeline, dollars, duration
 
 LONGEST_TEXT = 10_000
 _COLOURS = 6
@@ -50,6 +51,7 @@ def render(run: Timeline) -> bytes:
 def _header(run: Timeline) -> _Markup:
     sent, usage = run.submission, run.usage
     facts = {
+        **({} if sent.principal is None else {"Principal": _cut(sent.principal, 120)}),
         "Owner": run.tenures[-1].owner,
         "Changes of owner": str(len(run.tenures) - 1),
         "Working time": duration(run.seconds),
@@ -126,12 +128,17 @@ class _Chart:
             "span",
             _tag("b", step.name, class_=step.kind),
             _badge(status),
-            _tag("bdi", step.summary[:120]),
+            _tag("bdi", _summary(step)),
             style=f"padding-left:{min(step.depth, 12) * 14}px",
         )
         bar = iter([self._bar(step.start, end, step.actor, step.kind)])
         line = self._line(label, bar, duration(end - step.start) * (end > step.start), dollars(step.cost), "summary")
         return _tag("details", line, _fields({"Step": f"{step.path}, by {step.actor}", **step.details}))
+
+
+def _summary(step: Row) -> str:
+    notes = [f"by {by[:60]}" if (by := step.details.get(ANSWERED_BY)) else "", "edited" * (EDITED in step.details)]
+    return " · ".join(filter(None, [*notes, step.summary[:120]]))
 
 
 def _ending(run: Timeline) -> _Markup:
@@ -140,7 +147,7 @@ def _ending(run: Timeline) -> _Markup:
         fields = {
             "Output": "" if outcome.output is None else as_text(outcome.output),
             "Error": outcome.error or "",
-            "Waiting for": "\n".join(f"{question.id}: {question.prompt}" for question in outcome.waiting),
+            "Waiting for": "\n".join(f"{q.id}: {q.prompt} {expiry(q.expires)}".strip() for q in outcome.waiting),
             "Caveats": "\n".join(outcome.caveats),
         }
     fields["Owners"] = "\n".join(": ".join(filter(None, [tenure.owner, tenure.reason])) for tenure in run.tenures)

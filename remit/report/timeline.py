@@ -9,9 +9,12 @@ from remit.actors.journal import records as r
 from remit.actors.journal.records import Record
 from remit.actors.journal.summary import outcome_in, submission_in
 from remit.actors.journal.usage import usage_of
+from remit.console.answers import moment, verdict_of
 from remit.protocol.content import text_of
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Artifact, Verdict
+
+ANSWERED_BY, EDITED, EXPIRES = "Answered by", "Edited arguments", "Expires"
 
 
 @dataclass(slots=True)
@@ -92,11 +95,15 @@ class Timeline:
             case r.Asked(question=asked):
                 step = self._begin(record, "question", asked.kind.replace("_", " "), asked.prompt)
                 step.details = {"Id": asked.id, "Prompt": asked.prompt, "Input": as_text(asked.arguments or "")}
+                step.details[EXPIRES] = "" if asked.expires is None else moment(asked.expires)
             case r.AnswerGiven(answer=answer):
-                verdict = {True: "approved", False: "denied", None: "answered"}[answer.approve]
-                self._end(record, "question", "question", verdict, Answer=answer.text)
+                edited = None if answer.arguments is None else as_text(answer.arguments)
+                details = {"Answer": answer.text, ANSWERED_BY: answer.by, EDITED: edited}
+                self._end(record, "question", "question", verdict_of(answer), **details)
             case r.AnswerReturned():
-                self._steps[record.step].end = None
+                (step := self._steps[record.step]).end = None
+                for label in ("Answer", ANSWERED_BY, EDITED):
+                    step.details.pop(label, None)
             case r.QuestionDropped():
                 self._end(record, "question", "question", "cancelled")
             case r.ArtifactKept(artifact=artifact):

@@ -14,8 +14,9 @@ from remit.actors.runs.submissions import RunOptions
 from remit.actors.system import System
 from remit.actors.tools.workspace import LocalWorkspace, Workspace
 from remit.actors.tools.workspace.local import STAND_IN
+from remit.console.answers import events_after, os_user
 from remit.console.words import why_stopped
-from remit.protocol.errors import RemitError
+from remit.protocol.errors import AlreadyAnswered, RemitError
 from remit.protocol.messages import Answer, Media, Outcome, Question
 from remit.serving.acp_updates import Update, Updates
 from remit.serving.editor import EditorWorkspace
@@ -107,13 +108,14 @@ class EditorSession:
             self._asked = None
             if media:
                 await self._send([self._updates.say("An answer is text alone, so the attachments were left out.")])
-            run = await self.system.start_answer(asked.id, text=text)
+            run = await self.system.start_answer(asked.id, text=text, by=os_user())
         else:
             self._updates, notices, self._notices = Updates(self._entry), self._notices, []
             await self._send(map(self._updates.say, notices))
             run = self.system.start(text, **{**self._options, "attachments": media})  # type: ignore[call-overload]
             self._unfinished = run.id
-        while (outcome := await self._show(run)).waiting:
+        seen: Question | None = None
+        while (outcome := await self._show(run, seen)).waiting:
             question = min(outcome.waiting, key=lambda each: each.kind == "question")
             if question.kind == "question":
                 form = details(question)
@@ -122,11 +124,15 @@ class EditorSession:
                 break
             if (answer := await self._permission(question)) is None:
                 return await self._cancel_run(run.id)
-            run = await self.system.start_answer(question.id, approve=answer.approve)
+            try:
+                run, seen = await self.system.start_answer(question.id, approve=answer.approve, by=os_user()), None
+            except AlreadyAnswered as error:
+                await self._send([self._updates.say(f"Your answer came too late: {error}")])
+                run, seen = self.system.start_resume(run.id), question
         return outcome
 
-    async def _show(self, run: Run) -> Outcome:
-        async for event in run.events():
+    async def _show(self, run: Run, seen: Question | None) -> Outcome:
+        async for event in events_after(run, seen):
             await self._send(self._updates.of(event))
         return await run
 

@@ -2,6 +2,7 @@
 
 A stateless connection says nothing of who is calling, so a conversation belongs to whoever holds its secret handle. The
 journal knows it only by a hash of that handle, and runs and questions are reached only through their conversation.
+Each call is also confined to its client, as a principal.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from remit.actors.core.definition import Definition
 from remit.actors.models.base import Model
 from remit.actors.runs.handle import Run
 from remit.actors.system import System
+from remit.console.answers import os_user
 from remit.protocol.errors import AlreadyAnswered, Busy, DefinitionError, NotFound, RemitError, suggest
 from remit.protocol.events import Event
 from remit.protocol.framing import as_text
@@ -147,16 +149,18 @@ class _Call:
         model: str | Model | None,
         caller_approves: bool,
     ) -> None:
-        self._system, self._ctx, self._served, self._model = system, ctx, served, model
+        self._root, self._ctx, self._served, self._model = system.root.name, ctx, served, model
         self._caller_approves = caller_approves
         user = ctx.request.scope.get("user") if ctx.request is not None else None
         self._client = user.username if isinstance(user, AuthenticatedUser) else None
+        self._system = system.as_principal(self._client)
         self._handle, self._run_id = secrets.token_hex(16), ""
         self._steps = count(1)
 
     @property
     def _conversation(self) -> str:
-        owner = json.dumps([self._system.root.name, self._client, self._handle])
+        """Ids are one space for all principals, so the client is part of it."""
+        owner = json.dumps([self._root, self._client, self._handle])
         return f"mcp-{hashlib.sha256(owner.encode()).hexdigest()[:32]}"
 
     async def make(self, params: types.CallToolRequestParams, arguments: Any, paused: _Paused | None) -> Result:
@@ -184,7 +188,6 @@ class _Call:
             given.message,
             to=actor,
             conversation=self._conversation,
-            principal=self._client,
             model=self._model,
             if_busy="reject",
         )
@@ -220,7 +223,7 @@ class _Call:
             raise NotFound(f"This conversation has no such open question. {RESUME} says what it waits for.")
         if reply.approve is not False and not self._caller_may_answer(question):
             raise RemitError(f"Only a person can answer this. {self._way_on(question)}")
-        return await self._answer(question, Answer(approve=reply.approve, text=reply.text))
+        return await self._answer(question, Answer(approve=reply.approve, text=reply.text), "caller")
 
     async def _take_form(self, paused: _Paused, replies: types.InputResponses) -> Result:
         run_id = await self._last_run(paused.conversation)
@@ -231,10 +234,14 @@ class _Call:
                 return await self._settle(await self._answer(question, answer), paused.forms)
         return await self._settle(await self._follow(self._system.start_resume(run_id)), paused.forms)
 
-    async def _answer(self, question: Question, answer: Answer) -> Outcome:
+    async def _answer(self, question: Question, answer: Answer, way: str = "form") -> Outcome:
+        """`way` tells a person's form from the calling model or program, since both come with the same token."""
+        who = self._client or (os_user() if self._ctx.request is None else "anonymous")
         self._run_id = question.run_id
         try:
-            run = await self._system.start_answer(question.id, approve=answer.approve, text=answer.text)
+            run = await self._system.start_answer(
+                question.id, approve=answer.approve, text=answer.text, by=f"{who} (MCP {way})"
+            )
         except AlreadyAnswered:
             run = self._system.start_resume(self._run_id)
         return await self._follow(run)

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from remit.console.answers import expiry
 from remit.protocol.budget import Usage
 from remit.protocol.messages import Outcome, Question, Status, Transfer
 from remit.text import harmless
@@ -48,4 +49,4 @@ def details(question: Question) -> str:
 
 
 def asking(question: Question) -> str:
-    return f"{question.actor} asks: {harmless(question.prompt)}"
+    return f"{question.actor} asks: {harmless(question.prompt)} {expiry(question.expires)}".rstrip()

@@ -1,0 +1,47 @@
+"""What `runs`, `questions` and `usage` share."""
+
+import argparse
+from collections.abc import Sequence
+from time import time
+from typing import Any
+
+from remit.cli import targets
+from remit.console import words
+from remit.console.answers import moment
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--principal", metavar="NAME", type=targets.name, help="only this principal's")
+    parser.add_argument("--json", action="store_true", help="print it as JSON")
+    targets.add_journal_option(parser)
+
+
+def whose(args: argparse.Namespace) -> dict[str, Any]:
+    """To the journal, `principal=None` means the runs that have none, and not everyone's."""
+    return {} if args.principal is None else {"principal": args.principal}
+
+
+def is_unused(args: argparse.Namespace) -> bool:
+    """Whether the default journal is meant, and nothing has made it yet."""
+    return not (args.journal or targets.cluster_of(args) or ((path := targets.journal_path(args)) and path.exists()))
+
+
+def table(heads: Sequence[str], rows: Sequence[Sequence[str | None]]) -> str:
+    """A column that is `None` in every row is left out."""
+    used = [place for place in range(len(heads)) if any(row[place] is not None for row in rows)]
+    return words.columns([[row[place] or "-" for place in used] for row in (heads, *rows)]) if rows else ""
+
+
+def question_table(questions: Sequence[dict[str, Any]]) -> str:
+    heads = "QUESTION", "KIND", "PRINCIPAL", "FROM", "EXPIRES", "PROMPT"
+    rows = [(q["id"], q["kind"], q.get("principal"), q["actor"], _expires(q["expires"]), _prompt(q)) for q in questions]
+    return table(heads, rows)
+
+
+def _expires(expires: float | None) -> str | None:
+    return None if expires is None else "expired" if expires <= time() else moment(expires)
+
+
+def _prompt(question: dict[str, Any]) -> str:
+    call = words.call_line(question["tool"], question["arguments"] or {}) if question["tool"] else ""
+    return f"{question['prompt']} {call}"
