@@ -1,5 +1,6 @@
 """Running `remit` as a user does: in a pipe, or on a pseudo-terminal."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -9,8 +10,11 @@ from pathlib import Path
 import pexpect
 import pyte
 
+from remit import Journal
+
 TEAM = str(Path(__file__).with_name("team.py"))
 CLERK = f"{TEAM}:clerk"
+TENANTS = str(Path(__file__).with_name("tenants.py"))
 
 
 def environment(folder, **more):
@@ -80,3 +84,10 @@ class Terminal:
         except pexpect.EOF:
             self._child.close()
             return self._child.exitstatus
+
+
+async def until_denied(journal_file):
+    """Wait until the process that holds the newest run has seen its approval expire."""
+    async with Journal(journal_file) as journal, asyncio.timeout(30):
+        while (await journal.runs(limit=1))[0].status != "completed":
+            await asyncio.sleep(0.01)

@@ -32,6 +32,9 @@ class Editor:
 
     async def request_permission(self, session_id, tool_call, options, **_):
         self.prompts.append(tool_call)
+        return await self.choose(options)
+
+    async def choose(self, options):
         if (kind := self.choices.pop(0)) is None:
             return schema.RequestPermissionResponse(outcome=schema.DeniedOutcome())
         chosen = next(option.option_id for option in options if option.kind == kind)
