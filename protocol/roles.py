@@ -10,11 +10,27 @@ from remit.protocol.base import Message
 from remit.protocol.errors import suggest
 
 Patterns = tuple[str, ...]
+ARTIFACT = "artifact:"
+"""Before a pattern, it says that this is for kinds of artifact alone, and for no tool or resource."""
+
+
+class PatternKind(str):
+    """The kind of a note on which a topology's pattern rests. Every role receives it."""
+
+    __slots__ = ()
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     """Whether a glob matches, whatever the letter case."""
     return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
+
+
+def is_for_artifacts(pattern: str) -> bool:
+    return pattern.lower().startswith(ARTIFACT)
+
+
+def _as_kinds(patterns: Patterns | None) -> Patterns:
+    return tuple(each[len(ARTIFACT) :] if is_for_artifacts(each) else each for each in patterns or ())
 
 
 class _Authored(Message):
@@ -60,6 +76,13 @@ class Permit(_Authored):
             and all(matches(resource, writable) for resource in writes)
         )
 
+    def allows_artifact(self, kind: str, writing: bool) -> bool:
+        if matches(kind, _as_kinds(self.must_not)):
+            return False
+        if self.may_read is None and self.may_write is None:
+            return True
+        return matches(kind, _as_kinds(self.may_write)) or (not writing and matches(kind, _as_kinds(self.may_read)))
+
 
 class Grant(Message):
     """Every permit met on the way down the task tree. All must agree, so a grant can only narrow."""
@@ -74,10 +97,10 @@ class Grant(Message):
         return not self.permits or all(permit.allows(name, reads, writes) for permit in self.permits)
 
     def may_read(self, kind: str) -> bool:
-        return self.allows(kind, (kind,), ())
+        return not self.permits or all(permit.allows_artifact(kind, False) for permit in self.permits)
 
     def may_write(self, kind: str) -> bool:
-        return self.allows(kind, (), (kind,))
+        return not self.permits or all(permit.allows_artifact(kind, True) for permit in self.permits)
 
 
 class Completion(_Authored):
@@ -121,7 +144,7 @@ class Role(_Authored):
 
     def takes(self, kind: str) -> bool:
         """Whether a contract may carry in a note or an artifact of this kind."""
-        return self.receives is None or matches(kind, self.receives)
+        return self.receives is None or isinstance(kind, PatternKind) or matches(kind, _as_kinds(self.receives))
 
 
 EVERYTHING = Grant.model_construct(permits=())

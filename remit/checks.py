@@ -12,7 +12,7 @@ from remit.actors.core.wiring import collect
 from remit.actors.tools.base import Tool
 from remit.protocol.budget import DEFAULT_MODEL_CALLS, Budget
 from remit.protocol.errors import DefinitionError
-from remit.protocol.roles import EVERYTHING, Grant, matches
+from remit.protocol.roles import EVERYTHING, Grant, is_for_artifacts, matches
 from remit.topologies.executor_reviewer import ExecutorReviewer
 from remit.topologies.peers import Peers
 from remit.topologies.terms import subtree
@@ -108,7 +108,7 @@ def _permissions(actor: Definition, ceiling: Grant) -> Iterator[Finding]:
         listed = role is not None and (role.may_read is not None or role.may_write is not None)
         cause = "its role withholds it" if by_itself else "an actor above it does not pass on that permission"
         hint = " If it changes nothing, declare it with tool(writes=())." if tool.writes is None else ""
-        is_fault = tool.name.startswith(PREFIX) or (listed and not by_itself)
+        is_fault = any(name.startswith(PREFIX) for name in (tool.name, *tool.reads)) or (listed and not by_itself)
         yield is_fault, f"{actor!r} cannot use {tool.name!r}: {cause}.{hint}"
     if (required := actor.evidence_wanted) and _is_known(actor):
         sources = {
@@ -137,7 +137,7 @@ def _wiring(actor: Definition) -> Iterator[Finding]:
         tools = [tool for agent in subtree(actor) if isinstance(agent, Agent) for tool in agent.declared_tools()]
         names = {name for tool in tools for name in (tool.name, *tool.reads, *(tool.writes or ()))} | _PUBLISHED
         for pattern in actor.role.must_not:
-            if not any(matches(name, [pattern]) for name in names):
+            if not (is_for_artifacts(pattern) or any(matches(name, [pattern]) for name in names)):
                 yield False, f"{actor!r}: {pattern!r} in must_not matches no tool or resource, so it bars nothing."
 
 

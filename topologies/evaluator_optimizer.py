@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, Unpack, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition, Workflow
@@ -13,7 +13,7 @@ from remit.protocol.generics import Out
 from remit.protocol.messages import Contract
 from remit.protocol.options import Count, checked
 from remit.topologies.decisions import brief
-from remit.topologies.terms import Calls, carried, demanded, goal_of, keep, note, require_received
+from remit.topologies.terms import Calls, carried, demanded, essential, goal_of, keep, note, require_received
 
 Rating = Literal["POOR", "FAIR", "GOOD", "EXCELLENT"]
 RATINGS: tuple[str, ...] = get_args(Rating)
@@ -25,12 +25,14 @@ class Evaluation(BaseModel):
     rating: Rating
     feedback: str = ""
     focus_areas: list[str] = []
+    needs_improvement: bool = Field(default=True, description="False if another draft would be no better.")
 
 
 class EvaluatorOptimizer(Workflow[Out]):
     """Refines until a draft is rated `min_rating`. Failing that, the result is the best draft, with a caveat.
 
-    The evaluator gets the draft as the last note of its contract, and gives an `Evaluation`.
+    The evaluator gets the draft as the last note of its contract, and gives an `Evaluation`. With
+    `needs_improvement=False` that draft is the result, with a caveat if it is rated below `min_rating`.
     """
 
     @checked
@@ -69,7 +71,7 @@ class EvaluatorOptimizer(Workflow[Out]):
                 )
                 keep(ctx, "draft", draft, f"draft {number} by {self.generator.name}")
                 shown = note(self.generator.name, draft, "draft")
-                terms = carried(contract, *brief(contract), shown)
+                terms = carried(contract, *essential(*brief(contract), shown))
                 terms["fingerprint"] = [draft]
                 evaluation = await ctx.delegate(self.evaluator, _RATE, returns=Evaluation, history=False, **terms)
             except TaskFailed as error:
@@ -79,10 +81,14 @@ class EvaluatorOptimizer(Workflow[Out]):
                 break
             if (rank := RATINGS.index(evaluation.rating)) >= RATINGS.index(self.min_rating):
                 return draft
+            if not evaluation.needs_improvement:
+                rated = f"rated {evaluation.rating}, below min_rating {self.min_rating}"
+                ctx.caveat(f"the draft is {rated}, and {self.evaluator.name} asked for no other")
+                return draft
             if rank >= best_rank:
                 best, best_rank = draft, rank
             advice = note(self.name, self.refinement_instruction, "instruction")
-            terms = carried(contract, shown, note(self.evaluator.name, evaluation, "feedback"), advice)
+            terms = carried(contract, *essential(shown, note(self.evaluator.name, evaluation, "feedback"), advice))
             terms["fingerprint"] = [draft, evaluation]
         ctx.caveat(f"the best draft is rated {RATINGS[best_rank]}, below min_rating {self.min_rating}")
         return best

@@ -11,11 +11,12 @@ from remit.protocol.framing import as_text
 from remit.protocol.generics import Out
 from remit.protocol.messages import Contract, Note, Outcome, Verdict
 from remit.protocol.options import Count, Fraction, checked
-from remit.protocol.roles import Permit
+from remit.protocol.roles import Permit, is_for_artifacts
 from remit.topologies.terms import (
     Calls,
     carried,
     completed,
+    essential,
     excerpt,
     goal_of,
     keep,
@@ -64,7 +65,8 @@ class ExecutorReviewer(Workflow[Out]):
         require_received(self, executor, *(("work", "verdict", "instruction") if max_rework else ()))
         # A role that lists a tool under may_read vouches that it only reads.
         vouched = (reviewer.role.may_read or ()) if reviewer.role else ()
-        self.review_permit = Permit(may_read=("*", *vouched), may_write=("review",))
+        own_kinds = filter(is_for_artifacts, (reviewer.role.may_write or ()) if reviewer.role else ())
+        self.review_permit = Permit(may_read=("*", *vouched), may_write=("review", *own_kinds))
 
     def members(self) -> Sequence[Definition]:
         return self.executor, self.reviewer
@@ -92,7 +94,7 @@ class ExecutorReviewer(Workflow[Out]):
             if verdict.verdict == "escalate" and self.gate != "human":
                 raise LimitReached(f"{self.reviewer.name} escalated: {_reasons(verdict)}", reason="review")
             found = note(self.reviewer.name, verdict, "verdict")
-            terms = carried(contract, work, found, *remarks, note(self.name, _REWORK, "instruction"))
+            terms = carried(contract, *essential(work, found, *remarks, note(self.name, _REWORK, "instruction")))
             terms["fingerprint"] = [done.output]
         why = "; ".join([_reasons(verdict), *(remark.text for remark in remarks)])
         raise LimitReached(f"not accepted after {self.max_rework} reworks (max_rework): {why}", reason="max_rework")
@@ -101,7 +103,8 @@ class ExecutorReviewer(Workflow[Out]):
         # A plan is the executor's reasoning, which must not sway the review.
         made = [a for a in done.artifacts if a.kind != "plan" and may_see(ctx, self, self.reviewer, a)]
         contents = [note(artifact.author, artifact.content, artifact.kind) for artifact in made]
-        terms = carried(ctx.contract, request_of(ctx.contract, "requirement"), *contents, work, artifacts=made)
+        requirement, work = essential(request_of(ctx.contract, "requirement"), work)
+        terms = carried(ctx.contract, requirement, *contents, work, artifacts=made)
         terms.update(returns=Verdict, acceptance=acceptance, permit=self.review_permit, history=False)
         terms["fingerprint"] = [done.output]
         review = completed(await ctx.attempt(self.reviewer, _REVIEW, **terms))

@@ -10,6 +10,7 @@ from remit.actors.core.exceptions import TaskFailed
 from remit.protocol.errors import RemitError
 from remit.protocol.framing import as_text, frame
 from remit.protocol.messages import Artifact, ArtifactRef, Contract, Note, Outcome
+from remit.protocol.roles import PatternKind
 
 Calls = Callable[[Definition], float]
 """The most model calls that one contract to a member can make."""
@@ -54,6 +55,11 @@ def note(source: str, value: Any, kind: str = "result") -> Note:
     return Note(source=source, text=as_text(value), kind=kind)
 
 
+def essential(*notes: Note) -> list[Note]:
+    """The same notes, as ones that no role withholds."""
+    return [each.model_copy(update={"kind": PatternKind(each.kind)}) for each in notes]
+
+
 def framed(notes: Iterable[Note]) -> str:
     return "\n\n".join(frame(each.kind, each.source, each.text) for each in notes)
 
@@ -94,9 +100,10 @@ def may_see(ctx: Context, owner: Definition, reader: Definition, artifact: Artif
 
 
 def require_received(owner: Definition, member: Definition, *kinds: str) -> None:
-    """Refuse a role that would withhold the notes on which the pattern rests."""
-    if member.role is not None and (lost := [kind for kind in kinds if not member.role.takes(kind)]):
-        raise owner.fault(f"the role of {member.name!r} does not receive {', '.join(lost)}. Add that to `receives`.")
+    """A note is no longer `essential` once it has crossed to a pool, so a pinned member's role must list these."""
+    if member.pool and member.role and (lost := [kind for kind in kinds if not member.role.takes(kind)]):
+        problem = f"{member.name!r} is pinned to a pool, and its role does not receive {', '.join(lost)}."
+        raise owner.fault(f"{problem} Add that to `receives`.")
 
 
 def completed(outcome: Outcome) -> Outcome:

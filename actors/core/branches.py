@@ -10,8 +10,9 @@ from typing import Any, Self
 
 from remit.actors.core.scope import SCOPE, Scope, Wait
 from remit.actors.core.slots import Slot, Slots
+from remit.actors.core.state_log import OPEN, TRUNK, StateLog
 from remit.actors.core.waiting import wait_to_be_cancelled
-from remit.actors.journal.records import BRANCHES, FINISHING_ORDER, BranchesCancelled, BranchTaken
+from remit.actors.journal.records import BRANCHES, CAVEAT, FINISHING_ORDER, BranchesCancelled, BranchTaken, CaveatNoted
 from remit.protocol.lifecycle import DROPPED
 
 # A branch that was cancelled replays its recorded steps and stops. This bounds the wait for one that blocks instead.
@@ -168,10 +169,27 @@ class Branches:
                     [each.runner for each in self._running.values() if each.runner], timeout=_REPLAY_SECONDS
                 )
         finally:
-            if self._running:
-                await self._cancel()
+            try:
+                if self._running:
+                    await self._cancel()
+            finally:
+                if OPEN in self._owner.run.histories:
+                    self._join_state(has_failed=error is not None)
         if not is_cancelled:
             self._refuse_if_fewer()
+
+    def _join_state(self, has_failed: bool) -> None:
+        """A failure undoes nothing. Else what was not taken, such as the loser of a race, leaves nothing behind."""
+        owner = self._owner
+        if owner.run.phase is DROPPED:
+            return
+        left_out = [] if has_failed or self._fail_fast else list(self._finished)
+        if contested := StateLog.of(owner.run).join(self._path, left_out, branches_round(owner)[0]):
+            text = (
+                f"parallel branches or tool calls wrote different values to ctx.state{contested}, and only the last "
+                "one's was kept. Give each a key of its own, or use tool(serial=True)"
+            )
+            self._log.step(CAVEAT, f"{self._path}.c", owner.actor_name).once(CaveatNoted, text)
 
     async def _cancel(self) -> None:
         run = self._owner.run
@@ -191,3 +209,18 @@ class Branches:
                 was_cancelled = True
         if was_cancelled:
             raise asyncio.CancelledError
+
+
+async def gather_in(branches: Branches, work: list[Awaitable[Any]]) -> list[Any]:
+    async with branches:
+        return await branches.gather(work)
+
+
+def branches_round(scope: Scope | None) -> list[str]:
+    """The paths of the branches that it lies in, from the inside out, and then `TRUNK`."""
+    paths = []
+    while scope is not None:
+        if isinstance(scope, Branch):
+            paths.append(scope.path)
+        scope = scope.above
+    return [*paths, TRUNK]

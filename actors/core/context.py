@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from functools import partial
 from time import time
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, TypeVarTuple, Unpack, overload
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, TypeVarTuple, 
 from typing_extensions import TypeForm
 
 from remit.actors.core import threads
-from remit.actors.core.branches import Branches
+from remit.actors.core.branches import Branches, gather_in
 from remit.actors.core.delegation import delegate
 from remit.actors.core.effects import Effect, run_step, snapshot
 from remit.actors.core.exceptions import OutOfBudget, TaskFailed
@@ -20,6 +20,7 @@ from remit.actors.core.history import History, passing_key
 from remit.actors.core.inputs import inputs_of_step, kind_of
 from remit.actors.core.mailbox import on_loop
 from remit.actors.core.scope import SCOPE, Scope
+from remit.actors.core.state_log import restore_state
 from remit.actors.core.task import Task
 from remit.actors.core.terms import CommonTerms, Terms
 from remit.actors.core.waiting import ask, question_at, wait_to_be_cancelled
@@ -59,6 +60,8 @@ class Context(Generic[Deps]):
 
     def __init__(self, task: Task) -> None:
         self.task = task
+        if task.parent is None and task.run.log.is_replay:
+            restore_state(task.run)
 
     # What the task has to work with.
 
@@ -88,6 +91,13 @@ class Context(Generic[Deps]):
     def deps(self) -> Deps:
         deps: Deps = self.task.run.deps
         return deps
+
+    @property
+    def state(self) -> MutableMapping[str, Any]:
+        """Shared by the run's handlers, tools and hooks; journaled, and kept with the conversation."""
+        from remit.actors.core.state import State
+
+        return State(self.task)
 
     @property
     def key(self) -> str:
@@ -260,7 +270,7 @@ class Context(Generic[Deps]):
         awaitables: Iterable[Awaitable[Any]] = work
         if len(work) == 1 and not inspect.isawaitable(work[0]):
             awaitables = work[0]
-        return _gather(self.branches(limit=limit), list(awaitables))
+        return gather_in(self.branches(limit=limit), list(awaitables))
 
     def branches(self, *, limit: int | None = None) -> Branches:
         """For work that is started and taken bit by bit, with at most `limit` branches working."""
@@ -456,8 +466,3 @@ def _keyed(key: str) -> str:
     if not is_key(key):
         raise DefinitionError(f"{key!r:.80} cannot be a key: use a word of ASCII letters, digits, '_' or '-'.")
     return f"{SCOPE.get().path}.{key}"
-
-
-async def _gather(branches: Branches, work: list[Awaitable[Any]]) -> list[Any]:
-    async with branches:
-        return await branches.gather(work)

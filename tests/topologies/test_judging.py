@@ -43,9 +43,9 @@ async def test_a_failed_refinement_leaves_the_best_draft():
     assert outcome.output == "1" and "down" in outcome.caveats[0]
 
 
-def test_a_role_may_not_blind_the_judge():
+def test_a_role_may_not_blind_a_pinned_judge():
     with pytest.raises(DefinitionError, match="does not receive draft"):
-        EvaluatorOptimizer("t", A, Agent("b", role=Role(role_id="r", receives=["request"])))
+        EvaluatorOptimizer("t", A, Agent("b", role=Role(role_id="r", receives=["request"]), pool="gpu"))
 
 
 async def test_the_reviewer_sees_evidence_but_no_reasoning_and_cannot_write():
