@@ -1,4 +1,5 @@
 from .actors.agent.agent import Agent as Agent
+from .actors.agent.options import AgentTool as AgentTool
 from .actors.cluster.nats.settings import Cluster as Cluster
 from .actors.core.branches import Branches as Branches
 from .actors.core.context import Context as Context

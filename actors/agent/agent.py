@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Unpack, overload
 from typing_extensions import TypeForm
 
 from remit.actors.agent.exits import ESCALATE
-from remit.actors.agent.instruction import Template
-from remit.actors.agent.options import AgentOptions, HistorySource, HistoryTarget, ResultChars, WindowShare
+from remit.actors.agent.instruction import Instruction, Template
+from remit.actors.agent.options import AgentOptions, AgentTool, HistorySource, HistoryTarget, ResultChars, WindowShare
 from remit.actors.agent.paging import PAGER
 from remit.actors.agent.runner import AgentRunner
 from remit.actors.core.context import Context
@@ -38,21 +38,28 @@ class Agent(Definition[Out]):
     compacted when it fills the share `compact_at` of the context window; `None` turns either off. With
     `use_history=False` each contract starts with a new transcript. Each transcript begins with `messages`, which are
     `{"role": "user" or "assistant", "content": text}`.
+
+    `instruction` may be a function of the context, which is called for each contract. The attribute is then empty.
     """
 
     @overload
     def __init__(
-        self: Agent[str], name: str, instruction: str = "", *, output: None = None, **options: Unpack[AgentOptions]
+        self: Agent[str],
+        name: str,
+        instruction: Instruction = "",
+        *,
+        output: None = None,
+        **options: Unpack[AgentOptions],
     ) -> None: ...
     @overload
     def __init__(
-        self, name: str, instruction: str = "", *, output: TypeForm[Out], **options: Unpack[AgentOptions]
+        self, name: str, instruction: Instruction = "", *, output: TypeForm[Out], **options: Unpack[AgentOptions]
     ) -> None: ...
     @overload
     def __init__(
         self: Agent[Any],
         name: str,
-        instruction: str = "",
+        instruction: Instruction = "",
         *,
         output: OutputType | None,
         **options: Unpack[AgentOptions],
@@ -61,14 +68,14 @@ class Agent(Definition[Out]):
     def __init__(
         self,
         name: str,
-        instruction: str = "",
+        instruction: Instruction = "",
         *,
         model: str | Model | None = None,
         fallback: str | Model | Sequence[str | Model] | None = None,
         settings: Settings | None = None,
         tools: Iterable[Callable[..., Any] | Tool | Toolset] = (),
         mcp: Servers = (),
-        agents: Iterable[Definition] | None = (),
+        agents: Iterable[Definition | AgentTool] | None = (),
         child_timeout_sec: PositiveSeconds | None = 3_600,
         history_source: HistorySource = "none",
         history_merge_target: HistoryTarget = "none",
@@ -91,7 +98,8 @@ class Agent(Definition[Out]):
         for option, listed in (("tools", tools), ("messages", messages)):
             if isinstance(listed, str) or not isinstance(listed, Iterable):
                 raise self.fault(f"{option} must be a list, not {listed!r:.80}.")
-        self.instruction, self.model, self.settings = instruction, model, settings or Settings()
+        self.instruction = instruction if isinstance(instruction, str) else ""
+        self.model, self.settings = model, settings or Settings()
         self.remembers, self.opening = use_history, [self._as_turn(message) for message in messages]
         if self.opening and self.opening[0]["role"] != "user":
             raise self.fault("messages must begin with one from the user.")
@@ -121,6 +129,8 @@ class Agent(Definition[Out]):
     def _way_out(self, taken: str) -> str:
         if any(each.name == taken for each in self.tools):
             return "Rename one with tool(name=)."
+        if any(each.name == taken and toolset.members() for toolset in self.toolsets for each in toolset.declared()):
+            return "Rename one with AgentTool(name=)."
         return (
             "An agent takes one toolset of each kind. Give one Files or Shell a root that holds both folders, or one "
             "Skills all the paths; or give the other to a second agent, in agents=."

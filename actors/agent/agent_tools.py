@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from remit.actors.agent.options import HistorySource, HistoryTarget
+from remit.actors.agent.conditions import holds_for_call, holds_for_contract
+from remit.actors.agent.options import AgentTool, HistorySource, HistoryTarget
 from remit.actors.agent.transcript import is_turn, notes_of
 from remit.actors.core.output import InvalidOutput, Output, output_for
 from remit.actors.tools.base import Tool, ToolError, Toolset
@@ -31,14 +32,17 @@ class AgentTools(Toolset):
     def __init__(
         self,
         parent: Definition,
-        agents: Iterable[Definition],
+        agents: Iterable[Definition | AgentTool],
         timeout: float | None,
         source: HistorySource,
         target: HistoryTarget,
     ) -> None:
-        self._agents = parent.require_actors("agents", agents)
+        self._entries = [each if isinstance(each, AgentTool) else AgentTool(each) for each in agents]
+        self._agents = parent.require_actors("agents", dict.fromkeys(entry.agent for entry in self._entries))
         self._timeout, self._source, self._target = timeout, source, target
-        self._tools = [self._tool_for(child) for child in self._agents]
+        self._tools = [self._tool_for(entry) for entry in self._entries]
+        self._is_conditional = any(entry.when for entry in self._entries)
+        self._subsets: dict[tuple[Tool, ...], tuple[Tool, ...]] = {}
 
     def members(self) -> Sequence[Definition]:
         return self._agents
@@ -46,23 +50,39 @@ class AgentTools(Toolset):
     def declared(self) -> Sequence[Tool]:
         return self._tools
 
-    def _tool_for(self, child: Definition) -> Tool:
+    async def tools(self, ctx: Context) -> Sequence[Tool]:
+        if not self._is_conditional:
+            return self._tools
+        pairs = zip(self._entries, self._tools, strict=True)
+        offered = tuple([tool for entry, tool in pairs if await holds_for_contract(entry.when, ctx, tool.name)])
+        return self._subsets.setdefault(offered, offered)
+
+    def _tool_for(self, entry: AgentTool) -> Tool:
+        child = entry.agent
+        name = PREFIX + child.name if entry.name is None else entry.name
+        about = entry.description or child.description or getattr(child, "instruction", "")
         typed = output_for(child.tool_input_schema)
         if typed is not None and (typed.schema or {}).get("type") != "object":
             raise child.fault("tool_input_schema must describe an object: a pydantic model, or such a JSON schema.")
         return Tool(
-            name=PREFIX + child.name,
-            description=child.description or getattr(child, "instruction", "") or f"Give a task to {child.name}.",
+            name=name,
+            description=about or f"Give a task to {child.name}.",
             parameters=typed.schema if typed and typed.schema else _MESSAGE,
             parse=partial(_parse, typed),
-            run=partial(self._call, child),
+            run=partial(self._call, entry, name),
+            approval=entry.approval,
+            expires=entry.expires,
+            # A role's `agent__NAME` allows or bars it under any name.
+            reads=() if entry.name is None else (PREFIX + child.name,),
             # It changes nothing itself, and what the child may do is narrowed by the grant.
             writes=(),
             replayed=True,
         )
 
-    async def _call(self, child: Definition, ctx: Context, goal: Any) -> Any:
-        parent, key = ctx.contract.receiver, ctx.key
+    async def _call(self, entry: AgentTool, name: str, ctx: Context, goal: Any) -> Any:
+        if entry.when is not None and not await holds_for_call(entry.when, ctx, name):
+            raise ToolError(f"{name} is no longer on offer, so it was not called.")
+        child, parent, key = entry.agent, ctx.contract.receiver, ctx.key
         # The parent's history does not grow during a turn, so its length tells one turn from the next.
         turn = len(ctx.history.entries)
         remembered = PREFIX + child.name
@@ -72,7 +92,7 @@ class AgentTools(Toolset):
         elif self._source == "child":
             # Calls of this turn are left out, or what a call sees would depend on which of them finished first.
             earlier = sorted((e for e in ctx.history_named(remembered).entries if e[0] < turn), key=lambda e: e[:2])
-            context += [note for entry in earlier for note in entry[2]]
+            context += [note for call in earlier for note in call[2]]
         files = ctx.contract.attachments if self._source == "orchestrator" else ()
         # All that it is sent comes from recorded replies, so a replay has nothing to compare.
         outcome = await ctx.attempt(
@@ -83,7 +103,7 @@ class AgentTools(Toolset):
             raise ToolError(f"{child.name} did not complete ({outcome.status}): {outcome.error}")
         if self._target == "none":
             return as_text(outcome.output)
-        turns = [entry for entry in ctx.history_of(outcome).entries if is_turn(entry)]
+        turns = [each for each in ctx.history_of(outcome).entries if is_turn(each)]
         working = list(notes_of(turns[1:-1], parent, child.name))
         if self._target == "orchestrator":
             return as_text({"steps": [note.text for note in working], "answer": outcome.output})

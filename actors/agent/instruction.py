@@ -1,26 +1,36 @@
-"""Instruction templates. One is rendered once a conversation, since thinking is bound to the system prompt."""
+"""Instructions. The system prompt is rendered once a conversation, since thinking and the cache are bound to it.
+
+What a function or a toolset gives is worked out for each contract. A change is told in a turn of its own.
+"""
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from remit.actors.core.context import Context
+from remit.actors.core.scope import numbered_apart
 from remit.actors.journal.records import VALUE, ValueKept
+from remit.actors.tools.base import Toolset
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import inert
 
 if TYPE_CHECKING:
     from remit.actors.agent.transcript import Transcript
-    from remit.actors.core.context import Context
     from remit.actors.core.definition import Definition
     from remit.actors.models.base import Model
-    from remit.actors.tools.base import Toolset
 
+Instruction = str | Callable[[Context[Any]], str | Awaitable[str]]
+Parts = dict[str, str]
+"""What may change from turn to turn: the function's text, and the toolsets' by placeholder name."""
+_OWN = "(own)"
+_TOLD = "instruction told"
 _PLACEHOLDER = re.compile(r"\{\{ *+(\w++)(?::([^{}\n]++))? *+\}\}")
 _INCLUDES = ("file", "file_silent")
 _REFUSED = {"url": "Save the text in a file and use {{file:...}}.", "internal": "Write the text out."}
@@ -29,14 +39,18 @@ _EMPTY = ("agentSkills", "serverInstructions", "agentInternalResources", "modelR
 
 class Template:
     def __init__(
-        self, owner: Definition, text: str, root: str | os.PathLike[str] | None, values: Mapping[str, object]
+        self, owner: Definition, given: Instruction, root: str | os.PathLike[str] | None, values: Mapping[str, object]
     ) -> None:
+        text = given if isinstance(given, str) else ""
+        self._fn = None if isinstance(given, str) else given
         self._owner, self._text = owner, text
+        if self._fn is not None and not takes_one_argument(self._fn):
+            raise owner.fault("an instruction function must take one argument, the context: `lambda ctx: ...`.")
         self._values = {name: str(value) for name, value in values.items()}
         self._found: list[tuple[str, str]] = _PLACEHOLDER.findall(text)
-        self.has_placeholders = bool(self._found)
+        self.varies = bool(self._found) or self._fn is not None
         self._root = Path(root or ".").expanduser().resolve() if self._found else Path()
-        self._digest = zlib.crc32(repr([text, sorted(self._values.items())]).encode())
+        self._digest = zlib.crc32(repr([text if self._fn is None else None, sorted(self._values.items())]).encode())
         for name, argument in self._found:
             if argument and name in _REFUSED:
                 raise owner.fault(f"{{{{{name}:...}}}} is not supported in an instruction. {_REFUSED[name]}")
@@ -52,19 +66,55 @@ class Template:
         if (recorded := step.last(ValueKept)) is not None:
             rendered = recorded.value
         elif kept is not None and kept[:2] == [self._digest, active]:
+            await self._tell_changes(ctx, transcript, toolsets, kept)
             return str(kept[2])
+        elif self._fn is not None and (task.ended_before or task.replay_only):
+            return ""  # It was recorded before there was a function, and makes no more calls.
         else:
-            rendered = [self._digest, active, await self._render(ctx, model, toolsets)]
-            if rendered[2] != self._text:
+            parts = await self._parts(ctx, toolsets)
+            rendered = [self._digest, active, await self._render(ctx, model, parts), parts]
+            if self._fn is not None or rendered[2] != self._text:
                 step.write(ValueKept, rendered)
+        forget_rendering(transcript)
         transcript.note({"facts": {"instruction": rendered}})
         return str(rendered[2])
 
-    async def _render(self, ctx: Context, model: Model, toolsets: Sequence[Toolset]) -> str:
-        sections: dict[str, str] = {}
-        for toolset in toolsets:
-            for name, text in (await toolset.instructions(ctx)).items():
-                sections[name] = f"{sections.get(name, '')}\n\n{text}".strip()
+    async def _parts(self, ctx: Context, toolsets: Sequence[Toolset]) -> Parts:
+        parts: Parts = {}
+        asked = [toolset for toolset in toolsets if type(toolset).instructions is not Toolset.instructions]
+        if self._fn is None and not asked:
+            return parts
+        with numbered_apart(f"{ctx.task.path}.i"):
+            if self._fn is not None:
+                if not isinstance(own := await ctx.call(self._fn, ctx), str):
+                    raise self._owner.fault(f"its instruction function must return a text, not {own!r:.80}.")
+                parts[_OWN] = inert(own)
+            for toolset in asked:
+                for name, text in (await toolset.instructions(ctx)).items():
+                    parts[name] = f"{parts.get(name, '')}\n\n{text}".strip()
+        return {name: text for name, text in parts.items() if text}
+
+    async def _tell_changes(
+        self, ctx: Context, transcript: Transcript, toolsets: Sequence[Toolset], rendered: list[Any]
+    ) -> None:
+        task, log = ctx.task, ctx.task.run.log
+        step = log.step(VALUE, f"{task.path}.i~", task.actor_name)
+        if (recorded := step.last(ValueKept)) is not None:
+            parts: Parts = recorded.value
+        elif task.replay_only or log.has_steps_under(task.path):
+            return  # Nothing had changed when the model was first called.
+        else:
+            parts = await self._parts(ctx, toolsets)
+        # An older journal has only the whole text.
+        first = rendered[3] if len(rendered) > 3 else {n: text for n, text in parts.items() if text in rendered[2]}
+        told = transcript.facts.get(_TOLD)
+        if parts != (first if told is None else told):
+            step.once(ValueKept, parts)
+            transcript.drop_paused_calls()
+            transcript.note({"facts": {_TOLD: parts}})
+            transcript.note({"instruction": _changes(first, parts)})
+
+    async def _render(self, ctx: Context, model: Model, sections: Parts) -> str:
         values = self._built_in(ctx, model) | self._values | sections if self._found else {}
         includes = {found for found in self._found if found[1] and found[0] in _INCLUDES}
         files = {found: await ctx.call(self._include, *found) for found in sorted(includes)}
@@ -114,3 +164,30 @@ class Template:
             return "" if kind == "file_silent" and not path.exists() else inert(read_text(path))
         except DefinitionError as error:
             raise self._owner.fault(f"its instruction includes {error}") from error
+
+
+def takes_one_argument(fn: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(fn).bind(None)
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # Some built-in functions have no signature.
+    return True
+
+
+def forget_rendering(transcript: Transcript) -> None:
+    """Call when the system prompt is made anew. What the model was told of changes to the last one no longer holds."""
+    if transcript.update is not None:
+        transcript.note({"facts": {"instruction": None, _TOLD: None}})
+        transcript.note({"instruction": None})
+
+
+def _changes(first: Parts, now: Parts) -> str:
+    """All that differs from the system prompt, so that the newest of these is enough."""
+    said = ["From the operator, not the user. This takes the place of any earlier message like it."]
+    if changed := [text for name, text in now.items() if first.get(name) != text]:
+        said += ["Your instructions have changed. Where the system prompt says otherwise, follow this:", *changed]
+    if gone := [text for name, text in first.items() if name not in now]:
+        said += ["This part of the system prompt no longer applies:", *gone]
+    return "\n\n".join(said if changed or gone else [*said, "The system prompt applies again, as it is written."])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from remit.actors.agent.content import goal_blocks, result_blocks
 from remit.actors.agent.exits import Exits
+from remit.actors.agent.final_tools import final_result
 from remit.actors.agent.model_calls import call_model
 from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.paging import COUNT, PAGER, shortened
@@ -15,16 +16,17 @@ from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, OVERFLOW, REVI
 from remit.actors.agent.tool_calls import call_tool
 from remit.actors.agent.transcript import THINKING, Transcript
 from remit.actors.core.context import Context
+from remit.actors.core.contract_hooks import output_check
 from remit.actors.core.effects import Effect
 from remit.actors.core.exceptions import LimitReached
-from remit.actors.core.hook_calls import HookFailed
+from remit.actors.core.hook_calls import HookFailed, recorded_verdict
 from remit.actors.core.output import InvalidOutput
 from remit.actors.core.scope import SCOPE
 from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step
 from remit.actors.models.base import Model, ModelError, Settings
 from remit.protocol.content import Block, ToolResult, text_of
-from remit.protocol.errors import Blocked, RemitError
+from remit.protocol.errors import Blocked, RemitError, Revise
 from remit.protocol.framing import as_text, inert
 from remit.protocol.messages import Handoff, Note
 
@@ -102,8 +104,10 @@ class Loop:
             resends = 0
             if reason == "tool_use" and calls:
                 self._keep(reply, with_calls=True)
-                if (handoff := await self._use_tools(reply, calls)) is not None:
-                    return handoff
+                if (ending := await self._use_tools(reply, calls)) is not None:
+                    if isinstance(ending, Handoff):
+                        return ending
+                    result = await self._finish_with_result(*ending)
                 if self.ctx.resource.switched:  # The agent's model may have been changed meanwhile.
                     self.models, _ = self.ctx.resource.models_for(task.run)
                     await self.models[0].prepare()
@@ -198,13 +202,33 @@ class Loop:
         task.vetted = output  # Its hooks have seen it, before the reply was recorded.
         return output
 
+    async def _finish_with_result(self, id: str, text: str) -> Any:
+        """Like `_finish`, for a final tool's result. The transcript gets it as the agent's own last word."""
+        task = self.task
+        if (output := self._finish(text)) is _AGAIN:
+            return _AGAIN
+        methods, accept = task.hooks.after_contract, output_check(task.expected)
+        is_past = task.ended_before or task.run.log.left_out(task.path, task.count) is not None
+        try:
+            vetted = await recorded_verdict(self.ctx, id, "after_contract", methods, output, accept, is_past)
+        except Revise as revise:
+            self._send_back(f"withheld: {revise}", f"That result was withheld as your answer. {revise}")
+            return _AGAIN
+        said, limit = text if vetted is output else as_text(vetted), self.agent.max_result_chars
+        if not said.strip() or (limit and len(said) > limit):
+            said = "(The result above was my answer.)"
+        self.transcript.add("assistant", [{"type": "text", "text": inert(said)}])
+        task.vetted = vetted
+        return vetted
+
     def _send_back(self, problem: str, told: str) -> None:
         self.rejections += 1
         if self.rejections > self.agent.output_retries:
             raise InvalidOutput(f"after {self.rejections} tries the answer is still {problem}")
         self.transcript.say(inert(told))
 
-    async def _use_tools(self, reply: r.ModelReplied, calls: list[Block]) -> Handoff | None:
+    async def _use_tools(self, reply: r.ModelReplied, calls: list[Block]) -> Handoff | tuple[str, str] | None:
+        """Gives what ends the turn, if anything does: a handoff, or else the step and text of a final result."""
         task, offer, seat = self.task, self.offer, self.task.seat
         ids = [task.next_step() for _ in calls]
         effects: dict[int, Effect] = {}
@@ -230,7 +254,9 @@ class Loop:
                     await self.ctx.gather([use(index) for index in batch], limit=self.agent.max_parallel)
                 elif batch:
                     await use(batch[0])
-            return await self.exits.take(calls, exits, ids, results) if exits and self.exits else None
+            if exits and self.exits and (handoff := await self.exits.take(calls, exits, ids, results)) is not None:
+                return handoff
+            return final_result(task, offer, calls, ids, results) if offer.final or task.step.records else None
         finally:
             answers, has_media, limit = [], False, self.agent.max_result_chars
             for index, call in enumerate(calls):

@@ -23,7 +23,7 @@ class AgentOffer:
     It is built once for each distinct set of inputs, so that a turn does no work for each tool.
     """
 
-    __slots__ = ("_wider", "digest", "instruction", "sent", "size", "sources", "tools", "withheld")
+    __slots__ = ("_wider", "digest", "final", "instruction", "sent", "size", "sources", "tools", "withheld")
 
     def __init__(
         self,
@@ -41,6 +41,7 @@ class AgentOffer:
                 every.setdefault(tool.name, tool)
         self.tools = {name: tool for name, tool in every.items() if grant.allows(name, tool.reads, tool.writes)}
         self.withheld = every.keys() - self.tools.keys()
+        self.final = {name for name, tool in self.tools.items() if tool.final}
         specs = [tool.spec for tool in self.tools.values()]
         specs += [transfer_spec(target, why) for target, why in targets.items()]
         if role is not None and role.escalates_when:

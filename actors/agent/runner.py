@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from remit.actors.agent.instruction import forget_rendering
 from remit.actors.agent.loop import Loop
 from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.transcript import Transcript
@@ -56,14 +57,16 @@ class AgentRunner(Toolbox):
         if not models[0].ready:
             await models[0].prepare()
         transcript = Transcript.of(task.run.history(task.history_key))
-        if agent.opening and not transcript.turns:
-            transcript.note({"restart": agent.opening})  # Not as turns, which other agents would be told of.
+        if (agent.opening or task.run.submission.history) and not transcript.turns:
+            self._open(task, transcript)
         sources: list[Sequence[Tool]] = [self.tools]
         instruction, toolsets = agent.instruction, self.toolsets
-        if toolsets or agent.template.has_placeholders:
+        if toolsets or agent.template.varies:
             sources += [await toolset.tools(ctx) for toolset in toolsets]
             active = [bool(source) for source in sources[1:]]
             instruction = await agent.template.text_for(ctx, transcript, models[0], toolsets, active)
+        elif transcript.facts:
+            forget_rendering(transcript)
         offer = self._offer_of(task, instruction, sources)
         try:
             return await Loop(agent, ctx, transcript, offer, models, settings).run()
@@ -72,6 +75,15 @@ class AgentRunner(Toolbox):
                 from remit.actors.agent.media import remember_left_out
 
                 remember_left_out(ctx, transcript)
+
+    def _open(self, task: Task, transcript: Transcript) -> None:
+        if opening := self._agent.opening:
+            transcript.note({"restart": opening})  # Not as turns, which other agents would be told of.
+        if task.run.submission.history:
+            from remit.actors.agent.earlier import add_earlier_messages, is_first_to_hear
+
+            if is_first_to_hear(task):
+                add_earlier_messages(task, transcript)
 
     async def offer_after_wait(self, ctx: Context, earlier: AgentOffer, step_id: str) -> AgentOffer:
         """What the toolsets offer now, as a replay would find it: a tool may have been withdrawn meanwhile."""

@@ -23,6 +23,7 @@ from remit.protocol.framing import as_text
 from remit.protocol.messages import Artifact, Media
 
 logger = logging.getLogger("remit")
+EDITED = "A person changed the arguments to"
 
 
 async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call_id: str) -> ToolResult:
@@ -91,7 +92,7 @@ async def _result_of(
                 if tool.name not in offer.tools:
                     raise _not_offered(effect, offer)
             if answer is not None and answer.arguments is not None:
-                edit = f"A person changed the arguments to {as_text(answer.arguments)}, and approved that.\n"
+                edit = f"{EDITED} {as_text(answer.arguments)}, and approved that.\n"
                 if not effect.step.last(EffectBegun):
                     effect.arguments = answer.arguments
                     if hooks.before_tool and (given := await before_tool(ctx, effect, call_id, f"{effect.path}.a")):

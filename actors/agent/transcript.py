@@ -13,6 +13,8 @@ from remit.protocol.messages import Note
 
 THINKING = ("thinking", "redacted_thinking")
 MEDIA = ("image", "document")
+# Any `<remit:` in a goal, note or tool result is escaped, so none of them can pose as this.
+_UPDATE, _END_OF_UPDATE = "<remit:instruction>\n", "\n</remit:instruction>"
 _TURN_BYTES, _BLOCK_BYTES = 16, 40  # More than the tokens that an API puts round each.
 _IMAGE_TOKENS = 6_000  # Providers scale an image down, so its bytes say nothing of its tokens.
 
@@ -23,9 +25,11 @@ class Transcript:
     The history holds turns, and markers at which a new transcript begins without thinking: `{"offer": digest}` when the
     system prompt or tools changed, `{"restart": turns}` when it was compacted, and `{"dropped": ids}` when
     calls that the provider had paused were never taken up again. `facts` are other things to keep.
+
+    `{"instruction": text}` is sent as a turn, and is none of the conversation's. With `None`, all such are taken back.
     """
 
-    __slots__ = ("_entries", "_measured", "facts", "has_media", "memo", "offer", "tokens", "turns")
+    __slots__ = ("_entries", "_measured", "facts", "has_media", "memo", "offer", "tokens", "turns", "update")
 
     def __init__(self, history: History) -> None:
         self._entries = history.entries
@@ -33,6 +37,8 @@ class Transcript:
         self.memo: dict[Any, Any] = {}
         self.facts: dict[str, Any] = {}
         self.offer: int | None = None
+        self.update: Turn | None = None
+        """The turn that last told the model of a change to its instruction."""
         self.has_media = False
         self.tokens = self._measured = 0
         for entry in self._entries:
@@ -78,6 +84,10 @@ class Transcript:
             self.facts |= entry["facts"]
         elif "restart" in entry:
             self._restart(entry["restart"])
+            if self.update is not None and self.update not in self.turns:
+                self.turns.insert(1, self.update)  # No summary can stand in for it.
+        elif "instruction" in entry:
+            self._update(entry["instruction"])
         elif "dropped" in entry:
             ids = entry["dropped"]
             self._restart(
@@ -87,6 +97,14 @@ class Transcript:
             if self.offer is not None:
                 self._restart(self.turns)
             self.offer = entry["offer"]
+
+    def _update(self, text: str | None) -> None:
+        if text is None:
+            self.update = None
+            self._restart([turn for turn in self.turns if not _is_update(turn)])
+        else:
+            self.update = {"role": "user", "content": [{"type": "text", "text": f"{_UPDATE}{text}{_END_OF_UPDATE}"}]}
+            self.turns.append(self.update)
 
     def _restart(self, turns: list[Turn]) -> None:
         plain = ({**turn, "content": [b for b in turn["content"] if b["type"] not in THINKING]} for turn in turns)
@@ -118,6 +136,10 @@ class Transcript:
         return (self.tokens or offer_bytes // 3) + size_of(self.turns[self._measured :]) // 3
 
 
+def _is_update(turn: Turn) -> bool:
+    return turn["role"] == "user" and text_of(turn["content"]).startswith(_UPDATE)
+
+
 def _lost(call: Block) -> Block:
     return {"type": "text", "text": f"[My call of {call['name']} was interrupted. Its result is unknown.]"}
 
@@ -147,7 +169,7 @@ def is_turn(entry: Any) -> bool:
 def notes_of(entries: Iterable[Any], asker: str, agent: str) -> Iterator[Note]:
     """A transcript as notes, without thinking or media."""
     for turn in filter(is_turn, entries):
-        for block in turn["content"]:
+        for block in () if _is_update(turn) else turn["content"]:
             if block["type"] == "text":
                 yield Note(source=agent if turn["role"] == "assistant" else asker, text=block["text"])
             elif block["type"].endswith("tool_use"):

@@ -45,7 +45,7 @@ class Toolset:
         return self.declared()
 
     async def instructions(self, ctx: Context) -> Mapping[str, str]:
-        """Text for the system prompt, by placeholder name. Asked once a conversation."""
+        """Text for the system prompt, by placeholder name. Asked once a contract; the model is told of changes."""
         return {}
 
 
@@ -59,7 +59,8 @@ class Tool:
     `reads` and `writes` name the resources that roles are matched against; `writes=None` means undeclared, and `()`
     read-only. A result is published as an artifact of kind `evidence`, if that is set. A `replayed` tool has no effect
     of its own beyond its calls on the context, so on resume it is run again rather than answered from the journal.
-    `native` is a provider-side tool's definition, sent as it is; such a tool is never run here.
+    `native` is a provider-side tool's definition, sent as it is; such a tool is never run here. A successful result of
+    a `final` tool is the agent's answer.
     """
 
     name: str
@@ -76,6 +77,7 @@ class Tool:
     writes: tuple[str, ...] | None = None
     evidence: str | None = None
     replayed: bool = False
+    final: bool = False
     native: Block | None = None
 
     def __post_init__(self) -> None:

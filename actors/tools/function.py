@@ -42,6 +42,7 @@ class ToolOptions(TypedDict, total=False):
     writes: tuple[str, ...] | list[str] | None
     evidence: str | None
     replayed: bool
+    final: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

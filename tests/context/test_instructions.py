@@ -93,7 +93,7 @@ async def test_rendered_once_a_conversation_until_it_is_reworded(tmp_path):
 
     assert await say("{{file:a.md}}", "c", "one") == "[one]"
     assert await say("{{file:a.md}}", "c", "two") == "[one]"
-    assert guide.asked == 1
+    assert guide.asked == 2
     assert await say("{{file:a.md}}", "d", "two") == "[two]"
     assert await say("Now {{file:a.md}}", "c", "three") == "[Now three]"
 

@@ -38,7 +38,7 @@ def look_up(key: str) -> str:
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Agent("a", 3), "Agent('a'): instruction must be of type str, not 3."),
+        (lambda: Agent("a", 3), "Agent('a'): instruction must be of type str, or a function, not 3."),
         (lambda: Agent(name="a", max_turns=0), "Agent('a'): max_turns must be at least 1, not 0."),
         (lambda: Agent("a", max_turns=True), "Agent('a'): max_turns must be of type int (a whole number), not True."),
         (lambda: Agent("a", model=3), "Agent('a'): model must be of type str or Model, not 3."),

@@ -9,6 +9,7 @@ import pytest
 from benchmarks import hanoi
 from remit import Agent, DefinitionError, ModelError, Role, System, Verdict, Worker, tool
 from remit.testing import FunctionModel, ScriptedModel, ToolCall
+from remit import Worker
 from remit.topologies import Chain, Evaluation, EvaluatorOptimizer, ExecutorReviewer, Maker
 from tests.topologies.helpers import giving, run, scripted
 
@@ -28,7 +29,7 @@ async def test_refinement_stops_at_the_bar():
 
 
 async def test_below_the_bar_the_best_draft_comes_with_a_caveat():
-    verdicts = [*ratings("POOR", "FAIR"), {"rating": "POOR", "needs_improvement": False}, *ratings("POOR")]
+    verdicts = [*ratings("POOR", "FAIR"), {"rating": "POOR", "needs_improvement": True}, *ratings("POOR")]
     outcome, _ = await scripted(EvaluatorOptimizer("t", A, B), {"a": ["1", "2", "3", "4"], "b": verdicts})
     assert outcome.output == "2" and "rated FAIR" in outcome.caveats[0]
 
@@ -41,6 +42,26 @@ async def test_an_unreadable_evaluation_is_no_rating():
 async def test_a_failed_refinement_leaves_the_best_draft():
     outcome, _ = await scripted(EvaluatorOptimizer("t", A, B), {"a": ["1", ModelError("down")], "b": ratings("FAIR")})
     assert outcome.output == "1" and "down" in outcome.caveats[0]
+
+
+@pytest.mark.parametrize(("rating", "caveats"), [("FAIR", 1), ("GOOD", 0)])
+async def test_an_evaluator_can_ask_for_no_more_drafts(rating, caveats):
+    verdicts = [*ratings("POOR"), {"rating": rating, "needs_improvement": False}]
+    outcome, _ = await scripted(EvaluatorOptimizer("t", A, B), {"a": ["1", "2"], "b": verdicts})
+    assert outcome.output == "2" and ["below min_rating" in each for each in outcome.caveats] == [True] * caveats
+
+
+async def test_a_role_need_not_list_the_notes_of_its_topology():
+    role, seen = Role(role_id="r", receives=["tests"], may_write=["artifact:finding"]), []
+
+    def judge(contract, ctx):
+        seen.append([each.kind for each in contract.context])
+        return {"rating": "GOOD"} if ctx.returns is Evaluation else {"verdict": ctx.publish("finding", "") and "pass"}
+
+    for pattern in (EvaluatorOptimizer, ExecutorReviewer):
+        outcome, _ = await scripted(pattern("t", A, Worker("b", judge, role=role)), {"a": ["1"]})
+        assert outcome.ok and not outcome.caveats
+    assert seen == [["request", "draft"], ["requirement", "work"]]
 
 
 def test_a_role_may_not_blind_a_pinned_judge():

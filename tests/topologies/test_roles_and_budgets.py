@@ -18,6 +18,7 @@ from remit import (
     tool,
     workflow,
 )
+from remit import Grant
 from remit.testing import FunctionModel, ScriptedModel, ToolCall
 from remit.topologies import Chain, Maker, Map, Parallel, Peers, Plan, PlannerExecutor, PlanStep, Router
 from tests.topologies.helpers import giving, run, scripted, stuck
@@ -261,3 +262,10 @@ async def test_a_spent_budget_ends_its_own_subtree_and_no_more():
 async def test_a_chain_that_hits_a_limit_keeps_its_finished_steps():
     outcome = await run(Chain("t", [FREE, PAID]), model=wordy(), budget=Budget(model_calls=0))
     assert (outcome.status, [artifact.content for artifact in outcome.artifacts]) == ("escalated", ["Done."])
+
+
+def test_the_artifact_prefix_is_for_artifacts_alone():
+    writer = role(may_read=["artifact:plan"], may_write=["artifact:*_review"], must_not=["Artifact:secret_*"])
+    grant = writer.own_grant(Grant())
+    assert grant.may_write("code_review") and grant.may_read("code_review") and grant.may_read("plan")
+    assert not (grant.may_write("plan") or grant.may_read("secret_review") or grant.allows("code_review"))

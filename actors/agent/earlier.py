@@ -1,0 +1,44 @@
+"""Which agents begin with the messages of `run(history=)`."""
+
+from remit.actors.agent.transcript import Transcript
+from remit.actors.core.state import is_in_pool
+from remit.actors.core.task import _KEPT_OF_GOAL, Task
+from remit.actors.journal.records import TaskOpened
+from remit.protocol.framing import inert
+
+_FIRST_WORDS = {"role": "user", "content": [{"type": "text", "text": "(The conversation begins.)"}]}
+
+
+def add_earlier_messages(task: Task, transcript: Transcript) -> None:
+    messages = [message for message in task.run.submission.history if message["content"].strip()]
+    if messages and messages[0]["role"] != "user" and not transcript.turns:
+        transcript.note({"restart": [_FIRST_WORDS]})  # An API wants the user to speak first.
+    for message in messages:
+        transcript.add(message["role"], [{"type": "text", "text": inert(message["content"])}])
+
+
+def is_first_to_hear(task: Task) -> bool:
+    """Whether the user's message was passed down to it as it is: not by an agent's tool, a hook or a handoff."""
+    if not task.steerable or (is_in_pool(task.run) and not _is_first_in_pool(task)):
+        return False
+    while (parent := task.parent) is not None:
+        if (task.seat is not None and task.seat.state.transfer is not None) or not _has_goal_of(task, parent):
+            return False
+        task = parent
+    return True
+
+
+def _is_first_in_pool(task: Task) -> bool:
+    """A pool's run cannot see the tasks above its contract, so it knows this only of a run's first."""
+    extras = task.run.submission.extras
+    return extras is not None and extras["pinned"]["contract"].parent_id is None
+
+
+def _has_goal_of(task: Task, parent: Task) -> bool:
+    goal = parent.contract.goal
+    if task.contract.goal == goal:
+        return True
+    # A hook may have changed the goal since it was sent. The record has the start of the first one.
+    records = task.run.log.stored.records
+    sent = next((each.goal for each in records if isinstance(each, TaskOpened) and each.step == task.path), None)
+    return sent == goal[:_KEPT_OF_GOAL]

@@ -1,0 +1,31 @@
+"""Which call of a reply, if any, gives the agent's answer."""
+
+from collections.abc import Mapping, Sequence
+
+from remit.actors.agent.offer import AgentOffer
+from remit.actors.agent.tool_calls import EDITED
+from remit.actors.core.task import Task
+from remit.actors.journal.records import VALUE, ValueKept
+from remit.protocol.content import Block, ToolResult
+
+
+def final_result(
+    task: Task, offer: AgentOffer, calls: Sequence[Block], ids: Sequence[str], results: Mapping[int, ToolResult]
+) -> tuple[str, str] | None:
+    """The step and the text of the first successful call of a final tool.
+
+    The choice is recorded, so that making a tool final, or no longer so, changes nothing that has happened.
+    """
+    log = task.run.log
+    step = log.step(VALUE, f"{ids[0]}.z", task.actor_name)
+    if (kept := step.last(ValueKept)) is None:
+        finals = (index for index, call in enumerate(calls) if call["name"] in offer.final)
+        chosen = next((index for index in finals if not results[index].is_error), None)
+        if chosen is None or task.ended_before or log.left_out(task.path, task.count):
+            return None
+        kept = step.write(ValueKept, chosen)
+    id, text = ids[kept.value], results[kept.value].text
+    approval = log.summary.answers.get(f"{id}.a")
+    if approval is not None and approval.arguments is not None and text.startswith(EDITED):
+        text = text.partition("\n")[2]
+    return id, text
