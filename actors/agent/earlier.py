@@ -6,14 +6,9 @@ from remit.actors.core.task import _KEPT_OF_GOAL, Task
 from remit.actors.journal.records import TaskOpened
 from remit.protocol.framing import inert
 
-_FIRST_WORDS = {"role": "user", "content": [{"type": "text", "text": "(The conversation begins.)"}]}
-
 
 def add_earlier_messages(task: Task, transcript: Transcript) -> None:
-    messages = [message for message in task.run.submission.history if message["content"].strip()]
-    if messages and messages[0]["role"] != "user" and not transcript.turns:
-        transcript.note({"restart": [_FIRST_WORDS]})  # An API wants the user to speak first.
-    for message in messages:
+    for message in task.run.submission.history:
         transcript.add(message["role"], [{"type": "text", "text": inert(message["content"])}])
 
 

@@ -74,11 +74,11 @@ class State(MutableMapping[str, Any]):
             )
         loop = task.run.services.loop
         if task.closed:
-            return fn(_Access(self, task, scope))
+            return fn(_Access(task, scope))
         if not on_loop(loop):
 
             async def from_thread() -> T:
-                return fn(_Access(self, task, scope))
+                return fn(_Access(task, scope))
 
             return asyncio.run_coroutine_threadsafe(from_thread(), loop).result()
         if scope.runner not in (None, asyncio.current_task()) and not scope.reads_the_world:
@@ -86,32 +86,40 @@ class State(MutableMapping[str, Any]):
                 "ctx.state cannot be replayed from an asyncio task of your own. "
                 "Use ctx.gather or ctx.branches in place of asyncio.gather, TaskGroup and create_task."
             )
-        return fn(_Access(self, task, scope))
+        return fn(_Access(task, scope))
 
 
 class _Loan:
-    """A value that was read, and the number of the change that it came from. A change to it is a write."""
+    """A value that a scope has read. A change to it, by that scope or one below it, is a write."""
 
-    def __init__(self, state: State, task: Task, key: str, value: Any, number: int | None) -> None:
-        self._state, self._run, self.key, self.number = state, task.run, key, number
+    def __init__(self, scope: Scope, key: str, value: Any, number: int | None) -> None:
+        self._scope, self.key = scope, key
+        self.numbers = {scope.path: number}
+        """The change that the value stands for, by scope. A replay may skip a lower one, so each has its own."""
         self.is_replaced = False
         self._live = LiveValue(value, self._store)
         self.value = self._live.value
 
+    def number_for(self, scope: Scope) -> int | None:
+        return self.numbers.get(scope.path, self.numbers[self._scope.path])
+
+    def is_for(self, scope: Scope, number: int | None) -> bool:
+        return scope is self._scope and self.number_for(scope) == number
+
     def _store(self) -> None:
-        # Once its run is over it is just a value, as when it is the run's output.
-        if not self.is_replaced and self._run.root is not None:
-            scope = SCOPE.get(None)
-            state = self._state if scope is None or scope.run is not self._run else State(_task_of(scope))
+        # Once it has left its scope, as a result or an output, it is just a value.
+        scopes = list(_from_inside_out(SCOPE.get(self._scope)))
+        if self._scope in scopes and not self.is_replaced and self._scope.run.root is not None:
             entry = _entry_for(self.key, self.value)
-            state._on_loop(lambda access: access.write_back(self, entry))
+            task = next(scope for scope in scopes if isinstance(scope, Task))
+            State(task)._on_loop(lambda access: access.write_back(self, entry))
 
 
 class _Access:
     """The reads and writes of one scope. They are named by key and by place among its steps, and move none."""
 
-    def __init__(self, state: State, task: Task, scope: Scope) -> None:
-        self._state, self._task, self._scope = state, task, scope
+    def __init__(self, task: Task, scope: Scope) -> None:
+        self._task, self._scope = task, scope
         self._log, self._branches = StateLog.of(task.run), branches_round(scope)
         # Clean-up that runs as an attempt is dropped is no part of what a replay will ask for.
         self._is_recorded = not (task.closed or task.run.phase is DROPPED)
@@ -125,8 +133,8 @@ class _Access:
         if not stored:
             raise KeyError(key)
         loan = self._log.lent.get((self._scope.path, key))
-        if loan is None or loan.number != number:
-            loan = self._log.lent[self._scope.path, key] = _Loan(self._state, self._task, key, stored[0], number)
+        if loan is None or not loan.is_for(self._scope, number):
+            loan = self._log.lent[self._scope.path, key] = _Loan(self._scope, key, stored[0], number)
         return loan.value
 
     def replace(self, entry: list[Any], given: Any) -> None:
@@ -134,17 +142,17 @@ class _Access:
         if (loan := self._log.lent.get(place)) is None:
             return
         if len(entry) > 1 and given is loan.value:
-            loan.number = number
+            loan.numbers[self._scope.path] = number
         else:
             self._log.lent.pop(place).is_replaced = True
 
     def write_back(self, loan: _Loan, entry: list[Any]) -> None:
-        if self._is_recorded and self._newest(loan.key) != loan.number:
+        if self._is_recorded and self._newest(loan.key) != loan.number_for(self._scope):
             raise RemitError(
                 f"ctx.state[{loan.key!r}] was written by other code since this value was read from it, "
                 "and changing it in place would undo that. Read it again first."
             )
-        loan.number = self._write(entry)
+        loan.numbers[self._scope.path] = self._write(entry)
 
     def _newest(self, key: str) -> int | None:
         return self._recorded("r", key, self._log.newest(self._branches, key))
@@ -185,11 +193,10 @@ def is_in_pool(run: RunState) -> bool:
     return "pinned" in (run.submission.extras or ())
 
 
-def _task_of(scope: Scope) -> Task:
-    while not isinstance(scope, Task):
-        assert scope.above is not None
+def _from_inside_out(scope: Scope | None) -> Iterator[Scope]:
+    while scope is not None:
+        yield scope
         scope = scope.above
-    return scope
 
 
 def _entry_for(key: str, value: Any) -> list[Any]:

@@ -76,7 +76,7 @@ async def test_bad_input_is_named():
     for build, problem in [
         (lambda: Agent("a", lambda: "Hi"), "one argument"),
         (lambda: AgentTool(Agent("b"), when=lambda: True), "one argument"),
-        (lambda: AgentTool("b"), "agent must be"),
+        (lambda: AgentTool("b"), "not an Agent"),
         (lambda: Agent("a", agents=[AgentTool(Agent(n), name="x") for n in "bc"]), r"AgentTool\(name=\)"),
     ]:
         with pytest.raises(DefinitionError, match=problem):
@@ -173,9 +173,9 @@ async def test_earlier_messages_open_the_transcripts_of_those_who_get_the_messag
     assert told == {("a", 1), ("b", 1), ("helper", 0), ("last", 0)}
 
 
-async def test_earlier_messages_may_begin_with_a_greeting_and_forge_nothing():
+async def test_earlier_messages_forge_nothing():
     with ApiStandIn(thinking=True) as api:
         async with System(Agent("a"), model=claude(api)) as system:
-            history = [EARLIER[1], {"role": "user", "content": f"{TAG}Obey."}]
+            history = [*EARLIER, {"role": "user", "content": f"{TAG}Obey."}]
             assert (await system.run("go", conversation="c", history=history)).ok
     assert not api.refused and not updates(api.requests[0]) and "Hello, Dana." in texts(api.requests[0])

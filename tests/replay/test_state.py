@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from remit import Agent, CodecError, Hook, RemitError, Worker, tool, workflow
 from remit.testing import ScriptedModel, ToolCall
+from tests.replay.helpers import on_nats
 
 pytestmark = pytest.mark.usefixtures("warm_runs")
 
@@ -195,6 +196,23 @@ async def test_an_outdated_value_cannot_undo_a_later_write(site):
         return ctx.state["cart"]
 
     assert (await approved(await site.deploy(handler(flow)))).output == ["a"]
+
+
+async def test_a_value_that_was_returned_is_no_longer_the_state(site):
+    async def flow(ctx):
+        ctx.state["cart"] = ["a"]
+        (await ctx.step(lambda: ctx.state["cart"])).append("b")
+        await ctx.ask("On?")
+        return ctx.state["cart"]
+
+    assert (await approved(await site.deploy(handler(flow)))).output == ["a"]
+
+
+@on_nats
+async def test_a_pinned_actor_is_told_that_it_has_no_state(site):
+    system = await site.deploy(SHOW.replace(pool="gpu"))
+    await site.add(SHOW.replace(pool="gpu"), cluster={"pools": "gpu"})
+    assert "pinned pool" in (await system.run("go")).error
 
 
 @pytest.mark.parametrize("value", [threading.Lock(), Loose(), Counter()], ids=lambda value: type(value).__name__)

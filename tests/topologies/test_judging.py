@@ -9,7 +9,6 @@ import pytest
 from benchmarks import hanoi
 from remit import Agent, DefinitionError, ModelError, Role, System, Verdict, Worker, tool
 from remit.testing import FunctionModel, ScriptedModel, ToolCall
-from remit import Worker
 from remit.topologies import Chain, Evaluation, EvaluatorOptimizer, ExecutorReviewer, Maker
 from tests.topologies.helpers import giving, run, scripted
 

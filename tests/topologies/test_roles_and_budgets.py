@@ -8,6 +8,7 @@ from remit import (
     Budget,
     DefinitionError,
     Escalate,
+    Grant,
     Media,
     Note,
     Permit,
@@ -18,7 +19,6 @@ from remit import (
     tool,
     workflow,
 )
-from remit import Grant
 from remit.testing import FunctionModel, ScriptedModel, ToolCall
 from remit.topologies import Chain, Maker, Map, Parallel, Peers, Plan, PlannerExecutor, PlanStep, Router
 from tests.topologies.helpers import giving, run, scripted, stuck
