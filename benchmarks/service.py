@@ -25,7 +25,8 @@ class Service:
             self.port = probe.getsockname()[1]
 
     async def __aenter__(self) -> "Service":
-        self.http = aiohttp.ClientSession(f"http://127.0.0.1:{self.port}", timeout=aiohttp.ClientTimeout(60))
+        url, token = f"http://127.0.0.1:{self.port}", {"Authorization": "Bearer acme-dana"}
+        self.http = aiohttp.ClientSession(url, headers=token, timeout=aiohttp.ClientTimeout(60))
         try:
             await self.start()
         except BaseException:

@@ -11,6 +11,7 @@ from remit.actors.agent.exits import escalation_spec, transfer_spec
 from remit.actors.models.base import Offer
 from remit.actors.tools.base import Tool
 from remit.protocol.framing import as_json, as_text
+from remit.protocol.ownership import TRANSFER
 from remit.protocol.roles import Grant, Role
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ class AgentOffer:
         for source in sources:
             for tool in source:
                 every.setdefault(tool.name, tool)
+        for target in targets:
+            every.pop(TRANSFER + target, None)  # A toolset may list such a name only once it has started.
         self.tools = {name: tool for name, tool in every.items() if grant.allows(name, tool.reads, tool.writes)}
         self.withheld = every.keys() - self.tools.keys()
         self.final = {name for name, tool in self.tools.items() if tool.final}

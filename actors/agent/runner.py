@@ -18,6 +18,7 @@ from remit.actors.models.base import Model, Settings
 from remit.actors.tools.base import Tool
 from remit.actors.tools.toolbox import Toolbox
 from remit.protocol.errors import DefinitionError
+from remit.protocol.framing import inert
 
 if TYPE_CHECKING:
     from remit.actors.agent.agent import Agent
@@ -80,10 +81,10 @@ class AgentRunner(Toolbox):
         if opening := self._agent.opening:
             transcript.note({"restart": opening})  # Not as turns, which other agents would be told of.
         if task.run.submission.history:
-            from remit.actors.agent.earlier import add_earlier_messages, is_first_to_hear
+            from remit.actors.core.earlier import is_first_to_hear
 
-            if is_first_to_hear(task):
-                add_earlier_messages(task, transcript)
+            for message in task.run.submission.history if is_first_to_hear(task) else ():
+                transcript.add(message["role"], [{"type": "text", "text": inert(message["content"])}])
 
     async def offer_after_wait(self, ctx: Context, earlier: AgentOffer, step_id: str) -> AgentOffer:
         """What the toolsets offer now, as a replay would find it: a tool may have been withdrawn meanwhile."""

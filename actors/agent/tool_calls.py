@@ -23,6 +23,7 @@ from remit.protocol.framing import as_text
 from remit.protocol.messages import Artifact, Media
 
 logger = logging.getLogger("remit")
+_NO_MEDIA: list[Media] = []  # Shared, since each list that a log keeps makes garbage collection slower.
 EDITED = "A person changed the arguments to"
 
 
@@ -44,7 +45,8 @@ async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call_id: st
             result = await work()
         else:
             result = await _result_of(ctx, effect, offer, tool, call_id, is_vetted)
-        effect.step.write(ToolReturned, name, result.text, result.is_error, [*result.media], result.unknown)
+        media = [*result.media] if result.media else _NO_MEDIA
+        effect.step.write(ToolReturned, name, result.text, result.is_error, media, result.unknown)
     if result.unknown:
         note_in_doubt(effect)
     if tool is not None and not result.is_error and (tool.evidence or name in task.evidence_wanted):

@@ -56,14 +56,9 @@ class HandoffSupervisor:
     @property
     def is_first_to_hear(self) -> bool:
         """Whether the user's message came down to this group as it is: not by an agent's tool, a hook or a handoff."""
-        task, order = self._task, (self._task.run.submission.extras or {}).get("pinned")
-        if not task.steerable or (order is not None and order["contract"].parent_id is not None):
-            return False
-        while (parent := task.parent) is not None:
-            if (task.seat and task.seat.state.transfer) or task.contract.goal != parent.contract.goal:
-                return False
-            task = parent
-        return True
+        from remit.actors.core.earlier import is_first_to_hear
+
+        return is_first_to_hear(self._task)
 
     async def turn(self, owner: Definition, goal: Any, **terms: Unpack[Terms]) -> Any:
         """Send the current owner its contract and apply what it returns, which is an output or a `Handoff`."""

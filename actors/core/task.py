@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from remit.actors.core.seat import Seat
 
 logger = logging.getLogger("remit")
-_KEPT_OF_GOAL = 2_000
+KEPT_OF_GOAL = 2_000
 _NO_CRITERIA: list[str] = []
 _NOTHING: Any = object()
 _NOT_OUTPUTS = (Handoff, CoroutineType)
@@ -130,7 +130,7 @@ class Task(Scope):
         """Record the contract, and send it to the actor's mailbox."""
         step, contract = self.step, self.contract
         if not step.records:
-            goal, acceptance = contract.goal[:_KEPT_OF_GOAL], [*contract.acceptance] or _NO_CRITERIA
+            goal, acceptance = contract.goal[:KEPT_OF_GOAL], [*contract.acceptance] or _NO_CRITERIA
             step.write(TaskOpened, step.fingerprint, contract.parent_id, contract.sender, goal, acceptance)
         if (parent := self.parent) is not None:
             if parent._children is None:

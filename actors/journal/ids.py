@@ -12,6 +12,7 @@ A part is a number, a key that a handler chose, or one of the runtime's own, whi
     k1   a compaction before a model call   u1   the question about an effect in doubt
                                             w    the caveat for what a role withheld
 
+Changes of `ctx.state` are `0.v1` and so on, and a part that begins `v~` is one read or write of it.
 A handoff's edge keys its condition as `when-TARGET`, and a refusal as `refused`.
 `3-2` is the second thing that was asked for in place 3, by an effect that was entered again and had read other data.
 """

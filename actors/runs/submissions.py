@@ -67,7 +67,9 @@ class SubmissionRules:
             from remit.actors.runs.returns import stored_form
 
             given["returns"] = stored_form(given["returns"])
-        for key in ("run_id", "conversation", "principal"):
+        if len(given.get("principal", "")) > 200:
+            raise DefinitionError(f"principal must have at most 200 characters, not {given['principal']!r:.80}.")
+        for key in ("run_id", "conversation"):
             if key in given and not (0 < len(given[key]) <= 200 and given[key].isprintable()):
                 raise DefinitionError(f"{key} must be 1 to 200 printable characters, not {given[key]!r:.80}.")
         to = self.definition_for(given.pop("to")).name if "to" in given else self._root.name

@@ -1,30 +1,39 @@
-"""A support desk behind HTTP. Start it with `python examples/service/app.py [PORT]`.
+"""A support desk for two tenants, behind HTTP. Start it with `python examples/service/app.py [PORT]`.
 
-It has no authentication, so it listens on loopback only. Whoever can reach /answers can approve a payment.
+Its tokens are written below for all to read, so it listens on loopback only. A real service would check a signed one.
 """
 
 import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
 from functools import lru_cache
-from typing import Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import anyio
 import uvicorn
-from desk import DATA, desk, model
-from fastapi import FastAPI, Request
+from desk import DATA, SHOPS, Shop, desk, model
+from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, Field
 
 import remit
-from remit import Outcome, Run, System
+from remit import Outcome, PrincipalView, Question, Run, System, Usage
 
-system = System(desk, model=model, journal=DATA / "desk.db", drain=2)
+
+async def shop_of(principal: str | None) -> Shop:
+    """Called for each run, and again after each wait."""
+    return SHOPS[principal]
+
+
+system = System(desk, model=model, journal=DATA / "desk.db", deps=shop_of, drain=2)
 STATUS_CODES = {
     remit.NotFound: 404,
     remit.Busy: 409,
+    remit.Conflict: 409,
     remit.AlreadyAnswered: 409,
     remit.DefinitionError: 422,
     remit.Overloaded: 429,
@@ -43,6 +52,39 @@ app = FastAPI(lifespan=lifespan)
 app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
 
 
+class Caller(NamedTuple):
+    """All that a route does goes through `desk`, so no route can reach another tenant's runs."""
+
+    desk: PrincipalView
+    staff_name: str | None = None
+
+
+TOKENS = {
+    "acme-app": Caller(system.as_principal("acme")),
+    "acme-dana": Caller(system.as_principal("acme"), "dana"),
+    "bolt-app": Caller(system.as_principal("bolt")),
+    "bolt-omar": Caller(system.as_principal("bolt"), "omar"),
+}
+
+
+async def anyone(token: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())]) -> Caller:
+    if token.credentials not in TOKENS:
+        raise HTTPException(401, "The token is unknown.")
+    return TOKENS[token.credentials]
+
+
+Anyone = Annotated[Caller, Depends(anyone)]
+
+
+async def staff(caller: Anyone) -> Caller:
+    if caller.staff_name is None:
+        raise HTTPException(403, "This is for staff.")
+    return caller
+
+
+Staff = Annotated[Caller, Depends(staff)]
+
+
 class Message(BaseModel):
     """Sending a message again with the same `run_id` joins its run, so a client can always retry."""
 
@@ -50,11 +92,13 @@ class Message(BaseModel):
     conversation: str | None = None
     run_id: str | None = None
     if_busy: Literal["queue", "reject", "interrupt"] = "queue"
+    history: list[dict[str, str]] | None = None
 
 
 class Reply(BaseModel):
     approve: bool | None = None
     text: str | None = None
+    arguments: dict[str, Any] | None = None
 
 
 @app.exception_handler(remit.RemitError)
@@ -62,8 +106,8 @@ async def refuse(request: Request, error: remit.RemitError) -> JSONResponse:
     return JSONResponse({"error": str(error)}, STATUS_CODES.get(type(error), 500))
 
 
-async def accept(message: Message) -> Run:
-    run = system.start(message.text, conversation=message.conversation, run_id=message.run_id, if_busy=message.if_busy)
+async def accept(caller: Caller, message: Message) -> Run:
+    run = caller.desk.start(message.text, **message.model_dump(exclude={"text"}))
     await run.accepted()
     return run
 
@@ -101,25 +145,52 @@ class EventStream(StreamingResponse):
 
 
 @app.post("/chat")
-async def chat(message: Message) -> StreamingResponse:
-    return EventStream(await accept(message))
+async def chat(caller: Anyone, message: Message) -> StreamingResponse:
+    return EventStream(await accept(caller, message))
 
 
 @app.post("/runs", status_code=202)
-async def submit(message: Message) -> dict[str, str]:
+async def submit(caller: Anyone, message: Message) -> dict[str, str]:
     """Start a run that needs no listener. Once this has answered, no crash can lose it."""
-    return {"run_id": (await accept(message)).id}
+    return {"run_id": (await accept(caller, message)).id}
 
 
 @app.get("/runs/{run_id}", response_model_exclude={"failure"})
-async def look_up(run_id: str) -> Outcome | None:
+async def look_up(caller: Anyone, run_id: str) -> Outcome | None:
     """How the run ended or what it waits for, or null while it works."""
-    return await system.journal.outcome(run_id)
+    return await caller.desk.journal.outcome(run_id)
+
+
+@app.get("/conversations/{conversation}")
+async def read(caller: Anyone, conversation: str) -> dict[str, Any]:
+    messages = await caller.desk.journal.messages(conversation)
+    return {"messages": messages, "next_owner": await caller.desk.next_owner(conversation)}
+
+
+@app.post("/conversations/{conversation}/rewind", status_code=204)
+async def rewind(caller: Anyone, conversation: str, turns: int) -> None:
+    await caller.desk.journal.rewind(conversation, turns=turns)
+
+
+@app.get("/questions")
+async def inbox(caller: Staff) -> list[Question]:
+    return await caller.desk.journal.questions()
 
 
 @app.post("/answers/{question_id}", response_model_exclude={"failure"})
-async def answer(question_id: str, reply: Reply) -> Outcome:
-    return await system.answer(question_id, approve=reply.approve, text=reply.text)
+async def answer(caller: Staff, question_id: str, reply: Reply) -> Outcome:
+    return await caller.desk.answer(question_id, by=caller.staff_name, **reply.model_dump())
+
+
+@app.get("/usage")
+async def usage(caller: Staff) -> Usage:
+    return await caller.desk.journal.usage(since=timedelta(days=1))
+
+
+@app.delete("/data", status_code=204)
+async def forget(caller: Staff) -> None:
+    """Erase all of this tenant's runs and conversations."""
+    await caller.desk.journal.forget(caller.desk.principal)
 
 
 @app.get("/health")

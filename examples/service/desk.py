@@ -1,18 +1,58 @@
-"""The service's agents, and the bank that they pay through."""
+"""The service's agents, the two shops that they serve, and the bank that they pay through."""
 
 import asyncio
 import os
 import re
 import sqlite3
 from contextlib import closing
+from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
-from remit import Agent, Context, Request, tool
+from pydantic import BaseModel
+
+from remit import Agent, Blocked, Context, Hook, Request, Revise, System, tool
 from remit.testing import FunctionModel, ToolCall
-from remit.topologies import Peers
+from remit.topologies import Edge, Peers
 
 DATA = Path(os.environ.get("DESK_DATA", "."))
 THINKING_SECONDS = float(os.environ.get("DESK_THINKING_SECONDS", "0.2"))
+CARD_NUMBER = re.compile(r"\b(?:\d[ -]?){12,18}\d\b")
+
+
+@dataclass(frozen=True)
+class Shop:
+    """A tenant. It is a run's `deps`, and its key is the run's principal."""
+
+    name: str
+    approval_from_cents: int
+    dollars_a_day: float
+    has_billing: bool = True
+
+
+SHOPS = {
+    "acme": Shop("Acme", approval_from_cents=100, dollars_a_day=1_000),
+    "bolt": Shop("Bolt", approval_from_cents=10_000, dollars_a_day=0.01),
+}
+
+
+class Claim(BaseModel):
+    order_id: str
+
+
+class Policy(Hook):
+    def on_submit(self, goal: str, principal: str | None) -> str:
+        return CARD_NUMBER.sub("[card]", goal)
+
+    async def before_contract(self, ctx: Context[Shop], contract) -> None:
+        if contract.parent_id is None:
+            spent = await ctx.find(System).journal.usage(principal=ctx.principal, since=timedelta(days=1))
+            if spent.cost >= ctx.deps.dollars_a_day:
+                raise Blocked("The desk is closed for today.")
+
+    def after_model(self, ctx: Context[Shop], reply) -> None:
+        if "guarantee" in reply.text:
+            raise Revise("Promise nothing.")
 
 
 def pay(key: str, order_id: str, cents: int) -> str:
@@ -23,29 +63,44 @@ def pay(key: str, order_id: str, cents: int) -> str:
     return f"Paid {cents} cents for {order_id}."
 
 
-@tool(approval=True, idempotent=True)
-def issue_refund(ctx: Context, order_id: str, cents: int) -> str:
+def is_large(call: ToolCall, ctx: Context[Shop]) -> bool:
+    return call.arguments["cents"] >= ctx.deps.approval_from_cents
+
+
+@tool(approval=is_large, expires=timedelta(days=1), idempotent=True)
+def issue_refund(ctx: Context[Shop], order_id: str, cents: int) -> str:
     """Refund an order."""
     # The key is the same after a crash, so the call is safe to repeat.
-    return pay(ctx.key, order_id, cents)
+    receipt = pay(ctx.key, order_id, cents)
+    ctx.state["refunded"] = [*ctx.state.get("refunded", []), order_id]
+    return receipt
 
 
-@tool
+@tool(final=True)
 def send_voucher(order_id: str, cents: int) -> str:
-    """Make up for a late order."""
+    """Make up for a late order. The receipt is all that the customer is told."""
     # This provider knows no idempotency key. After a crash in mid-call, the run asks a person what happened.
     return pay(os.urandom(8).hex(), order_id, cents)
+
+
+def billing_instruction(ctx: Context[Shop]) -> str:
+    refunded = ", ".join(ctx.state.get("refunded", [])) or "none"
+    return (
+        f"You work for {ctx.deps.name}. Refund wrong charges, and send vouchers for late orders. Refunded: {refunded}."
+    )
 
 
 desk = Peers(
     "desk",
     [
         Agent("triage", "Find out what the customer needs. Anything about an order goes to billing."),
-        Agent(
-            "billing", "Refund wrong charges, and send vouchers for late orders.", tools=[issue_refund, send_voucher]
-        ),
+        Agent("billing", billing_instruction, tools=[issue_refund, send_voucher]),
     ],
-    allowed_handoffs={"triage": ["billing"], "billing": ["triage"]},
+    allowed_handoffs={
+        "triage": {"billing": Edge("It is about an order.", input=Claim, when=lambda ctx: ctx.deps.has_billing)},
+        "billing": ["triage"],
+    },
+    hooks=[Policy()],
 )
 
 
@@ -58,7 +113,9 @@ async def scripted(request: Request) -> object:
     if not (order := re.search(r"\b[A-Z]-\d+", said)):
         return "Which order is this about?"
     if request.agent == "triage":
-        return ToolCall("transfer_to_billing", {"reason": "It is about an order."})
+        return ToolCall("transfer_to_billing", {"reason": "It is about an order.", "input": {"order_id": order[0]}})
+    if re.search(rf"Refunded: .*\b{order[0]}\b", f"{request.system} {said}"):
+        return "That order has been refunded already."
     return ToolCall("send_voucher" if "late" in said else "issue_refund", {"order_id": order[0], "cents": 500})
 
 

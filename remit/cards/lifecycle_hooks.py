@@ -18,7 +18,7 @@ def agent_class_with(functions: Mapping[str, Callable[[AgentLifecycleContext], A
         if event in functions and isawaitable(given := functions[event](AgentLifecycleContext(name, event))):
             await given
 
-    class Agent(agent.Agent):
+    class HookedAgent(agent.Agent):
         async def start(self, actor: Actor) -> AgentRunner:
             runner = await super().start(actor)
             try:
@@ -34,4 +34,5 @@ def agent_class_with(functions: Mapping[str, Callable[[AgentLifecycleContext], A
                 logging.getLogger("remit").exception("the on_shutdown hook of %s raised", self.name)
             await super().stop(resource)
 
-    return Agent
+    HookedAgent.__name__ = "Agent"  # A run records its actors' kinds, and adding a hook must not refuse it.
+    return HookedAgent

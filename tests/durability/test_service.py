@@ -33,6 +33,50 @@ async def test_chat_approval_and_refusals(tmp_path):
     assert "Traceback" not in service.log
 
 
+async def test_two_tenants_share_the_desk_and_nothing_else(tmp_path):
+    async def call(token, method, path, **body):
+        headers = {"Authorization": f"Bearer {token}"}
+        async with service.http.request(method, path, json=body or None, headers=headers) as response:
+            return response.status, await response.json(content_type=None)
+
+    async with Service(tmp_path, thinking_seconds=0) as service:
+        await chat(service, text="Order A-1 was charged twice to 4111 1111 1111 1111", conversation="c", run_id="r")
+        [question] = await service.get("/questions")
+        assert await call("bolt-omar", "GET", "/questions") == (200, [])
+        for token, method, path, body, status in [
+            ("nobody", "GET", "/runs/r", {}, 401),
+            ("acme-app", "POST", f"/answers/{question['id']}", {"approve": True}, 403),
+            ("bolt-omar", "POST", f"/answers/{question['id']}", {"approve": True}, 404),
+            ("bolt-app", "GET", "/runs/r", {}, 404),
+            ("bolt-app", "GET", "/conversations/c", {}, 404),
+            ("bolt-app", "POST", "/runs", {"text": "Hi", "conversation": "c"}, 409),
+            ("acme-dana", "POST", f"/answers/{question['id']}", {"approve": True, "arguments": {"cents": "x"}}, 422),
+        ]:
+            assert (await call(token, method, path, **body))[0] == status, path
+        edited = {"order_id": "A-1", "cents": 300}
+        outcome = await service.post(f"/answers/{question['id']}", approve=True, arguments=edited)
+        assert outcome["output"].endswith("Paid 300 cents for A-1.")
+        assert outcome["handoffs"][0]["input"] == {"order_id": "A-1"}
+        again = await chat(service, text="And A-1 again?", conversation="c")
+        assert again[-1]["outcome"]["output"] == "That order has been refunded already."
+        read = await service.get("/conversations/c")
+        assert read["messages"][0]["content"].endswith("twice to [card]") and read["next_owner"] == "billing"
+
+        # Bolt needs no approval for so little, and soon reaches its daily cap.
+        endings = []
+        while "escalated" not in endings:
+            _, accepted = await call("bolt-app", "POST", "/runs", text=f"Order B-{len(endings)} was charged twice")
+            while (outcome := (await call("bolt-app", "GET", f"/runs/{accepted['run_id']}"))[1]) is None:
+                await asyncio.sleep(0.01)
+            endings.append(outcome["status"])
+        assert set(endings[:-1]) == {"completed"} and service.payments()["B-0"] == 1
+
+        assert (await call("acme-dana", "DELETE", "/data"))[0] == 204
+        assert (await call("acme-dana", "GET", "/runs/r"))[0] == 404
+        assert (await call("bolt-omar", "GET", "/usage"))[1]["model_calls"] > 0
+    assert "Traceback" not in service.log
+
+
 async def test_a_disconnect_cancels_and_a_shutdown_does_not(tmp_path):
     async with Service(tmp_path, thinking_seconds=60) as service:
         async with service.http.post("/chat", json={"text": "hello", "run_id": "gone"}) as response:

@@ -1,15 +1,8 @@
-"""Which agents begin with the messages of `run(history=)`."""
+"""Which actors begin with the messages of `run(history=)`."""
 
-from remit.actors.agent.transcript import Transcript
 from remit.actors.core.state import is_in_pool
-from remit.actors.core.task import _KEPT_OF_GOAL, Task
+from remit.actors.core.task import KEPT_OF_GOAL, Task
 from remit.actors.journal.records import TaskOpened
-from remit.protocol.framing import inert
-
-
-def add_earlier_messages(task: Task, transcript: Transcript) -> None:
-    for message in task.run.submission.history:
-        transcript.add(message["role"], [{"type": "text", "text": inert(message["content"])}])
 
 
 def is_first_to_hear(task: Task) -> bool:
@@ -36,4 +29,4 @@ def _has_goal_of(task: Task, parent: Task) -> bool:
     # A hook may have changed the goal since it was sent. The record has the start of the first one.
     records = task.run.log.stored.records
     sent = next((each.goal for each in records if isinstance(each, TaskOpened) and each.step == task.path), None)
-    return sent == goal[:_KEPT_OF_GOAL]
+    return sent == goal[:KEPT_OF_GOAL]
