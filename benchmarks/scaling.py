@@ -14,7 +14,7 @@ from contextlib import AsyncExitStack, redirect_stdout
 from itertools import count
 from pathlib import Path
 
-from remit import Agent, Budget, System, Verdict, tool
+from remit import Agent, Budget, Hook, System, Verdict, tool, workflow
 from remit.cli import main as command_line
 from remit.testing import FunctionModel, ToolCall
 from remit.topologies import (
@@ -160,6 +160,30 @@ async def sub_agents(bench, size):
     act = counted(size + 1, ToolCall("agent__a0", {"message": TEXT}), "done")
     root = Agent("boss", agents=agents(1), max_turns=size + 1)
     return await bench.one_run(root, lambda request: act() if request.agent == "boss" else TEXT)
+
+
+@case("Chain under a hook at its four seams, a step", 100)
+async def hooked_chain(bench, size):
+    seams = ("before_contract", "after_contract", "before_model", "after_model")
+    passing = type("Passing", (Hook,), dict.fromkeys(seams, lambda self, ctx, shown: None))
+    return await bench.one_run(Chain("chain", agents(size), hooks=[passing()]))
+
+
+@case("State in a workflow, a read and a write", 1_000)
+async def state(bench, size):
+    @workflow
+    async def counting(ctx, contract):
+        for number in range(size):
+            ctx.state[f"key{number % 100}"] = ctx.state.get("key0", 0) + 1
+
+    return await bench.one_run(counting)
+
+
+@case("Usage of one principal, a run in its day", 1_000)
+async def usage(bench, size):
+    system = await bench.open(Agent("a"), journal=bench.file)
+    await asyncio.gather(*(system.run(TEXT, principal="acme") for _ in range(size)))
+    return lambda: system.journal.usage(principal="acme", since=0)
 
 
 @case("Two peers back and forth, a handoff", 100)

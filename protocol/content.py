@@ -32,4 +32,10 @@ class ToolResult(NamedTuple):
 
 
 def text_of(content: str | Sequence[Block]) -> str:
-    return content if isinstance(content, str) else "".join([b["text"] for b in content if b["type"] == "text"])
+    if isinstance(content, str):
+        return content
+    text = ""
+    for block in content:
+        if block["type"] == "text":
+            text += block["text"]
+    return text

@@ -18,8 +18,11 @@ _ESCAPED_TAG = re.compile(r"&(?=(?:amp;)*lt;[\s/]*remit:)", re.IGNORECASE)
 _FRAME = re.compile(r'<remit:note kind="[^"]*" from="([^"]*)">\n(.*?)\n</remit:note>(?:\n\n|\Z)', re.DOTALL)
 _MADE_INERT = re.compile(r"&lt;(?=[\s/]*remit:)|&amp;(?=(?:amp;)*lt;[\s/]*remit:)", re.IGNORECASE)
 # A tag may be cut short, or have its quotes escaped inside JSON.
-_ECHOED_TAG = re.compile(r'</?remit:note(?:[^<>\n]{0,400}>\n?|(?: \w+=(?:\\?"[^"<>\n]*"?)?)*)', re.IGNORECASE)
-_OPEN_TAG = re.compile(r"</?remit:note[^<>\n]*>?")
+_ECHOED_TAG = re.compile(
+    r'</?remit:(?:note|instruction)(?:[^<>\n]{0,400}>\n?|(?: \w+=(?:\\?"[^"<>\n]*"?)?)*)', re.IGNORECASE
+)
+_OPEN_TAG = re.compile(r"</?remit:(?:note|instruction)[^<>\n]*>?")
+_TAG_STARTS = ("<remit:note", "</remit:note", "<remit:instruction", "</remit:instruction")
 _MOST_HELD = 1_000
 
 
@@ -121,7 +124,7 @@ def _start_of_undecided(text: str) -> int:
     end = len(text)
     while (start := text.rfind("<", 0, end)) >= 0 and len(text) - start <= _MOST_HELD:
         piece = text[start:end].lower()
-        if not ("<remit:note".startswith(piece) or "</remit:note".startswith(piece) or _OPEN_TAG.fullmatch(piece)):
+        if not (any(tag.startswith(piece) for tag in _TAG_STARTS) or _OPEN_TAG.fullmatch(piece)):
             break
         end = start
     return end

@@ -66,7 +66,7 @@ class Loop:
 
     async def run(self) -> Any:
         task, transcript, log = self.task, self.transcript, self.task.run.log
-        if not task.contract.goal.strip():
+        if not task.contract.goal or task.contract.goal.isspace():
             raise RemitError(f"the goal from {task.contract.sender!r} is empty, so there is nothing to ask the model")
         # Steering is for the agent in charge, not for those that it calls.
         steerable, task.steerable = task.steerable, False

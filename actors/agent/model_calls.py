@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Sequence
 from functools import partial
 from time import time
-from typing import Any
 
 from remit.actors.agent.model_hooks import before_model, call_for_hooks, ignore_text
 from remit.actors.agent.offer import AgentOffer
@@ -38,7 +37,7 @@ async def call_model(
     """The reply of the first of `models` that gives one.
 
     A `quiet` reply is not streamed, and is not an agent's answer. A draft has yet to pass its hooks, so it is not
-    recorded.
+    recorded: what comes back then is the `Reply`, and the other fields of its record.
     """
     replied = step.last(r.ModelReplied) if step.records else None
     task = ctx.task
@@ -65,7 +64,8 @@ async def call_model(
             tokens, cost = bound, (model.worst_cost(bound, 0) or 0.0) if held.cost else 0.0
             try:
                 step.write(r.ModelCalled, tokens, cost)
-                await log.flush()
+                if log.stored.is_slow:
+                    await log.flush()
                 began, stream = services.loop.time(), _Stream(log, step) if log.feed.is_watched else None
                 request = Request(
                     step.actor,
@@ -99,10 +99,10 @@ async def call_model(
                 tokens, cost = reply.input_tokens + reply.output_tokens, reply.cost or 0.0
                 if services.pacer.engaged:
                     await services.pacer.turn()
-                fields: Any = (*reply, services.loop.time() - began, offer.digest, held.lowered_by)
+                rest = services.loop.time() - began, offer.digest, held.lowered_by
                 if is_draft:
-                    return r.ModelReplied(step.id, step.actor, time(), *fields)
-                replied = step.write(r.ModelReplied, *fields)
+                    return reply, rest  # type: ignore[return-value]
+                replied = step.write(r.ModelReplied, *reply, *rest)  # type: ignore[arg-type]
                 break
             except ModelError as error:
                 tokens, cost = 0, 0.0

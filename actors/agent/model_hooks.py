@@ -26,12 +26,11 @@ from remit.actors.models.pool import checked_reply
 from remit.protocol.errors import Blocked, Revise
 from remit.protocol.framing import as_json, as_text
 
-_REPLY_FIELDS = len(Reply._fields)
 _WITHHELD_AS = {Blocked: BLOCKED, Revise: REVISE, HookFailed: HOOK_FAILED}
 
 
 async def call_for_hooks(
-    call_model: Callable[..., Awaitable[r.ModelReplied]],
+    call_model: Callable[..., Awaitable[Any]],
     ctx: Context,
     step: Step,
     transcript: Transcript,
@@ -47,15 +46,14 @@ async def call_for_hooks(
     if not task.may_start():
         await wait_to_call_hooks(step.id)
     if log.is_replay and (earlier := last_shown(step.id, after)) is not None:
-        first, fields = earlier
+        first, (fields, rest) = earlier
+        reply = Reply(*fields)
     else:
         is_quiet = is_aside or hooks.holds_stream
-        draft = await call_model(ctx, step, transcript, offer, models, settings, is_quiet, True)
-        first, fields = 0, draft.values()[3:]
-    reply, rest = Reply._make(fields[:_REPLY_FIELDS]), fields[_REPLY_FIELDS:]
+        first, (reply, rest) = 0, await call_model(ctx, step, transcript, offer, models, settings, is_quiet, True)
     try:
         for place in range(first, len(after)):
-            method, shown = after[place], (*reply, *rest)
+            method, shown = after[place], (reply, rest)
             if place >= len(hooks.after_model):
                 reply = await _after_answer(ctx, step, method, reply, shown)
             elif (given := await call_hook(step.id, method, (ctx, reply), shown)) is not None:
@@ -65,10 +63,9 @@ async def call_for_hooks(
         reply = reply._replace(content=[], stop_reason=reason, detail=str(refusal))
     if log.is_replay:
         log.require_asked(f"{step.id}.g", "after_")
-    written: Any = (*reply, *rest)
-    if hooks.holds_stream and not is_aside and log.feed.is_watched and (text := reply.text):
+    if log.feed.is_watched and hooks.holds_stream and not is_aside and (text := reply.text):
         log.announce(r.TextStreamed(step.id, step.actor, time(), text))
-    replied = step.write(r.ModelReplied, *written)
+    replied = step.write(r.ModelReplied, *reply, *rest)
     task.count_replies((replied,))
     return replied
 

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from copy import deepcopy
 from typing import Any
-
-from pydantic_core import from_json
 
 from remit.actors.core.context import Context
 from remit.actors.core.effects import Effect
 from remit.actors.core.hook_calls import HookFailed, call_hook, last_shown, wait_to_call_hooks, wrong_value
 from remit.protocol.content import ToolCall, ToolResult
 from remit.protocol.errors import Blocked, Revise
-from remit.protocol.framing import as_json
 
 
 def call_of(effect: Effect, call_id: str) -> ToolCall:
     """Its arguments are a copy, so that a hook cannot change the transcript."""
-    return ToolCall(effect.name, from_json(as_json(effect.arguments)), call_id)
+    arguments = dict(effect.arguments or {})
+    for name, value in arguments.items():
+        if type(value) in (list, dict):
+            arguments[name] = deepcopy(value)
+    return ToolCall(effect.name, arguments, call_id)
 
 
 async def before_tool(ctx: Context, effect: Effect, call_id: str, id: str) -> ToolResult | None:
@@ -45,13 +47,13 @@ async def after_tool(
     """What the hooks make of the result of `work`."""
     methods, log = ctx.task.hooks.after_tool, effect.run.log
     if log.is_replay and (earlier := last_shown(effect.path, methods)) is not None:
-        first, result = earlier[0], ToolResult(*earlier[1])
+        first, result = earlier[0], ToolResult(*earlier[1][0])
     else:
         first, result = 0, await work()
     call = call_of(effect, call_id)
     try:
         for method in methods[first:]:
-            given = await call_hook(effect.path, method, (ctx, call, result), result)
+            given = await call_hook(effect.path, method, (ctx, call, result), (result,))
             if isinstance(given, str):
                 result = result._replace(text=given)
             elif isinstance(given, ToolResult):

@@ -90,12 +90,12 @@ class Ledger:
                 break
             ledger = ledger.above
         cost = (model.worst_cost(input_tokens, max_tokens) or 0.0) if self.is_metered else 0.0
-        self.add(1, input_tokens + max_tokens, cost, in_flight=1)
+        self.add(1, input_tokens + max_tokens, cost, 1)
         return Reservation(max_tokens, input_tokens + max_tokens, cost, lowered_by)
 
     def settle(self, held: Reservation, tokens: int, cost: float) -> None:
         """The call has ended, and used this much. The rest of what was held is refunded."""
-        self.add(0, tokens - held.tokens, cost - held.cost, in_flight=-1)
+        self.add(0, tokens - held.tokens, cost - held.cost, -1)
 
     def add(self, calls: int, tokens: int, cost: float, in_flight: int = 0) -> None:
         """Change this ledger and those above it."""

@@ -16,7 +16,9 @@ _CHANGEABLE = ("goal", "input", "context", "attachments", "acceptance")
 
 async def vetted_contract(ctx: Any, hooks: HookChain, contract: Contract, is_past: bool) -> Contract:
     id, methods = contract.task_id, hooks.before_contract
-    vetted: Contract = await recorded_verdict(ctx, id, "before_contract", methods, contract, _accept_contract, is_past)
+    vetted: Contract = await recorded_verdict(
+        ctx, id, "before_contract", methods, contract, _accept_contract, is_past, False
+    )
     if vetted is contract:
         return contract
     # One from the record has the grant and deadline of that time, and today's hold.

@@ -54,9 +54,7 @@ async def delegate(
             return await delegate(parent, id, to, goal, terms, seat, (temporary_actors or {}) | started)
     failed = None
     while True:
-        task = _draw_up(run, parent, caller, _next_id(id, failed), actor, goal, terms)
-        if failed is None:
-            id = task.path
+        task = _draw_up(run, parent, caller, id if failed is None else _retry_id(id, failed), actor, goal, terms)
         if not task.step.records and not caller.may_start():
             await wait_to_start(caller, task.step)
         if seat is not None:
@@ -83,12 +81,12 @@ async def delegate(
             await caller.retake_slots()  # It may have been stopped while it waited.
         if not has_retry_left(task):
             return task
-        failed = task
+        failed, id = task, id if failed else task.path
 
 
 def open_root(run: RunState, actor: Actor[Definition], goal: Any, terms: Terms, failed: Task | None = None) -> None:
     """Send a run's first contract, or send it again after the try that `failed`."""
-    task = run.root = _draw_up(run, None, None, _next_id(ROOT, failed), actor, goal, terms)
+    task = run.root = _draw_up(run, None, None, ROOT if failed is None else _retry_id(ROOT, failed), actor, goal, terms)
     _open(task, terms, failed)
 
 
@@ -96,9 +94,9 @@ def has_retry_left(task: Task) -> bool:
     return task.status == "failed" and task.retries_used < task.actor.definition.retries
 
 
-def _next_id(id: str, failed: Task | None) -> str:
+def _retry_id(id: str, failed: Task) -> str:
     """A retry lies under the first try's path, so what both spend is counted together."""
-    return id if failed is None else f"{id}.r{failed.retries_used + 1}"
+    return f"{id}.r{failed.retries_used + 1}"
 
 
 def _draw_up(

@@ -142,7 +142,8 @@ class Effect(Scope):
             attempt = max(attempt, earlier.attempt + 1)
         self.step.write(r.EffectBegun, self.step.fingerprint, self.name, self.arguments, attempt)
         try:
-            await self.run.log.flush()
+            if self.run.log.stored.is_slow:
+                await self.run.log.flush()
             if not scope.may_start():
                 await wait_to_start(scope, self.step)
         except BaseException:

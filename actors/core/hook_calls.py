@@ -18,6 +18,7 @@ from remit.actors.core.hooks import Around, HookMethod
 from remit.actors.core.scope import SCOPE, Scope, numbered_apart
 from remit.actors.core.waiting import wait_to_start
 from remit.actors.journal.records import VALUE, ValueKept
+from remit.actors.journal.steps import Step
 from remit.protocol.errors import Blocked, RemitError, Revise
 
 
@@ -30,7 +31,7 @@ def wrong_value(method: HookMethod, value: Any, wanted: str) -> HookFailed:
 
 
 class _HookScope(Scope):
-    """`shown` is what a model or tool gave, which is not on record yet.
+    """`shown` holds what a model or tool gave, as tuples of fields, which is not on record yet.
 
     It is recorded before the hook starts a step, since the hook must be shown the same after a crash or a wait.
     """
@@ -45,7 +46,7 @@ class _HookScope(Scope):
     def may_start(self) -> bool:
         if self.shown is not None and not self.only_replays():
             shown, self.shown = self.shown, None
-            self.run.log.step(VALUE, f"{self.path}.shown", self.actor_name).once(ValueKept, list(shown))
+            self.run.log.step(VALUE, f"{self.path}.shown", self.actor_name).once(ValueKept, [*map(list, shown)])
         return super().may_start()
 
 
@@ -54,18 +55,21 @@ async def call_hook(id: str, method: HookMethod, arguments: tuple[Any, ...], sho
     caller = SCOPE.get()
     own = _HookScope(caller.run, f"{id}.g.{method.key}", caller.actor_name, caller)
     own.hooks, own.shown = caller.hooks.without(method.hook), shown
-    token = SCOPE.set(own)
-    caller.begin_call()
+    token, is_awaited = SCOPE.set(own), False
     try:
         value = method.call(*arguments)
-        return await value if value is not None and isawaitable(value) else value
+        if value is None or not (is_awaited := isawaitable(value)):
+            return value
+        caller.begin_call()
+        return await value
     except (Blocked, Revise, Escalate, Crash):
         raise
     except Exception as error:
         raise HookFailed(f"{method.label} raised {failure_of(error).message}") from error
     finally:
-        own.never_wait_again()
-        caller.end_call()
+        if is_awaited:
+            own.never_wait_again()
+            caller.end_call()
         SCOPE.reset(token)
 
 
@@ -96,15 +100,16 @@ async def recorded_verdict(
     value: Any,
     accept: Callable[[HookMethod, Any, Any], Any],
     is_past: bool,
+    notes_pass: bool = True,
 ) -> Any:
     """`value` after these hooks, for a seam whose step records nothing else of it. The verdict outlasts the hooks.
 
     `accept` checks what a hook gave in place of a value. If the run `is_past` the seam, new hooks are too late.
+    A plain pass needs no record where the next record shows that the run is past it.
     """
     scope = SCOPE.get()
     log = scope.run.log
-    step = log.step(VALUE, f"{id}.g.{seam}", scope.actor_name)
-    if step.records and (kept := step.last(ValueKept)) is not None:
+    if log.is_replay and (kept := _verdict_step(scope, id, seam).last(ValueKept)) is not None:
         verdict, given = kept.value
         if verdict in ("blocked", "revise"):
             raise (Blocked if verdict == "blocked" else Revise)(given)
@@ -119,13 +124,20 @@ async def recorded_verdict(
             if (given := await call_hook(id, method, (ctx, result))) is not None:
                 result = accept(method, result, given)
     except (Blocked, Revise) as refusal:
-        step.write(ValueKept, ["blocked" if isinstance(refusal, Blocked) else "revise", str(refusal)])
+        verdict = "blocked" if isinstance(refusal, Blocked) else "revise"
+        _verdict_step(scope, id, seam).write(ValueKept, [verdict, str(refusal)])
         raise
     if log.is_replay:
         log.require_asked(f"{id}.g", seam)
-    if methods:
-        step.write(ValueKept, ["passed", None] if result is value else ["replaced", snapshot(result)])
+    if result is not value:
+        _verdict_step(scope, id, seam).write(ValueKept, ["replaced", snapshot(result)])
+    elif methods and notes_pass:
+        _verdict_step(scope, id, seam).write(ValueKept, ["passed", None])
     return result
+
+
+def _verdict_step(scope: Scope, id: str, seam: str) -> Step:
+    return scope.run.log.step(VALUE, f"{id}.g.{seam}", scope.actor_name)
 
 
 def through(seam: tuple[Around, ...], work: Callable[[], Awaitable[Any]], *arguments: Any) -> Awaitable[Any]:

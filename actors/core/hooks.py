@@ -97,7 +97,7 @@ class HookChain:
     def __init__(self, hooks: Iterable[Hook], definitions: tuple[str, ...] = (), unbound: tuple[Hook, ...] = ()):
         self.hooks = tuple({id(hook): hook for hook in hooks if not any(hook is each for each in unbound)}.values())
         self.definitions, self.unbound = definitions, unbound
-        self._derived: dict[tuple[Any, ...], HookChain] = {}
+        self._derived: dict[object, HookChain] = {}
         self.on_submit = self._at("on_submit")
         self.before_contract, self.after_contract = self._at("before_contract"), self._at("after_contract")[::-1]
         self.before_model, self.after_model = self._at("before_model"), self._at("after_model")[::-1]
@@ -132,7 +132,7 @@ class HookChain:
         return chain
 
     def without(self, hook: Hook) -> HookChain:
-        if (chain := self._derived.get(key := (id(hook),))) is None:
+        if (chain := self._derived.get(key := id(hook))) is None:
             chain = self._derived[key] = HookChain(self.hooks, self.definitions, (*self.unbound, hook))
         return chain
 

@@ -112,7 +112,7 @@ class Task(Scope):
         self.transfers: tuple[Transfer, ...] = ()
         self._alarm: Callable[[], None] | None = None
         self._children: set[Task] | None = None
-        self._replies: Sequence[ModelReplied] = ()
+        self._replies: Any = ()  # A list, once there are any.
         self._variables: contextvars.Context | None = contextvars.copy_context()
         self._waiters: tuple[asyncio.Future[None], ...] = ()
         if step.records:
@@ -204,11 +204,12 @@ class Task(Scope):
             self.actor.crash(crash)
 
     async def _handle_between_hooks(self, ctx: Context) -> Any:
-        definition, log = self.actor.definition, self.run.log
+        definition = self.actor.definition
         hooks = NO_HOOKS if definition.stands_in else self.hooks
         if hooks.before_contract or self.step.records:
-            has_begun = self.ended_before or log.has_steps_under(self.path)
-            self.contract = await vetted_contract(ctx, hooks, self.contract, has_begun)
+            self.contract = await vetted_contract(
+                ctx, hooks, self.contract, bool(self.step.records) and self._had_begun()
+            )
         output = await definition.handle(ctx, self.contract)
         is_vetted, output = output is self.vetted, self._accept(output)
         if is_vetted:
@@ -218,7 +219,15 @@ class Task(Scope):
         if not (hooks.after_contract or self.step.records):
             return output
         methods, accept = hooks.after_contract, output_check(self.expected)
-        return await recorded_verdict(ctx, self.path, "after_contract", methods, output, accept, self.ended_before)
+        return await recorded_verdict(
+            ctx, self.path, "after_contract", methods, output, accept, self.ended_before, False
+        )
+
+    def _had_begun(self) -> bool:
+        """Whether an earlier attempt had got past the hooks, to the handler."""
+        log, of_hooks = self.run.log, f"{self.path}.g."
+        has_asked = any(not asked.step.startswith(of_hooks) for asked in log.questions_under(self.path))
+        return self.ended_before or log.has_steps_under(self.path) or has_asked
 
     def _accept(self, output: Any) -> Any:
         """What the handler returned, as the output that its contract asks for."""
@@ -333,10 +342,10 @@ class Task(Scope):
 
     def count_replies(self, replies: Sequence[ModelReplied]) -> None:
         """Note model calls that this attempt made under the task. Those of earlier attempts are read from the log."""
-        if isinstance(self._replies, list):
+        if self._replies:
             self._replies += replies
         else:
-            self._replies = list(replies)
+            self._replies = [*replies]
 
     def outcome(self) -> Outcome:
         log = self.run.log

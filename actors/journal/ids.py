@@ -2,17 +2,18 @@
 
 A part is a number, a key that a handler chose, or one of the runtime's own, which is a letter and perhaps a number:
 
-    a    a tool call's approval             l    the listing of tools after a wait
-    b1   room lent to a pinned model call   n1   a branch's place in a race
-    c    a caveat on an effect or summary   o1   a change of owner
-    e    a tool call's evidence             p    a contract that went to a pinned pool
-    f1   a fallback from a model            r1   a contract's retry
-    g    what hooks do round a call         s    the caveat for steering that nobody heard
-    h    the steering before a model call   t    a task's deadline
-    k1   a compaction before a model call   u1   the question about an effect in doubt
-                                            w    the caveat for what a role withheld
+    a    a tool call's approval             n1   a branch's place in a race
+    b1   room lent to a pinned model call   o1   a change of owner
+    c    a caveat on an effect or summary   p    a contract that went to a pinned pool
+    e    a tool call's evidence             r1   a contract's retry
+    f1   a fallback from a model            s    the caveat for steering that nobody heard
+    g    what hooks do round a step         t    a task's deadline
+    h    the steering before a model call   u1   the question about an effect in doubt
+    i    an instruction                     v1   a change of `ctx.state`
+    k1   a compaction before a model call   w    the caveat for what a role withheld
+    l    the listing of tools after a wait  z    the final call of a reply
 
-Changes of `ctx.state` are `0.v1` and so on, and a part that begins `v~` is one read or write of it.
+A part that begins `v~` is one read or write of the state, and `when~NAME` is a tool's condition.
 A handoff's edge keys its condition as `when-TARGET`, and a refusal as `refused`.
 `3-2` is the second thing that was asked for in place 3, by an effect that was entered again and had read other data.
 """

@@ -108,6 +108,7 @@ class MemoryStore(Store):
 
 
 class _MemoryLog(Log):
+    is_slow = False
     __slots__ = ("entry", "held", "id", "shelf", "store")
 
     def __init__(self, store: MemoryStore, shelf: Shelf, id: str) -> None:

@@ -80,6 +80,8 @@ class Log(ABC):
 
     __slots__ = ("records",)
     records: list[Record]
+    is_slow = True
+    """Whether `flush` may have anything to wait for."""
 
     @abstractmethod
     def append(self, record: Record) -> None:

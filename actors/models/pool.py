@@ -108,7 +108,7 @@ def checked_reply(reply: Reply, giver: str) -> Reply:
     """A malformed block in a history would spoil every later request of its conversation."""
     if not (isinstance(reply, Reply) and isinstance(reply.content, (list, tuple))):
         raise ModelError(f"{giver} must give a Reply with a list of blocks, not {reply!r:.200}")
-    ids: set[str] = set()
+    ids: dict[str, None] = {}
     for block in reply.content:
         if not (isinstance(block, dict) and isinstance(kind := block.get("type"), str)):
             needs = "to be a dict with a type"
@@ -121,7 +121,7 @@ def checked_reply(reply: Reply, giver: str) -> Reply:
         elif not (isinstance(block.get("name"), str) and isinstance(block.get("input"), dict)):
             needs = "a name, and a dict as input"
         else:
-            ids.add(id)
+            ids[id] = None
             continue
         raise ModelError(f"{giver} gave a malformed block, which needs {needs}: {block!r:.200}")
     return reply
