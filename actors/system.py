@@ -140,6 +140,7 @@ class System(LoopOwner, RunCalls[Out]):
                 deps=DepsSource(deps, services, max_live_runs),
                 shapes=Shapes(roots, placement.shape_of),
                 hooks=self._hooks_above,
+                submit_hooks=lambda name: self._hooks.of(name).on_submit if name in self.definitions else (),
                 compactor=lambda: _compactor_in(tree),
                 max_live=max_live_runs,
             )

@@ -71,14 +71,29 @@ async def _is_needed(ctx: Context, effect: Effect, tool: Tool, call_id: str, par
     try:
         with numbered_apart(f"{effect.path}.g.approval"):
             is_needed = condition(call, ctx) if takes_context(condition) else condition(call)
-            return bool(await is_needed if isawaitable(is_needed) else is_needed)
+            is_needed = await is_needed if isawaitable(is_needed) else is_needed
     except Exception as error:
         raise HookFailed(f"the approval condition of {tool.name} raised {failure_of(error).message}") from error
+    if is_needed is None:
+        raise HookFailed(f"the approval condition of {tool.name} returned None. It must return True or False.")
+    return bool(is_needed)
 
 
 def takes_context(condition: Any) -> bool:
     parameters = signature(condition).parameters.values()
     return sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters) > 1
+
+
+def is_edit(effect: Effect, answer: Answer) -> bool:
+    """A form may send back the arguments that it was shown, which have passed their hooks already."""
+    if answer.arguments is None:
+        return False
+    asked = effect.run.log.step(QUESTION, f"{effect.path}.a", effect.actor_name).last(Asked)
+    return answer.arguments != (asked.question.arguments if asked else effect.arguments)
+
+
+def may_repeat(tool: Tool | None) -> bool:
+    return tool is not None and (tool.idempotent or tool.replayed)
 
 
 def _refuse_other_meaning(effect: Effect, shown: Question, tool: Tool) -> None:

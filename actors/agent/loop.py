@@ -27,7 +27,7 @@ from remit.actors.journal.steps import Step
 from remit.actors.models.base import Model, ModelError, Settings
 from remit.protocol.content import Block, ToolResult, text_of
 from remit.protocol.errors import Blocked, RemitError, Revise
-from remit.protocol.framing import as_text, inert
+from remit.protocol.framing import as_text, inert, without_markup
 from remit.protocol.messages import Handoff, Note
 
 if TYPE_CHECKING:
@@ -205,7 +205,7 @@ class Loop:
     async def _finish_with_result(self, id: str, text: str) -> Any:
         """Like `_finish`, for a final tool's result. The transcript gets it as the agent's own last word."""
         task = self.task
-        if (output := self._finish(text)) is _AGAIN:
+        if (output := self._finish(text := without_markup(text))) is _AGAIN:
             return _AGAIN
         methods, accept = task.hooks.after_contract, output_check(task.expected)
         is_past = task.ended_before or task.run.log.left_out(task.path, task.count) is not None
@@ -214,7 +214,7 @@ class Loop:
         except Revise as revise:
             self._send_back(f"withheld: {revise}", f"That result was withheld as your answer. {revise}")
             return _AGAIN
-        said, limit = text if vetted is output else as_text(vetted), self.agent.max_result_chars
+        said, limit = as_text(vetted), self.agent.max_result_chars
         if not said.strip() or (limit and len(said) > limit):
             said = "(The result above was my answer.)"
         self.transcript.add("assistant", [{"type": "text", "text": inert(said)}])

@@ -5,20 +5,21 @@ An agent's answer is the text of a reply, so `after_contract` is called here too
 
 from __future__ import annotations
 
+import asyncio
 import copy
 from collections.abc import Awaitable, Callable, Sequence
 from time import time
 from typing import Any
 
 from remit.actors.agent.offer import AgentOffer
-from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, REVISE, is_answer
+from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, REVISE, TRUNCATED, is_answer
 from remit.actors.agent.transcript import Transcript
 from remit.actors.core.context import Context
 from remit.actors.core.contract_hooks import output_check
 from remit.actors.core.history import History
-from remit.actors.core.hook_calls import HookFailed, call_hook, last_shown, wait_to_call_hooks, wrong_value
+from remit.actors.core.hook_calls import HookFailed, call_hook, last_shown, mark_of, wait_to_call_hooks, wrong_value
 from remit.actors.core.hooks import HookMethod
-from remit.actors.core.output import InvalidOutput
+from remit.actors.core.output import InvalidOutput, SchemaOutput
 from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step
 from remit.actors.models.base import DEFAULT_MAX_TOKENS, Model, ModelError, Offer, Reply, Request, Settings
@@ -43,8 +44,6 @@ async def call_for_hooks(
     task = ctx.task
     hooks, log = task.hooks, task.run.log
     after = hooks.after_model if is_aside else hooks.after_reply
-    if not task.may_start():
-        await wait_to_call_hooks(step.id)
     if log.is_replay and (earlier := last_shown(step.id, after)) is not None:
         first, (fields, rest) = earlier
         reply = Reply(*fields)
@@ -52,6 +51,8 @@ async def call_for_hooks(
         is_quiet = is_aside or hooks.holds_stream
         first, (reply, rest) = 0, await call_model(ctx, step, transcript, offer, models, settings, is_quiet, True)
     try:
+        if not task.may_start():
+            await wait_to_call_hooks(step.id)
         for place in range(first, len(after)):
             method, shown = after[place], (reply, rest)
             if place >= len(hooks.after_model):
@@ -61,13 +62,24 @@ async def call_for_hooks(
     except (Blocked, Revise, HookFailed) as refusal:
         reason = next(reason for kind, reason in _WITHHELD_AS.items() if isinstance(refusal, kind))
         reply = reply._replace(content=[], stop_reason=reason, detail=str(refusal))
+    except asyncio.CancelledError:
+        if not ctx.interrupted:  # What the call used is counted all the same.
+            withheld = reply._replace(content=[], stop_reason=HOOK_FAILED, detail="cancelled")
+            task.count_replies((step.write(r.ModelReplied, *withheld, *rest),))
+        raise
     if log.is_replay:
         log.require_asked(f"{step.id}.g", "after_")
-    if log.feed.is_watched and hooks.holds_stream and not is_aside and (text := reply.text):
-        log.announce(r.TextStreamed(step.id, step.actor, time(), text))
+    if log.feed.is_watched and hooks.holds_stream and not is_aside and _has_passed(ctx, reply) and reply.text:
+        log.announce(r.TextStreamed(step.id, step.actor, time(), reply.text))
     replied = step.write(r.ModelReplied, *reply, *rest)
     task.count_replies((replied,))
     return replied
+
+
+def _has_passed(ctx: Context, reply: Reply) -> bool:
+    """Under `after_contract` only an answer can, and only in the outermost contract that the hook binds."""
+    task = ctx.task
+    return not task.hooks.holds_output or (is_answer(reply.stop_reason, reply.content) and not task.is_held_above)
 
 
 async def before_model(
@@ -110,14 +122,19 @@ def _replaced(method: HookMethod, reply: Reply, given: Any) -> Reply:
 
 
 async def _after_answer(ctx: Context, step: Step, method: HookMethod, reply: Reply, shown: Sequence[Any]) -> Reply:
+    if reply.stop_reason in TRUNCATED:
+        return reply._replace(content=[])  # Half an answer passes no guard.
     if not is_answer(reply.stop_reason, reply.content):
         return reply
     expected = ctx.task.expected
     try:
         output = reply.text if expected is None else expected.check(reply.text)
     except InvalidOutput as error:
-        raise Revise(f"Your answer is {error}. Put that right and answer again.") from error
-    given = await call_hook(step.id, method, (ctx, output), shown)
+        # An error from a JSON schema quotes the answer, which has passed no guard.
+        problem = "not valid by its schema" if isinstance(expected, SchemaOutput) else error
+        raise Revise(f"Your answer is {problem}. Put that right and answer again.") from error
+    mark, given = mark_of(output), await call_hook(step.id, method, (ctx, output), shown)
+    given = output if given is None and mark_of(output) != mark else given
     return reply if given is None else _with_text(reply, as_text(output_check(expected)(method, output, given)))
 
 

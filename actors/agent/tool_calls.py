@@ -7,7 +7,7 @@ import logging
 from functools import partial
 from typing import Any
 
-from remit.actors.agent.approvals import approval_for, is_in_doubt, note_in_doubt
+from remit.actors.agent.approvals import approval_for, is_edit, is_in_doubt, may_repeat, note_in_doubt
 from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.tool_hooks import after_tool, before_tool, call_of
 from remit.actors.core.context import Context, keep_product
@@ -39,12 +39,20 @@ async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call_id: st
     else:
         if hooks.at_tool:
             work = partial(_result_of, ctx, effect, offer, tool, call_id, is_vetted)
-            work = partial(after_tool, ctx, effect, call_id, work) if hooks.after_tool else work
+            work = partial(after_tool, ctx, effect, tool, call_id, work) if hooks.after_tool else work
             if hooks.around_tool:
                 work = partial(round_step, effect.path, hooks.around_tool, work, ctx, call_of(effect, call_id))
-            result = await work()
+            try:
+                result = await work()
+            except BaseException:
+                # The call may have run, and the model will be told only that its result is unknown.
+                if effect.attempt and not may_repeat(tool):
+                    note_in_doubt(effect)
+                raise
         else:
             result = await _result_of(ctx, effect, offer, tool, call_id, is_vetted)
+        if effect.is_edited:
+            result = result._replace(text=f"{EDITED} {as_text(effect.arguments)}, and approved that.\n{result.text}")
         media = [*result.media] if result.media else _NO_MEDIA
         effect.step.write(ToolReturned, name, result.text, result.is_error, media, result.unknown)
     if result.unknown:
@@ -77,13 +85,13 @@ async def _result_of(
     ctx: Context, effect: Effect, offer: AgentOffer, tool: Tool | None, call_id: str, is_vetted: bool
 ) -> ToolResult:
     """In this order: hooks, the offer, validation, approval, the call."""
-    run, hooks, edit = effect.run, effect.hooks, ""
+    run, hooks = effect.run, effect.hooks
     try:
         if hooks.before_tool and not is_vetted and (given := await before_tool(ctx, effect, call_id, effect.path)):
             return given
         if run.log.is_replay:
-            # A call whose result a hook was shown does not get here, unless that hook is gone.
-            run.log.require_asked(f"{effect.path}.g", "after_", *(() if is_vetted else ("before_", "around")))
+            gone = (() if hooks.after_tool else ("after_",)) + (() if is_vetted else ("before_", "around"))
+            run.log.require_asked(f"{effect.path}.g", *gone)
         if tool is None or tool.native:
             raise _not_offered(effect, offer)
         parsed = tool.parse(effect.arguments or {})
@@ -93,28 +101,26 @@ async def _result_of(
                 offer = await ctx.resource.offer_after_wait(ctx, offer, effect.path)
                 if tool.name not in offer.tools:
                     raise _not_offered(effect, offer)
-            if answer is not None and answer.arguments is not None:
-                edit = f"{EDITED} {as_text(answer.arguments)}, and approved that.\n"
+            if answer is not None and is_edit(effect, answer):
+                effect.is_edited = True
                 if not effect.step.last(EffectBegun):
                     effect.arguments = answer.arguments
                     if hooks.before_tool and (given := await before_tool(ctx, effect, call_id, f"{effect.path}.a")):
-                        return given._replace(text=edit + given.text)
+                        return given
                     parsed = tool.parse(effect.arguments or {})
         if tool.replayed:
             value = await effect.replay(tool.run, (ctx, parsed))
         else:
             value = await effect.perform(tool.run, (ctx, parsed), tool.idempotent, tool.timeout)
-        result = ToolResult(value) if type(value) is str else _as_result(value)
+        return ToolResult(value) if type(value) is str else _as_result(value)
     except (Escalate, Crash, HookFailed):
         raise
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        may_repeat = tool is not None and (tool.idempotent or tool.replayed)
         if isinstance(error, asyncio.CancelledError) and _is_cancelled(ctx, effect):
-            if effect.attempt and not may_repeat:
+            if effect.attempt and not may_repeat(tool):
                 note_in_doubt(effect)
             raise
-        result = _error_result(ctx, effect, error, may_repeat)
-    return result._replace(text=edit + result.text) if edit else result
+        return _error_result(ctx, effect, error, may_repeat(tool))
 
 
 def _as_result(value: Any) -> ToolResult:

@@ -6,9 +6,12 @@ from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from typing import Any
 
+from remit.actors.agent.approvals import may_repeat
 from remit.actors.core.context import Context
 from remit.actors.core.effects import Effect
 from remit.actors.core.hook_calls import HookFailed, call_hook, last_shown, wait_to_call_hooks, wrong_value
+from remit.actors.journal.records import EffectBegun
+from remit.actors.tools.base import Tool
 from remit.protocol.content import ToolCall, ToolResult
 from remit.protocol.errors import Blocked, Revise
 
@@ -26,9 +29,12 @@ async def before_tool(ctx: Context, effect: Effect, call_id: str, id: str) -> To
     """Sets the effect's arguments to what the hooks make of them. Gives a result if one stands in for the call."""
     if not effect.caller.may_start():
         await wait_to_call_hooks(id)
-    call = call_of(effect, call_id)
-    for method in ctx.task.hooks.before_tool:
-        given = await call_hook(id, method, (ctx, call))
+    methods, first, call = ctx.task.hooks.before_tool, 0, call_of(effect, call_id)
+    if effect.run.log.is_replay and (earlier := last_shown(id, methods)) is not None:
+        first, ((arguments,),) = earlier
+        call.arguments = deepcopy(arguments)
+    for method in methods[first:]:
+        given = await call_hook(id, method, (ctx, call), ((call.arguments,),))
         if isinstance(given, (str, ToolResult)):
             return _as_result(given)
         if given is not None:
@@ -42,16 +48,22 @@ async def before_tool(ctx: Context, effect: Effect, call_id: str, id: str) -> To
 
 
 async def after_tool(
-    ctx: Context, effect: Effect, call_id: str, work: Callable[[], Awaitable[ToolResult]]
+    ctx: Context, effect: Effect, tool: Tool | None, call_id: str, work: Callable[[], Awaitable[ToolResult]]
 ) -> ToolResult:
     """What the hooks make of the result of `work`."""
     methods, log = ctx.task.hooks.after_tool, effect.run.log
     if log.is_replay and (earlier := last_shown(effect.path, methods)) is not None:
         first, result = earlier[0], ToolResult(*earlier[1][0])
+        if (begun := effect.step.last(EffectBegun)) is not None:
+            effect.attempt = begun.attempt
+            if tool is not None and tool.replayed:
+                await work()  # For what it adds to histories.
     else:
         first, result = 0, await work()
     call = call_of(effect, call_id)
     try:
+        if log.is_replay and effect.caller.only_replays():
+            await wait_to_call_hooks(effect.path)
         for method in methods[first:]:
             given = await call_hook(effect.path, method, (ctx, call, result), (result,))
             if isinstance(given, str):
@@ -61,7 +73,12 @@ async def after_tool(
             elif given is not None:
                 raise wrong_value(method, given, "a text or a ToolResult")
     except (Blocked, Revise) as refusal:
-        result = ToolResult(str(refusal), True, (), result.unknown, type(refusal).__name__)
+        # The model is not told how the call went, so it needs a person's word to make it again.
+        has_run = bool(effect.attempt) and not may_repeat(tool)
+        text = f"{refusal} The call was made, and only its result is withheld." if has_run else str(refusal)
+        result = ToolResult(text, True, (), has_run or result.unknown, type(refusal).__name__)
+    except HookFailed as error:
+        raise HookFailed(f"{error}, after {effect.name} had run") if effect.attempt else error from error.__cause__
     if log.is_replay:
         log.require_asked(f"{effect.path}.g", "after_")
     return result

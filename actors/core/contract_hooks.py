@@ -16,9 +16,8 @@ _CHANGEABLE = ("goal", "input", "context", "attachments", "acceptance")
 
 async def vetted_contract(ctx: Any, hooks: HookChain, contract: Contract, is_past: bool) -> Contract:
     id, methods = contract.task_id, hooks.before_contract
-    vetted: Contract = await recorded_verdict(
-        ctx, id, "before_contract", methods, contract, _accept_contract, is_past, False
-    )
+    accept = _accept_contract if contract.input is None or contract.goal != as_text(contract.input) else _accept_value
+    vetted: Contract = await recorded_verdict(ctx, id, "before_contract", methods, contract, accept, is_past, False)
     if vetted is contract:
         return contract
     # One from the record has the grant and deadline of that time, and today's hold.
@@ -33,20 +32,27 @@ def _accept_contract(method: HookMethod, before: Contract, given: Any) -> Contra
     if fixed := [name for name, value in before if name not in _CHANGEABLE and getattr(given, name) != value]:
         raise HookFailed(f"{method.label} may change {', '.join(_CHANGEABLE)}, but not {fixed[0]}.")
     changes: dict[str, Any] = vars(Carried(**{name: getattr(given, name) for name in Carried.model_fields}))
-    # Code reads `input` and models read `goal`, so neither may keep what was taken out of the other.
-    if given.input is not before.input and given.input is not None:
-        changes = changes | {"goal": as_text(given.input)}
-    elif given.goal != before.goal and before.goal == as_text(before.input):
-        changes = changes | {"input": None}
     return given.model_copy(update=changes)
+
+
+def _accept_value(method: HookMethod, before: Contract, given: Any) -> Contract:
+    """The goal is the input's JSON. Code reads one and models the other, so neither may keep what the other lost."""
+    vetted = _accept_contract(method, before, given)
+    if vetted.input is None:
+        return vetted
+    as_json = as_text(vetted.input)
+    has_new_goal = as_json == before.goal != vetted.goal
+    return vetted.model_copy(update={"input": None} if has_new_goal else {"goal": as_json})
 
 
 def output_check(expected: Output | None) -> Callable[[HookMethod, Any, Any], Any]:
     """Checks what `after_contract` gave in place of an output."""
 
-    def accept(method: HookMethod, _before: Any, given: Any) -> Any:
+    def accept(method: HookMethod, before: Any, given: Any) -> Any:
         if isinstance(given, Handoff):
             raise HookFailed(f"{method.label} returned a Handoff. A hook cannot change who owns the run.")
+        if expected is None and isinstance(before, str) and not isinstance(given, str):
+            raise wrong_value(method, given, "a text")
         try:
             return given if expected is None else expected.check(given)
         except InvalidOutput as error:
@@ -67,4 +73,4 @@ def _accept_handoff(method: HookMethod, before: Handoff, given: Any) -> Handoff:
         raise wrong_value(method, given, "a Handoff")
     if given.target != before.target:
         raise HookFailed(f"{method.label} changed the target. A hook cannot change who owns the run; raise Blocked.")
-    return given
+    return given if given.input is not None else given.model_copy(update={"input": before.input})

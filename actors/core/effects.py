@@ -38,7 +38,7 @@ class EffectTimedOut(RemitError):
 class Effect(Scope):
     """One effect. Steps that it takes itself are numbered under it."""
 
-    __slots__ = ("_seconds_left", "arguments", "attempt", "caller", "name", "step", "timeout")
+    __slots__ = ("_seconds_left", "arguments", "attempt", "caller", "is_edited", "name", "step", "timeout")
 
     def __init__(self, caller: Scope, id: str, name: str, arguments: dict[str, Any] | None, inputs: Any = None) -> None:
         Scope.__init__(self, caller.run, id, caller.actor_name, caller)
@@ -46,6 +46,8 @@ class Effect(Scope):
         self.ended_before = caller.ended_before
         self.attempt = 0
         """Which try has been entered, from 1. It is 0 if the effect has not been entered."""
+        self.is_edited = False
+        """Whether a person changed its arguments."""
         self.timeout: asyncio.Timeout | None = None
         self._seconds_left = 0.0
         self.step = caller.run.log.step(r.EFFECT, id, caller.actor_name, inputs)

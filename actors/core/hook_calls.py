@@ -20,6 +20,8 @@ from remit.actors.core.waiting import wait_to_start
 from remit.actors.journal.records import VALUE, ValueKept
 from remit.actors.journal.steps import Step
 from remit.protocol.errors import Blocked, RemitError, Revise
+from remit.protocol.framing import as_json
+from remit.protocol.messages import Contract
 
 
 class HookFailed(RemitError):
@@ -46,7 +48,9 @@ class _HookScope(Scope):
     def may_start(self) -> bool:
         if self.shown is not None and not self.only_replays():
             shown, self.shown = self.shown, None
-            self.run.log.step(VALUE, f"{self.path}.shown", self.actor_name).once(ValueKept, [*map(list, shown)])
+            self.run.log.step(VALUE, f"{self.path}.shown", self.actor_name).once(
+                ValueKept, snapshot([*map(list, shown)])
+            )
         return super().may_start()
 
 
@@ -118,22 +122,33 @@ async def recorded_verdict(
         return value
     if methods and not scope.may_start():
         await wait_to_call_hooks(id)
-    result = value
+    first, result, is_replaced = 0, value, False
+    if log.is_replay and (earlier := last_shown(id, methods)) is not None:
+        first, (replacement,) = earlier
+        result, is_replaced = (snapshot(replacement[0]), True) if replacement else (value, False)
     try:
-        for method in methods:
-            if (given := await call_hook(id, method, (ctx, result))) is not None:
-                result = accept(method, result, given)
+        for method in methods[first:]:
+            mark = mark_of(result)
+            given = await call_hook(id, method, (ctx, result), ((result,) if is_replaced else (),))
+            if given is not None or mark_of(result) != mark:
+                result, is_replaced = accept(method, result, result if given is None else given), True
     except (Blocked, Revise) as refusal:
         verdict = "blocked" if isinstance(refusal, Blocked) else "revise"
         _verdict_step(scope, id, seam).write(ValueKept, [verdict, str(refusal)])
         raise
     if log.is_replay:
         log.require_asked(f"{id}.g", seam)
-    if result is not value:
+    if is_replaced:
         _verdict_step(scope, id, seam).write(ValueKept, ["replaced", snapshot(result)])
     elif methods and notes_pass:
         _verdict_step(scope, id, seam).write(ValueKept, ["passed", None])
     return result
+
+
+def mark_of(value: Any) -> bytes | None:
+    """Tells whether a hook has changed in place what it was shown."""
+    value = value.input if isinstance(value, Contract) else value
+    return None if value is None or type(value) is str else as_json(value)
 
 
 def _verdict_step(scope: Scope, id: str, seam: str) -> Step:
@@ -162,3 +177,21 @@ async def round_step(id: str, seam: tuple[Around, ...], work: Callable[[], Await
 
     with numbered_apart(f"{id}.g.around"):
         return await through(seam, proceed, *arguments)
+
+
+async def through_submit_hooks(methods: Sequence[HookMethod], goal: Any, principal: str | None) -> Any:
+    for method in methods:
+        try:
+            given = method.call(goal, principal)
+            if (given := await given if isawaitable(given) else given) is None:
+                continue
+        except Blocked:
+            raise
+        except Exception as error:
+            raise HookFailed(f"{method.label} raised {failure_of(error).message}") from error
+        if isinstance(goal, str) and not (isinstance(given, str) and given.strip()):
+            raise HookFailed(f"{method.label} must return None or a text that is not empty, not {given!r:.40}.")
+        if isinstance(given, bool):
+            raise HookFailed(f"{method.label} must return None or a goal, not {given}. To refuse one, raise Blocked.")
+        goal = given
+    return goal

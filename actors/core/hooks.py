@@ -110,6 +110,7 @@ class HookChain:
         self.at_contract = any((self.before_contract, self.after_contract, self.before_handoff, self.around_contract))
         self.after_reply = self.after_model + self.after_contract
         self.at_tool = any((self.after_tool, self.around_tool))
+        self.holds_output = any(method.hook.holds_stream for method in self.after_contract)
         self.holds_stream = any(method.hook.holds_stream for method in (*self.after_model, *self.after_contract))
 
     def _at(self, seam: str) -> tuple[HookMethod, ...]:

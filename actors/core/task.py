@@ -8,6 +8,7 @@ import logging
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from time import time
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ from remit.actors.core.hooks import NO_HOOKS
 from remit.actors.core.output import InvalidOutput, Output
 from remit.actors.core.run_state import RunState
 from remit.actors.core.scope import SCOPE, Scope
-from remit.actors.journal.records import ArtifactKept, ModelReplied, TaskClosed, TaskOpened, TaskStopped
+from remit.actors.journal.records import ArtifactKept, ModelReplied, TaskClosed, TaskOpened, TaskStopped, TextStreamed
 from remit.actors.journal.steps import Step
 from remit.actors.journal.summary import Product
 from remit.actors.journal.usage import usage_of
@@ -219,9 +220,17 @@ class Task(Scope):
         if not (hooks.after_contract or self.step.records):
             return output
         methods, accept = hooks.after_contract, output_check(self.expected)
-        return await recorded_verdict(
+        output = await recorded_verdict(
             ctx, self.path, "after_contract", methods, output, accept, self.ended_before, False
         )
+        if hooks.holds_output and isinstance(output, str) and not (self.is_held_above or self.ended_before):
+            self.run.log.announce(TextStreamed(self.path, self.owner or self.actor_name, time(), output))
+        return output
+
+    @property
+    def is_held_above(self) -> bool:
+        """Whether its text has yet to pass a hook on a contract above it, and so is not to be streamed."""
+        return self.parent is not None and self.parent.hooks.holds_output
 
     def _had_begun(self) -> bool:
         """Whether an earlier attempt had got past the hooks, to the handler."""

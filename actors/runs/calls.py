@@ -54,7 +54,7 @@ class RunCalls(ABC, Generic[Out]):
         if methods := self._hooks.of(submission.to).on_submit:
             from remit.actors.runs.submit_hooks import submit_through_hooks
 
-            return submit_through_hooks(opened.services, opened.dispatcher, methods, submission, deps)
+            return submit_through_hooks(opened, methods, submission, deps)
         return opened.dispatcher.submit(submission, deps)
 
     @overload

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from time import time
 from typing import Any
 
@@ -15,9 +15,12 @@ from remit.protocol.messages import Outcome
 
 
 class DeferredRun(Run):
-    """`check` gives the real handle, or the outcome of a run that never started. Until then it reaches no run."""
+    """`check` gives the real handle, or the outcome of a run that never started. Until then it reaches no run.
 
-    __slots__ = ("_checking", "_ignores_events", "_result")
+    With `if_cancelled`, cancelling stops the check, and gives that outcome.
+    """
+
+    __slots__ = ("_checking", "_if_cancelled", "_ignores_events", "_result")
 
     def __init__(
         self,
@@ -26,10 +29,11 @@ class DeferredRun(Run):
         id: str,
         check: Coroutine[Any, Any, Run | Outcome],
         submitted: bool,
+        if_cancelled: Callable[[], Outcome] | None = None,
     ) -> None:
         super().__init__(services, dispatcher, id, submitted)
         self._result: Run | Outcome | Exception | None = None
-        self._ignores_events = False
+        self._ignores_events, self._if_cancelled = False, if_cancelled
         self._checking = services.spawn(self._check(check))
         self._checking.add_done_callback(lambda _: check.close())
 
@@ -68,6 +72,9 @@ class DeferredRun(Run):
             await run.accepted()
 
     async def _cancel(self) -> Outcome:
+        if self._if_cancelled is not None and not self._checking.done():
+            self._result = self._if_cancelled()
+            self._services.cancel(self._checking)
         return await run.cancel() if isinstance(run := await self._checked(), Run) else run
 
     async def _steer(self, text: str) -> None:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from time import time
 from typing import Any
 
 from remit.actors.core.actor import Actor
-from remit.actors.core.hooks import HookChain
+from remit.actors.core.hook_calls import through_submit_hooks
+from remit.actors.core.hooks import HookChain, HookMethod
 from remit.actors.core.services import Services
 from remit.actors.core.supervision import ActorTree
 from remit.actors.journal.store import Store
+from remit.actors.journal.summary import submission_in
 from remit.actors.runs.alarms import Alarms
 from remit.actors.runs.conversation import Conversations
 from remit.actors.runs.deps import DepsSource
@@ -51,12 +53,14 @@ class LocalRuns:
         deps: DepsSource,
         shapes: Shapes,
         hooks: Callable[[str], HookChain],
+        submit_hooks: Callable[[str], Sequence[HookMethod]],
         compactor: Callable[[], Awaitable[Actor]],
         max_live: int,
     ) -> None:
         self.services, self.tree, self.store, self.placement = services, tree, store, placement
         self.conversations, self.warm, self.deps, self.shapes = Conversations(store), warm, deps, shapes
         self.hooks, self.compactor, self.max_live = hooks, compactor, max_live
+        self.submit_hooks = submit_hooks
         self.live: dict[str, RunDriver] = {}
         self._is_drained = False
         self.alarms = Alarms(services.loop, self._on_alarm)
@@ -82,7 +86,18 @@ class LocalRuns:
             await driver.feed.changed()
 
     def resume(self, run_id: str, deps: Any = None) -> Run:
-        return LocalRun(self.driver_of(run_id, deps), started=False)
+        if (driver := self.live.get(run_id)) is None or driver.stage is not OPENING or driver.submission is None:
+            return LocalRun(self.driver_of(run_id, deps), started=False)
+        from remit.actors.runs.deferred import DeferredRun
+
+        async def resume_once_sent() -> Run:
+            """Somebody's submission is being checked, and a refusal of that is no concern of this caller."""
+            await self.until_sent(run_id)
+            if (refused := self.live.get(run_id)) is not None and refused.stage is not OPEN:
+                await refused.finished()
+            return LocalRun(driver if driver.outcome else self.driver_of(run_id, deps), started=False)
+
+        return DeferredRun(self.services, self, run_id, resume_once_sent(), submitted=False)
 
     async def answer(self, question_id: str, answer: Answer, deps: Any = None) -> Run:
         request = AnswerRequest(question_id, answer, deps)
@@ -90,6 +105,12 @@ class LocalRuns:
         return LocalRun(driver, started=False, since=request.position)
 
     async def steer(self, run_id: str, text: str) -> None:
+        await self.services.opened()
+        await self.until_sent(run_id)
+        live = self.live.get(run_id)
+        records = live.log.records if live is not None and live.stage is OPEN else await self.store.read("run", run_id)
+        if records and (methods := self.submit_hooks((sent := submission_in(records)).to)):
+            text = await through_submit_hooks(methods, text, sent.principal)
         await self.request(run_id, SteerRequest(text))
 
     async def cancel(self, run_id: str, *, missing_ok: bool = False) -> Outcome | None:

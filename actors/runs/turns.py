@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from time import time
 from typing import TYPE_CHECKING
 
 from remit.actors.journal.origins import is_pinned
@@ -50,6 +51,8 @@ async def refuse_if_busy(runs: LocalRuns, conversation: Conversation, submission
             if first != conversation.first:
                 continue
             if is_at_rest(records) and (outcome := outcome_in(records)) and outcome.status == "waiting":
+                if all(each.expires is not None and each.expires <= time() for each in outcome.waiting):
+                    return  # It is resumed before the new message has its turn, which denies them.
                 raise Busy(
                     f"conversation {conversation.id!r} is waiting for an answer to "
                     f"{', '.join(question.id for question in outcome.waiting)}. "

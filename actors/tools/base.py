@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -83,6 +84,8 @@ class Tool:
     def __post_init__(self) -> None:
         if self.expires is not None and not self.approval:
             raise DefinitionError(f"tool {self.name!r}: expires limits the wait for approval, so it needs approval=.")
+        if callable(self.approval):
+            _check_condition(self.name, self.approval)
         if not TOOL_NAME.fullmatch(self.name):
             raise DefinitionError(
                 f"{self.name!r} cannot name a tool: use 1 to 128 ASCII letters, digits, '_' or '-', or pass name=."
@@ -91,3 +94,10 @@ class Tool:
     @property
     def spec(self) -> Block:
         return self.native or {"name": self.name, "description": self.description, "input_schema": self.parameters}
+
+
+def _check_condition(name: str, condition: Callable[..., Any]) -> None:
+    parameters = inspect.signature(condition).parameters.values()
+    needed = [each.name for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL]
+    if len(needed) > 2 or not parameters or needed[:1] == ["ctx"]:
+        raise DefinitionError(f"tool {name!r}: approval must take (call) or (call, ctx), not ({', '.join(needed)}).")

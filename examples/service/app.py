@@ -167,6 +167,11 @@ async def read(caller: Anyone, conversation: str) -> dict[str, Any]:
     return {"messages": messages, "next_owner": await caller.desk.next_owner(conversation)}
 
 
+@app.post("/conversations/{conversation}/fork", status_code=204)
+async def fork(caller: Anyone, conversation: str, new_id: str, turns: int | None = None) -> None:
+    await caller.desk.journal.fork(conversation, new_id, turns=turns)
+
+
 @app.post("/conversations/{conversation}/rewind", status_code=204)
 async def rewind(caller: Anyone, conversation: str, turns: int) -> None:
     await caller.desk.journal.rewind(conversation, turns=turns)

@@ -1,9 +1,11 @@
 """The service's agents, the two shops that they serve, and the bank that they pay through."""
 
 import asyncio
+import logging
 import os
 import re
 import sqlite3
+import time
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,7 +13,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from remit import Agent, Blocked, Context, Hook, Request, Revise, System, tool
+from remit import Agent, Blocked, Context, Handoff, Hook, Request, Revise, System, tool
 from remit.testing import FunctionModel, ToolCall
 from remit.topologies import Edge, Peers
 
@@ -41,14 +43,31 @@ class Claim(BaseModel):
 
 
 class Policy(Hook):
+    def __init__(self) -> None:
+        self._spent: dict[str | None, tuple[float, float]] = {}
+
     def on_submit(self, goal: str, principal: str | None) -> str:
         return CARD_NUMBER.sub("[card]", goal)
 
     async def before_contract(self, ctx: Context[Shop], contract) -> None:
-        if contract.parent_id is None:
-            spent = await ctx.find(System).journal.usage(principal=ctx.principal, since=timedelta(days=1))
-            if spent.cost >= ctx.deps.dollars_a_day:
-                raise Blocked("The desk is closed for today.")
+        if contract.parent_id is None and await self._spent_today(ctx) >= ctx.deps.dollars_a_day:
+            raise Blocked("The desk is closed for today.")
+
+    async def _spent_today(self, ctx: Context[Shop]) -> float:
+        """Adding up takes longer the more runs a tenant has, so a busy one's runs share a sum for a second."""
+        until, dollars = self._spent.get(ctx.principal, (0.0, 0.0))
+        if time.monotonic() >= until:
+            self._spent[ctx.principal] = time.monotonic() + 1, dollars
+            dollars = (await ctx.find(System).journal.usage(principal=ctx.principal, since=timedelta(days=1))).cost
+            self._spent[ctx.principal] = time.monotonic() + 1, dollars
+        return dollars
+
+    def before_tool(self, ctx: Context[Shop], call: ToolCall) -> None:
+        logging.getLogger("audit").info("%s: %s(%s)", ctx.principal, call.name, call.arguments)
+
+    def before_handoff(self, ctx: Context[Shop], handoff: Handoff) -> None:
+        if handoff.input is not None and handoff.input.order_id.startswith("X-"):
+            raise Blocked("That order is with the fraud team. Tell the customer that they will be written to.")
 
     def after_model(self, ctx: Context[Shop], reply) -> None:
         if "guarantee" in reply.text:
