@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 from collections.abc import Callable
 from time import time
 
@@ -17,7 +18,9 @@ class Alarms:
     def set(self, run_id: str, when: float) -> None:
         if run_id not in self._set or when < self._set[run_id][0]:
             self.cancel(run_id)
-            self._set[run_id] = when, self._loop.call_later(max(0.0, when - time()), self._ring, run_id)
+            # With the caller's context variables, the timer would keep all of its run in memory.
+            timer = self._loop.call_later(max(0.0, when - time()), self._ring, run_id, context=contextvars.Context())
+            self._set[run_id] = when, timer
 
     def _ring(self, run_id: str) -> None:
         del self._set[run_id]

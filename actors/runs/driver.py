@@ -114,7 +114,7 @@ class RunDriver:
             if warm.take_log(self.log, self.feed):
                 self.attempt = warm
                 return
-            warm.drop()
+            warm.end()
         if self.known_records:
             self.attempt = Attempt(self.runs.services, self.log, self.feed)
 

@@ -211,7 +211,7 @@ class LocalRuns:
         if self.services.closing:
             return
         if (driver := self.live.get(run_id)) is None:
-            contextvars.Context().run(self.services.spawn, self._wake(run_id))
+            self.services.spawn(self._wake(run_id))
         elif driver.stage is OPEN:
             driver.deny_what_expired()
             questions = driver.attempt.log.summary.open_questions.values()

@@ -19,7 +19,7 @@ class WarmRuns:
     def keep(self, attempt: Attempt) -> None:
         (self._inside_effects if attempt.effects else self._plain)[attempt.id] = attempt
         if len(self._plain) + len(self._inside_effects) > self._limit:
-            (self._plain or self._inside_effects).popitem(last=False)[1].drop()
+            (self._plain or self._inside_effects).popitem(last=False)[1].end()
 
     def get(self, run_id: str) -> Attempt | None:
         return self._plain.get(run_id) or self._inside_effects.get(run_id)
@@ -29,7 +29,7 @@ class WarmRuns:
 
     def drop(self, run_id: str) -> None:
         if (attempt := self.take(run_id)) is not None:
-            attempt.drop()
+            attempt.end()
 
     def drop_all(self) -> None:
         for run_id in [*self._plain, *self._inside_effects]:

@@ -1,7 +1,9 @@
 """Approvals with a condition, edited arguments, a name and a time limit."""
 
 import asyncio
+import gc
 import time
+import weakref
 from datetime import timedelta
 from typing import Annotated
 
@@ -10,6 +12,7 @@ from pydantic import AfterValidator
 
 from remit import Agent, AlreadyAnswered, Blocked, DefinitionError, System, tool
 from remit.testing import ToolCall
+from tests.durability.helpers import ticks
 from tests.policy.helpers import hook
 from tests.replay.helpers import calling, first_question, flow, on_every_store, only_question
 
@@ -151,6 +154,23 @@ async def test_it_expires_while_nothing_runs(site, monkeypatch, then):
     else:
         await (system.resume("r") if then == "resume" else system.recover())
     assert ((await ended(system, "r")).output, paid) == (EXPIRED, [])
+
+
+async def test_waiting_for_an_expiry_keeps_nothing_of_a_cold_run_in_memory(tmp_path):
+    class Shop:
+        pass
+
+    shops = weakref.WeakSet()
+
+    async def shop_of(principal):
+        shops.add(shop := Shop())
+        return shop
+
+    async with System(clerk([], expires=60), journal=tmp_path / "j.db", deps=shop_of, max_warm_runs=0) as system:
+        only_question(await system.run("go"))
+        await ticks(20)
+        gc.collect()
+        assert not shops
 
 
 @pytest.mark.parametrize(
