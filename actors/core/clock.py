@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 from collections.abc import Callable, Iterable
 
 from remit.actors.journal.records import Parked, Record, Resumed
@@ -24,7 +25,7 @@ class RunClock:
     def set_alarm(self, due: float, alarm: Alarm) -> None:
         if self._alarms is None:
             self._alarms = {}
-        self._alarms[alarm] = due, self._loop.call_at(self._zero + due, alarm)
+        self._alarms[alarm] = due, self._loop.call_at(self._zero + due, alarm, context=contextvars.Context())
 
     def cancel_alarm(self, alarm: Alarm) -> None:
         if self._alarms is not None:

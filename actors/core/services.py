@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -64,7 +65,9 @@ class Services:
     def cancel(self, runner: asyncio.Task[Any]) -> None:
         """Cancel until it ends, since user code may swallow a cancellation. Clean-up has the time in between."""
         if runner.cancel():
-            again = self.loop.call_later(self.cancel_grace + _CLEAN_UP_SECONDS, self.cancel, runner)
+            # Even once cancelled, a timer keeps its context variables, and through them all of a run.
+            seconds = self.cancel_grace + _CLEAN_UP_SECONDS
+            again = self.loop.call_later(seconds, self.cancel, runner, context=contextvars.Context())
             runner.add_done_callback(lambda _: again.cancel())
 
     def bridge(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import anyio
 import uvicorn
-from desk import DATA, SHOPS, Shop, desk, model
+from desk import DATA, SHOPS, Shop, Summary, desk, model, summariser
 from fastapi import Depends, FastAPI, HTTPException, Request
 from fastapi.middleware.trustedhost import TrustedHostMiddleware
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -29,7 +29,7 @@ async def shop_of(principal: str | None) -> Shop:
     return SHOPS[principal]
 
 
-system = System(desk, model=model, journal=DATA / "desk.db", deps=shop_of, drain=2)
+system = System(desk, summariser, model=model, journal=DATA / "desk.db", deps=shop_of, drain=2)
 STATUS_CODES = {
     remit.NotFound: 404,
     remit.Busy: 409,
@@ -175,6 +175,12 @@ async def fork(caller: Anyone, conversation: str, new_id: str, turns: int | None
 @app.post("/conversations/{conversation}/rewind", status_code=204)
 async def rewind(caller: Anyone, conversation: str, turns: int) -> None:
     await caller.desk.journal.rewind(conversation, turns=turns)
+
+
+@app.get("/conversations/{conversation}/summary", response_model_exclude={"failure"})
+async def summarise(caller: Staff, conversation: str) -> Outcome:
+    messages = await caller.desk.journal.messages(conversation)
+    return await caller.desk.run("Sum this up.", to=summariser, history=messages, returns=Summary)
 
 
 @app.get("/questions")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from remit import Agent, Blocked, Context, Handoff, Hook, Request, Revise, System, tool
+from remit import Agent, AgentTool, Blocked, Context, Handoff, Hook, Request, Revise, Role, System, tool
 from remit.testing import FunctionModel, ToolCall
 from remit.topologies import Edge, Peers
 
@@ -30,16 +30,22 @@ class Shop:
     approval_from_cents: int
     dollars_a_day: float
     has_billing: bool = True
+    has_lawyer: bool = False
 
 
 SHOPS = {
-    "acme": Shop("Acme", approval_from_cents=100, dollars_a_day=1_000),
+    "acme": Shop("Acme", approval_from_cents=100, dollars_a_day=1_000, has_lawyer=True),
     "bolt": Shop("Bolt", approval_from_cents=10_000, dollars_a_day=0.01),
 }
 
 
 class Claim(BaseModel):
     order_id: str
+
+
+class Summary(BaseModel):
+    orders: list[str]
+    is_settled: bool
 
 
 class Policy(Hook):
@@ -109,23 +115,31 @@ def billing_instruction(ctx: Context[Shop]) -> str:
     )
 
 
+ask_lawyer = AgentTool(
+    Agent("lawyer", "Say what the terms of sale allow.", role=Role(role_id="adviser", must_not=["issue_refund"])),
+    name="ask_lawyer",
+    when=lambda ctx: ctx.deps.has_lawyer,
+)
 desk = Peers(
     "desk",
     [
         Agent("triage", "Find out what the customer needs. Anything about an order goes to billing."),
-        Agent("billing", billing_instruction, tools=[issue_refund, send_voucher]),
+        Agent("billing", billing_instruction, tools=[issue_refund, send_voucher], agents=[ask_lawyer]),
     ],
     allowed_handoffs={
         "triage": {"billing": Edge("It is about an order.", input=Claim, when=lambda ctx: ctx.deps.has_billing)},
         "billing": ["triage"],
     },
-    hooks=[Policy()],
+    hooks=[policy := Policy()],
 )
+summariser = Agent("summariser", "Sum up a conversation for the shop's staff.", hooks=[policy])
 
 
 async def scripted(request: Request) -> object:
-    """Plays both agents, so that the service runs without a key."""
+    """Plays the agents, so that the service runs without a key."""
     await asyncio.sleep(THINKING_SECONDS)
+    if request.agent == "summariser":
+        return Summary(orders=sorted(set(re.findall(r"\b[A-Z]-\d+", str(request.messages)))), is_settled=True)
     if request.messages[-1]["content"][-1]["type"] == "tool_result":
         return request.last_text
     said = " ".join(block.get("text", "") for block in request.messages[-1]["content"])

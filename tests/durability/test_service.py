@@ -64,6 +64,7 @@ async def test_two_tenants_share_the_desk_and_nothing_else(tmp_path):
 
         assert (await call("acme-app", "POST", "/conversations/c/fork?new_id=d&turns=1"))[0] == 204
         assert (await service.get("/conversations/d"))["messages"] == read["messages"][:2]
+        assert (await service.get("/conversations/c/summary"))["output"] == {"orders": ["A-1"], "is_settled": True}
         assert "fraud team" in (await chat(service, text="Order X-1 was charged twice"))[-1]["outcome"]["output"]
 
         # Bolt needs no approval for so little, and soon reaches its daily cap.
