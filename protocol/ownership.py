@@ -69,7 +69,7 @@ def reduce(rules: Rules, state: Ownership, event: HandedOff | Answered) -> Owner
         if refusal := refuse_handoff(rules, state, event.target):
             return refusal
         fields = {"source": owner, "target": event.target, "reason": event.reason, "depth": state.depth + 1}
-        move = Transfer.of(fields if event.input is None else fields | {"input": event.input})
+        move = Transfer.assembled(fields if event.input is None else fields | {"input": event.input})
         senders = (*senders, owner)
     elif rules.policies[owner] == "return" and senders:
         move = Transfer(source=owner, target=senders[-1], move="return", depth=state.depth)

@@ -169,7 +169,7 @@ class Peers(Workflow[Out]):
             said += opening(ctx.earlier_messages, entry)
             if not (isinstance(self.peers[entry], Worker) or self.peers[entry].pool):
                 said.append(entry)  # Its agents are given them as their own turns.
-        request = Note(source=contract.sender, text=contract.goal)
+        request = Note.assembled({"source": contract.sender, "text": contract.goal})
         said += (request, *contract.attachments)
         goal = contract.goal if contract.input is None or supervisor.payload is not None else contract.input
         always = demanded(ctx) | {"history": "peer"}

@@ -60,7 +60,7 @@ class Exits:
                 refusal = task.seat.refusal(target := name.removeprefix(TRANSFER))
                 # At the depth limit the owner is told once. If it insists, the supervisor ends the run.
                 if refusal is None or (refusal.code == "depth" and was_warned):
-                    leaving = task.vetted = Handoff(target, reason)
+                    leaving = task.vetted = Handoff.assembled({"target": target, "reason": reason})
                 if refusal is not None:
                     self._was_warned |= refusal.code == "depth"
                     advice = ". Answer as best you can." if refusal.code == "depth" else ""

@@ -66,7 +66,7 @@ class Loop:
 
     async def run(self) -> Any:
         task, transcript, log = self.task, self.transcript, self.task.run.log
-        if not task.contract.goal or task.contract.goal.isspace():
+        if not task.contract.goal.strip():
             raise RemitError(f"the goal from {task.contract.sender!r} is empty, so there is nothing to ask the model")
         # Steering is for the agent in charge, not for those that it calls.
         steerable, task.steerable = task.steerable, False
@@ -230,12 +230,13 @@ class Loop:
     async def _use_tools(self, reply: r.ModelReplied, calls: list[Block]) -> Handoff | tuple[str, str] | None:
         """Gives what ends the turn, if anything does: a handoff, or else the step and text of a final result."""
         task, offer, seat = self.task, self.offer, self.task.seat
-        ids = [task.next_step() for _ in calls]
+        ids: list[str] = []
         effects: dict[int, Effect] = {}
         results: dict[int, ToolResult] = {}
         exits: list[int] = []
         batches: list[list[int]] = [[]]
         for index, call in enumerate(calls):
+            ids.append(task.next_step())
             if (tool := offer.tools.get(call["name"])) is None and self.exits and self.exits.is_one(call["name"]):
                 exits.append(index)
             elif tool is not None and tool.serial:

@@ -54,11 +54,14 @@ class AgentRunner(Toolbox):
 
     async def handle(self, ctx: Context) -> Any:
         agent, task = self._agent, ctx.task
-        models, settings = self.models_for(task.run)
+        run = task.run
+        models, settings = (
+            self.models_for(run) if run.has_overrides or self.switched else (self._models, self._settings)
+        )
         if not models[0].ready:
             await models[0].prepare()
-        transcript = Transcript.of(task.run.history(task.history_key))
-        if (agent.opening or task.run.submission.history) and not transcript.turns:
+        transcript = Transcript.of(run.history(task.history_key))
+        if (agent.opening or run.has_overrides) and not transcript.turns:
             self._open(task, transcript)
         sources: list[Sequence[Tool]] = [self.tools]
         instruction, toolsets = agent.instruction, self.toolsets

@@ -21,7 +21,7 @@ from remit.protocol.errors import DefinitionError, suggest
 from remit.protocol.framing import as_text
 from remit.protocol.lifecycle import DROPPED
 from remit.protocol.messages import Artifact, Carried, Contract, Failure, Status
-from remit.protocol.roles import Role
+from remit.protocol.roles import EVERYTHING, Role
 
 if TYPE_CHECKING:
     from remit.actors.core.definition import Definition
@@ -125,7 +125,7 @@ def _draw_up(
         if definition.max_concurrency is not None:
             _refuse_cycle(parent, actor)
         role, grant, permit = parent.actor.definition.role, parent.contract.grant, terms.get("permit")
-        if role is not None or permit is not None or grant.permits:
+        if role is not None or permit is not None or (grant is not EVERYTHING and grant.permits):
             fields["grant"] = (role.delegated_grant(grant) if role else grant).narrowed(permit)
         fields["sender"], fields["parent_id"] = parent.contract.receiver, parent.path
         # By default a history is named by the contract's place under its parent, which a retry does not change.
@@ -167,7 +167,9 @@ def _inputs_of(contract: Contract, terms: Terms, parent: Task) -> Any:
     """What a replay must send again. It is a dict or `None` if some of the contract's text is left out of it."""
     if "fingerprint" in terms:
         return None if terms["fingerprint"] is None else {"chosen": terms["fingerprint"]}
-    is_bare = contract.input is None and not (contract.context or contract.attachments or contract.artifacts)
+    is_bare = contract.input is None and not (
+        terms and (contract.context or contract.attachments or contract.artifacts)
+    )
     if is_bare and not parent.has_free_wording:
         return contract.goal
     goal = contract.goal if contract.input is None else contract.input

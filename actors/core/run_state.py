@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _INTERRUPTED = Failure.model_construct(kind="interrupted", message="interrupted")
 _NOTHING: Any = {}
+_OVERRIDES = frozenset({"model", "settings", "history"})
 
 
 class RootTask(Protocol):
@@ -45,6 +46,8 @@ class RunState:
         self.services, self.log = services, StepLog(stored, feed, weakref.proxy(self))
         self.submission = self.log.summary.submission
         self.id = self.submission.run_id
+        self.has_overrides = not _OVERRIDES.isdisjoint(self.submission.__pydantic_fields_set__)
+        """Whether its caller gave its agents a model, settings or earlier messages."""
         self.phase = READY
         self.deps: Any = None
         self.hooks = NO_HOOKS
