@@ -145,7 +145,7 @@ class RunState:
         if self.root is not None and not self.root.closed:
             self.drop()
         self._move("end")
-        self.log.seal()
+        self.log.close()
         self.root = None
 
     def leave_effect(self) -> None:

@@ -288,6 +288,10 @@ class StepLog:
         """The log is being given up, so the handlers may write nothing."""
         self._is_sealed = True
 
+    def close(self) -> None:
+        """The attempt is over. Its steps refer back to the log, so letting them go frees both at once."""
+        self._is_sealed, self._past, self._steps = True, _NO_PAST, _NO_PAST.steps
+
     def unseal(self) -> None:
         self._is_sealed = False
 

@@ -167,10 +167,13 @@ async def test_waiting_for_an_expiry_keeps_nothing_of_a_cold_run_in_memory(tmp_p
         return shop
 
     async with System(clerk([], expires=60), journal=tmp_path / "j.db", deps=shop_of, max_warm_runs=0) as system:
-        only_question(await system.run("go"))
-        await ticks(20)
-        gc.collect()
-        assert not shops
+        gc.disable()  # A cycle would wait for a full collection, and many of those stop the loop for long.
+        try:
+            only_question(await system.run("go"))
+            await ticks(20)
+            assert not shops
+        finally:
+            gc.enable()
 
 
 @pytest.mark.parametrize(
