@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from datetime import timedelta
-from inspect import isawaitable, signature
+from inspect import isawaitable
 from time import time
 from typing import Any
 
@@ -17,15 +17,13 @@ from remit.actors.core.hook_calls import HookFailed
 from remit.actors.core.run_state import RunState
 from remit.actors.core.scope import numbered_apart
 from remit.actors.core.waiting import EXPIRED, ask
+from remit.actors.journal.ids import IN_DOUBT
 from remit.actors.journal.records import QUESTION, Asked, ToolReturned
-from remit.actors.tools.base import Tool, ToolError
+from remit.actors.tools.base import Tool, ToolError, needed_by
 from remit.protocol.content import ToolCall
 from remit.protocol.framing import as_json
 from remit.protocol.messages import Answer, Question
 from remit.protocol.schemas import fields_in, lost_field
-
-# The key of a history that all agents of a conversation share. It lists the calls whose result is unknown.
-_UNKNOWN = "!unknown"
 
 
 async def approval_for(ctx: Context, effect: Effect, tool: Tool, call_id: str, parsed: Any) -> Answer | None:
@@ -70,18 +68,13 @@ async def _is_needed(ctx: Context, effect: Effect, tool: Tool, call_id: str, par
     call = ToolCall(tool.name, arguments or {}, call_id)
     try:
         with numbered_apart(f"{effect.path}.g.approval"):
-            is_needed = condition(call, ctx) if takes_context(condition) else condition(call)
+            is_needed = condition(call, ctx) if len(needed_by(condition)) > 1 else condition(call)
             is_needed = await is_needed if isawaitable(is_needed) else is_needed
     except Exception as error:
         raise HookFailed(f"the approval condition of {tool.name} raised {failure_of(error).message}") from error
     if is_needed is None:
         raise HookFailed(f"the approval condition of {tool.name} returned None. It must return True or False.")
     return bool(is_needed)
-
-
-def takes_context(condition: Any) -> bool:
-    parameters = signature(condition).parameters.values()
-    return sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters) > 1
 
 
 def is_edit(effect: Effect, answer: Answer) -> bool:
@@ -104,14 +97,14 @@ def _refuse_other_meaning(effect: Effect, shown: Question, tool: Tool) -> None:
 
 def is_in_doubt(run: RunState, tool: Tool, effect: Effect) -> bool:
     """Whether the same call was made before, with an unknown result."""
-    if tool.idempotent or (run.conversation is None and _UNKNOWN not in run.histories):
+    if tool.idempotent or (run.conversation is None and IN_DOUBT not in run.histories):
         return False
-    unknown = run.history(_UNKNOWN).entries
+    unknown = run.history(IN_DOUBT).entries
     return bool(unknown) and _identity(effect) in unknown
 
 
 def note_in_doubt(effect: Effect) -> None:
-    effect.run.history(_UNKNOWN).entries.append(_identity(effect))
+    effect.run.history(IN_DOUBT).entries.append(_identity(effect))
 
 
 def _identity(effect: Effect) -> int:

@@ -8,12 +8,11 @@ from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from remit.actors.journal.ids import IN_DOUBT
 from remit.actors.journal.records import Record, TurnEnded, TurnQueued
 from remit.protocol.framing import inert
 from remit.protocol.messages import Media, Note
 
-# The history that lists calls whose result is unknown, as checksums. Taking a turn out does not undo its effects.
-IN_DOUBT = "!unknown"
 _THINKING = ("thinking", "redacted_thinking")
 _NOTE = re.compile(r"<remit:note [^>]*>\n(.*?)\n</remit:note>\s*", re.DOTALL)
 
@@ -38,7 +37,7 @@ def _notes_in(value: Any) -> Iterator[str]:
 
 
 def trace_of(turn: TurnEnded) -> list[Record]:
-    """What must stay of a turn that is dropped from the end."""
+    """What must stay of a turn that is dropped from the end. Taking a turn out does not undo its effects."""
     in_doubt = turn.added.get(IN_DOUBT)
     return [TurnEnded("", "", turn.time, {IN_DOUBT: in_doubt}, None)] if in_doubt else []
 

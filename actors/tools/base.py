@@ -96,8 +96,13 @@ class Tool:
         return self.native or {"name": self.name, "description": self.description, "input_schema": self.parameters}
 
 
-def _check_condition(name: str, condition: Callable[..., Any]) -> None:
+def needed_by(condition: Callable[..., Any]) -> list[str]:
+    """The names of the arguments that it must be given by position."""
     parameters = inspect.signature(condition).parameters.values()
-    needed = [each.name for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL]
-    if len(needed) > 2 or not parameters or needed[:1] == ["ctx"]:
+    return [each.name for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL]
+
+
+def _check_condition(name: str, condition: Callable[..., Any]) -> None:
+    needed = needed_by(condition)
+    if len(needed) > 2 or not inspect.signature(condition).parameters or needed[:1] == ["ctx"]:
         raise DefinitionError(f"tool {name!r}: approval must take (call) or (call, ctx), not ({', '.join(needed)}).")
