@@ -2,24 +2,32 @@
 
 import re
 from collections.abc import Iterator
+from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
 
 import griffe
 
 DOCS = Path(__file__).parent
-MODULES = ["remit", "remit.topologies", "remit.serving", "remit.testing"]
+# A name is public if it is in the `__all__` of one of these.
+MODULES = [
+    *("remit", "remit.topologies", "remit.serving", "remit.testing"),
+    *("remit.events", "remit.records", "remit.stores", "remit.extending"),
+]
 # What only Remit itself calls on a class that users make.
-INTERNAL_BASES = {"HostedModel", "Message", "ServerSettings", "Store"}
+INTERNAL_BASES = {"HostedModel", "Message", "ServerSettings"}
 # Users are given these and never make them, so their entries show no constructor.
-GIVEN = {"Branches", "Cards", "Context", "History", "PrincipalView", "Run", "TextRelay", "Toolbox", "Visit"}
+GIVEN = {"Branches", "Cards", "Context", "History", "PrincipalView", "Record", "Run", "TextRelay", "Toolbox", "Visit"}
 WIDTH = 120
 OPENING = """\
 # Reference
 
-This page lists every public name, with its signature and its docstring. The [glossary](glossary.md) defines the words
-that they use. A class also has the members of the class that it extends. A parameter such as
-`**options: Unpack[Options]` takes the keywords that are listed under that name, here [`Options`](#options).
+This page lists every public name, with its signature and its docstring. Import it from the module under whose heading
+it stands. Any other name, and all of `remit.actors` and `remit.protocol`, may change without notice.
+
+The [glossary](glossary.md) defines the words that the entries use. A class also has the members of the class that it
+extends. A parameter such as `**options: Unpack[Options]` takes the keywords that are listed under that name, here
+[`Options`](#options).
 
 <!-- `make reference` writes this page. Edit the docstrings, not the page. -->"""
 
@@ -27,8 +35,7 @@ that they use. A class also has the members of the class that it extends. A para
 def public_names(package: griffe.Module) -> dict[str, dict[str, griffe.Object]]:
     found, seen = {}, set()
     for module in MODULES:
-        stub = (DOCS.parent / module.replace(".", "/") / "__init__.pyi").read_text(encoding="utf-8")
-        listed = set(re.findall(r" as (\w+)$", stub, re.MULTILINE))
+        listed = set(import_module(module).__all__)
         names = sorted(listed - seen, key=lambda name: (name.lower(), name))
         found[module] = {name: package.modules_collection[f"{module}.{name}"].final_target for name in names}
         seen.update(names)
@@ -97,7 +104,8 @@ def members(cls: griffe.Class, public: set[str]) -> Iterator[griffe.Object]:
 def entry(name: str, thing: griffe.Object, public: set[str]) -> Iterator[str]:
     yield f"### {name}"
     call = thing.all_members.get("__init__") if thing.is_class else thing
-    if call and call.is_function and call.lineno and name not in GIVEN:
+    is_given = name in GIVEN or (thing.is_class and any(base.name == "Record" for base in thing.mro()))
+    if call and call.is_function and call.lineno and not is_given:
         yield f"```py\n{signature(name, call)}\n```"
     elif thing.is_attribute:
         yield f"`{thing.value}`"

@@ -23,6 +23,8 @@ class BaseEvent(Message):
 
 
 class RunStarted(BaseEvent):
+    """The first event of a run."""
+
     kind: Literal["run_started"] = "run_started"
     goal: str
     conversation: str | None = None
@@ -39,6 +41,8 @@ class TaskStarted(BaseEvent):
 
 
 class TaskFinished(BaseEvent):
+    """A task and all below it have ended."""
+
     kind: Literal["task_finished"] = "task_finished"
     status: Status
     error: str | None = None
@@ -79,11 +83,15 @@ class ModelFellBack(BaseEvent):
 
 
 class TextDelta(BaseEvent):
+    """A piece of a model's reply."""
+
     kind: Literal["text_delta"] = "text_delta"
     text: str
 
 
 class ThinkingDelta(BaseEvent):
+    """A piece of a model's reasoning."""
+
     kind: Literal["thinking_delta"] = "thinking_delta"
     text: str
 
@@ -105,6 +113,8 @@ class PartialOutput(BaseEvent):
 
 
 class ModelFinished(BaseEvent):
+    """A model has replied. `text` is the whole text of the reply."""
+
     kind: Literal["model_finished"] = "model_finished"
     model: str
     text: str
@@ -135,37 +145,51 @@ class ToolFinished(BaseEvent):
 
 
 class Progress(BaseEvent):
+    """What `ctx.progress` reported."""
+
     kind: Literal["progress"] = "progress"
     message: str
     fraction: float | None = None
 
 
 class ArtifactPublished(BaseEvent):
+    """A task has kept a product of its work."""
+
     kind: Literal["artifact_published"] = "artifact_published"
     artifact: ArtifactRef
 
 
 class CaveatAdded(BaseEvent):
+    """A way in which the result is less than was asked for."""
+
     kind: Literal["caveat_added"] = "caveat_added"
     text: str
 
 
 class QuestionAsked(BaseEvent):
+    """The run has begun to wait for a person, a timer or a signal."""
+
     kind: Literal["question_asked"] = "question_asked"
     question: Question
 
 
 class QuestionAnswered(BaseEvent):
+    """The question whose step is `task_id` has its answer."""
+
     kind: Literal["question_answered"] = "question_answered"
     answer: Answer
 
 
 class Steered(BaseEvent):
+    """A message was sent to the run's owner while it worked."""
+
     kind: Literal["steered"] = "steered"
     text: str
 
 
 class Signalled(BaseEvent):
+    """A signal was sent to the run."""
+
     kind: Literal["signalled"] = "signalled"
     name: str
     data: Any = None

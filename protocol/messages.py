@@ -11,6 +11,7 @@ from remit.protocol.generics import Out
 from remit.protocol.roles import EVERYTHING, Grant
 
 Status = Literal["completed", "failed", "escalated", "waiting", "cancelled"]
+"""That of an outcome. Only `waiting` is not final."""
 
 
 class Note(Message):
@@ -78,6 +79,12 @@ class Contract(Message):
     grant: Grant = EVERYTHING
     budget: Budget | None = None
     deadline: float | None = None
+
+    def as_prompt(self) -> str:
+        """The message that an agent would be sent: the goal, with its notes, artifacts and criteria in frames."""
+        from remit.protocol.framing import prompt
+
+        return prompt(self)
 
 
 class Carried(Message):

@@ -26,6 +26,7 @@ PositiveCount = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Seconds = Annotated[float, Field(ge=0)]
 PositiveSeconds = Annotated[float, Field(gt=0)]
+"""As an annotation, it has `checked` refuse a time that is not above zero."""
 Pace = Annotated[float, Field(ge=0, le=3_600)]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -34,7 +35,10 @@ _COMPARISONS = {"ge": "at least", "gt": "more than", "le": "at most", "lt": "les
 
 
 def checked(function: Function) -> Function:
-    """Check the arguments of each call. What goes to `*args` or `**options` is left to whatever takes it next."""
+    """Check the arguments of each call against their annotations, and raise `DefinitionError` for one that differs.
+
+    What goes to `*args` or `**options` is left to whatever takes it next.
+    """
     return checked_except()(function)
 
 

@@ -1,6 +1,8 @@
 from .a2a.agent import RemoteAgent as RemoteAgent
 from .actors.agent.agent import Agent as Agent
 from .actors.agent.options import AgentTool as AgentTool
+from .actors.agent.sent_requests import SentRequest as SentRequest
+from .actors.agent.sent_requests import sent_request as sent_request
 from .actors.agent.tool_search import ToolSearch as ToolSearch
 from .actors.cluster.settings import Cluster as Cluster
 from .actors.core.branches import Branches as Branches
@@ -23,7 +25,11 @@ from .actors.core.relays import TextRelay as TextRelay
 from .actors.core.worker import Worker as Worker
 from .actors.journal.journal import Journal as Journal
 from .actors.journal.memory import MemoryStore as MemoryStore
+from .actors.journal.new_ids import id_from as id_from
+from .actors.journal.new_ids import new_id as new_id
+from .actors.journal.new_ids import work_reported_by as work_reported_by
 from .actors.journal.postgres.store import PostgresStore as PostgresStore
+from .actors.journal.run_log import RunLog as RunLog
 from .actors.journal.sqlite import SqliteStore as SqliteStore
 from .actors.mcp.config import load_mcp_servers as load_mcp_servers
 from .actors.mcp.config import parse_mcp_servers as parse_mcp_servers
@@ -100,6 +106,7 @@ from .protocol.messages import Media as Media
 from .protocol.messages import Note as Note
 from .protocol.messages import Outcome as Outcome
 from .protocol.messages import Question as Question
+from .protocol.messages import Status as Status
 from .protocol.messages import Submission as Submission
 from .protocol.messages import Transfer as Transfer
 from .protocol.messages import Verdict as Verdict

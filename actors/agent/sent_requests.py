@@ -17,6 +17,7 @@ from remit.actors.journal import records as r
 from remit.actors.journal.journal import Journal
 from remit.actors.journal.origins import submission_of
 from remit.actors.journal.records import Record
+from remit.actors.journal.run_log import RunLog
 from remit.actors.journal.summary import submission_in
 from remit.actors.models.base import Turn
 from remit.protocol.content import Block, ToolResult
@@ -30,7 +31,10 @@ _OTHER_CODE = "The run was resumed by code that words its earlier messages diffe
 
 @dataclass
 class SentRequest:
-    """`deferred` names the tools that the model could search for. `gap` says why any of this is not exact."""
+    """What a model call was sent, after compaction and hooks, and before it was put in its provider's format.
+
+    `deferred` names the tools that the model could search for. `gap` says why any of this is not exact.
+    """
 
     system: str = ""
     tools: list[Block] = field(default_factory=list)
@@ -49,9 +53,9 @@ class _Link(NamedTuple):
     changes: list[r.PromptChanged]
 
 
-async def request_of(journal: Journal, records: Sequence[Record], step: str) -> SentRequest:
-    """What the last try of the model call `step` was sent."""
-    parts = parts_in(records)
+async def sent_request(journal: Journal, log: RunLog, step: str) -> SentRequest:
+    """What the last try of the model call `step` was sent. Earlier turns of its conversation come from `journal`."""
+    parts = parts_in(records := log.records)
     if (last := _links(records, parts).get(step)) is None:
         raise NotFound(f"run {submission_in(records).run_id!r} has no model call {step!r}")
     if last.offer is None:

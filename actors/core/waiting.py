@@ -13,6 +13,7 @@ from remit.protocol.lifecycle import DROPPED, ENDED, HALTING, WORKING
 from remit.protocol.messages import Answer, Question
 
 EXPIRED = Answer.assembled({"approve": False, "text": "The approval expired before anyone gave it."})
+"""The answer of an approval that has expired."""
 TIME_UP = Answer.assembled({})
 """What ends a timer, or a wait for a signal that did not come."""
 

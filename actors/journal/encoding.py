@@ -152,10 +152,12 @@ def unpack_alone(block: bytes) -> Record:
 
 
 def pack_entry(entry: LogEntry) -> bytes:
+    """An entry of a listing as one block."""
     return _block([codec.encode(fields_of(entry))])
 
 
 def unpack_entry(block: bytes) -> LogEntry:
+    """Undoes `pack_entry`."""
     return entry_of(codec.decode(msgpack.unpackb(_body_in(block))[0], Resolver()))
 
 

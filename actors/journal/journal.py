@@ -40,6 +40,7 @@ from remit.protocol.messages import Outcome, Question, Status, Submission
 from remit.protocol.options import Count, Seconds, checked, require_choice
 
 if TYPE_CHECKING:
+    from remit.actors.journal.run_log import RunLog
     from remit.protocol.events import Event
 
 T = TypeVar("T")
@@ -143,6 +144,12 @@ class Journal:
 
     # One run.
 
+    async def log(self, run_id: str) -> RunLog:
+        """A run's records and all that follows from them, from one reading."""
+        from remit.actors.journal.run_log import RunLog
+
+        return RunLog(await self.records(run_id))
+
     async def records(self, run_id: str) -> list[Record]:
         """All that is stored for a run."""
         return await self._do(self._read("run", run_id))
@@ -153,9 +160,7 @@ class Journal:
 
     async def events(self, run_id: str) -> list[Event]:
         """All that a run has reported so far, except text deltas and progress."""
-        from remit.actors.journal.events import events_in
-
-        return list(events_in(await self.records(run_id)))
+        return (await self.log(run_id)).events
 
     async def outcome(self, run_id: str) -> Outcome | None:
         """How a run ended or what it waits for; `None` if it is under way or its process died."""

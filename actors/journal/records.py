@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
 
 from remit.actors.journal.fingerprints import Fingerprint
 from remit.protocol.budget import Budget
-from remit.protocol.content import Block
+from remit.protocol.content import Block, text_of
 from remit.protocol.messages import (
     Answer,
     Artifact,
@@ -326,6 +326,11 @@ class ModelReplied(Record):
     lowered_by: str
     is_quiet: bool = False
     sent: Sent | None = None
+
+    @property
+    def text(self) -> str:
+        """The text blocks of `content`, joined."""
+        return text_of(self.content)
 
 
 @record("relayed", MODEL_CALL)

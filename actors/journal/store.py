@@ -16,6 +16,7 @@ from remit.protocol.errors import Busy, JournalError, RemitError, Unavailable
 from remit.protocol.messages import Question
 
 Shelf = Literal["run", "conversation"]
+"""The two sorts of log. Each has ids of its own."""
 PINNED = "@@"
 """Joins the id of a run or conversation to the place of a pinned contract in it."""
 UNFINISHED = ("running", "queued", "waiting", "dead_letter")
@@ -31,7 +32,9 @@ class Anyone(Enum):
 
 
 ANYONE: Final = Anyone.ANYONE
+"""As a `principal`, it stands for no filter, since `None` is a principal too."""
 Whose = str | Anyone | None
+"""A principal, or `ANYONE`."""
 Check = Callable[[], Awaitable[None]]
 
 
@@ -65,6 +68,11 @@ class LogEntry(NamedTuple):
     updated: float
     principal: str | None = None
 
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it is a run that has yet to end."""
+        return self.status in UNFINISHED
+
 
 class FullEntry(LogEntry):
     """An entry with all that the inbox and usage need. For a bare `LogEntry`, as format 1 wrote, the log is read."""
@@ -85,7 +93,7 @@ class StartedEntry(FullEntry):
 
 
 def due_time(entry: LogEntry) -> float | None:
-    """Format 1 did not store it, and had no timers."""
+    """When a run needs a node to take it, if ever. Format 1 did not store it, and had no timers."""
     return entry.updated if entry.status == "running" else entry.due if isinstance(entry, FullEntry) else None
 
 

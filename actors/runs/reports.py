@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from remit.actors.core.budgets import less, spent_in
 from remit.actors.core.doubts import doubts_added_by
 from remit.actors.core.run_state import RunState
+from remit.actors.journal.new_ids import report_id
 from remit.actors.journal.records import Ended, Record
 from remit.actors.journal.summary import RunSummary, submission_in
 from remit.protocol.framing import as_text
@@ -16,15 +17,11 @@ _GOAL = (
 )
 
 
-def _report_id(run_id: str, retries: int) -> str:
-    return f"{run_id}-result" + (f"-{retries + 1}" if retries else "")
-
-
 def report_id_of(records: Sequence[Record]) -> str | None:
     """The id of the turn that reports this run, if it has one. Each retry is reported by a turn of its own."""
     if (origin := (sent := submission_in(records)).origin) is None or origin.conversation is None:
         return None
-    return _report_id(sent.run_id, RunSummary(records).retries)
+    return report_id(sent.run_id, RunSummary(records).retries)
 
 
 def report_after(records: Sequence[Record]) -> str | None:
@@ -42,7 +39,7 @@ def report_of(run: RunState, outcome: Outcome) -> Submission:
     lines = [f"Work: {sent.run_id}", f"Asked: {sent.goal[:2_000]}", f"Result: {result}"]
     text = "\n".join([*lines, *(f"Caveat: {caveat}" for caveat in outcome.caveats)])
     return Submission(
-        run_id=_report_id(sent.run_id, retries),
+        run_id=report_id(sent.run_id, retries),
         to=origin.to,
         goal=_GOAL.format(id=sent.run_id, ending="completed" if outcome.ok else f"ended as {outcome.status}"),
         context=(Note(source=origin.tool or sent.to, text=text, kind="result"),),

@@ -1,21 +1,19 @@
 """A conversation's background work: which of its runs has something for the person."""
 
 import asyncio
-import re
 from time import monotonic
 
-from remit.actors.journal.new_ids import ID_CHARACTER
-from remit.actors.journal.store import UNFINISHED, LogEntry
+from remit.actors.journal.new_ids import work_reported_by
+from remit.actors.journal.store import LogEntry
 from remit.console.answers import for_a_person
 from remit.console.session import Session
 
-_REPORT = re.compile(rf"({ID_CHARACTER}{{16}})-result(-\d+)?")
 _PATIENCE, _QUICK_LOOK, _IDLE_LOOK = 1.0, 0.02, 0.5
 
 
 def is_report(run_id: str) -> bool:
     """Whether this is the turn in which the outcome of background work reaches its conversation."""
-    return _REPORT.fullmatch(run_id) is not None
+    return work_reported_by(run_id) is not None
 
 
 class Background:
@@ -59,8 +57,8 @@ class Background:
         """Oldest first. Work that has ended stays until its report has come."""
         session = self._session
         entries = await session.system.journal.runs(conversation=session.conversation)
-        reported = {found[1] for entry in entries if (found := _REPORT.fullmatch(entry.id))}
-        session.shown |= {entry.id for entry in entries if entry.id in reported and entry.status not in UNFINISHED}
+        reported = {work_reported_by(entry.id) for entry in entries}
+        session.shown |= {entry.id for entry in entries if entry.id in reported and not entry.is_unfinished}
         for entry in entries:
             if not (entry.id in session.shown or is_report(entry.id) or entry.id in session.spawned):
                 (session.spawned if await self.is_spawned(entry.id) else session.shown).add(entry.id)

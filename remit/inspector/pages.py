@@ -6,8 +6,7 @@ from typing import Annotated, Any, get_args
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from starlette.responses import RedirectResponse
 
-from remit import NotFound
-from remit.actors.agent.sent_requests import request_of
+from remit import NotFound, sent_request
 from remit.actors.journal.records import ArtifactKept, ModelReplied
 from remit.inspector.actions import new_conversation
 from remit.inspector.chats import chat_turns
@@ -63,8 +62,8 @@ def _drawn(site: Site, run: Timeline) -> dict[str, Any]:
 async def call(
     request: Request, site: OnSite, id: str, step: str, until: Annotated[int | None, Query(ge=1)] = None
 ) -> Response:
-    records = await site.journal.records(id)
-    sent, timeline = await request_of(site.journal, records, step), Timeline(records)
+    records = (log := await site.journal.log(id)).records
+    sent, timeline = await sent_request(site.journal, log, step), Timeline(records)
     calls = {row.path: row for row in timeline.in_time_order if row.kind == "model"}
     if step not in calls:
         raise NotFound(f"run {id!r} has no model call {step!r}")
@@ -75,7 +74,7 @@ async def call(
 
 @router.get("/call.json")
 async def call_as_json(site: OnSite, id: str, step: str) -> Response:
-    sent = await request_of(site.journal, await site.journal.records(id), step)
+    sent = await sent_request(site.journal, await site.journal.log(id), step)
     return Response(
         indented({key: value for key, value in asdict(sent).items() if value}), media_type="application/json"
     )

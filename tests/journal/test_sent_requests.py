@@ -5,8 +5,20 @@ import json
 
 import pytest
 
-from remit import Agent, Hook, Media, ModelError, NotFound, Revise, System, ToolError, ToolResult, tool
-from remit.actors.agent.sent_requests import request_of
+from remit import (
+    Agent,
+    Hook,
+    Media,
+    ModelError,
+    NotFound,
+    Revise,
+    RunLog,
+    System,
+    ToolError,
+    ToolResult,
+    sent_request,
+    tool,
+)
 from remit.actors.journal import records as r
 from remit.testing import FunctionModel, Thinking, ToolCall
 from remit.topologies import Chain, Peers
@@ -34,7 +46,7 @@ async def rebuilt(journal):
         records = await journal.records(entry.id)
         for end, record in enumerate(records, 1):
             if isinstance(record, r.ModelReplied | r.ModelFailed):
-                found.append(await request_of(journal, records[:end], record.step))
+                found.append(await sent_request(journal, RunLog(records[:end]), record.step))
     return found
 
 
@@ -176,7 +188,7 @@ async def test_nothing_is_journaled_twice(tmp_path):
         later = await system.run("Second", conversation="c")
         assert "First message" not in str(await system.journal.records(later.run_id))
         with pytest.raises(NotFound):
-            await request_of(system.journal, records, "0.99")
+            await sent_request(system.journal, RunLog(records), "0.99")
 
 
 async def test_other_wording_after_a_deploy_is_pointed_out(tmp_path):
