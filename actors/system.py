@@ -155,9 +155,13 @@ class System(LoopOwner, RunCalls[Out]):
             if node is not None:
                 node.join(runs, router)
             opened = OpenSystem(runs, router)
+            self._prepare(opened)
             return opened
 
         super().__init__(assemble, drain)
+
+    def _prepare(self, opened: OpenSystem) -> None:
+        """A subclass may change the parts here, each time that they are put together and before any run."""
 
     def _to_run(self, definition: Definition) -> Definition:
         """A system that only tries code on recorded runs puts something harmless in its place."""

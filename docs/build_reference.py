@@ -17,7 +17,10 @@ MODULES = [
 # What only Remit itself calls on a class that users make.
 INTERNAL_BASES = {"HostedModel", "Message", "ServerSettings"}
 # Users are given these and never make them, so their entries show no constructor.
-GIVEN = {"Branches", "Cards", "Context", "History", "PrincipalView", "Record", "Run", "TextRelay", "Toolbox", "Visit"}
+GIVEN = {
+    *("Branches", "Cards", "Context", "History", "PrincipalView", "Record"),
+    *("Run", "SimulatedCall", "TextRelay", "Toolbox", "Visit"),
+}
 WIDTH = 120
 OPENING = """\
 # Reference

@@ -10,6 +10,7 @@ Block = dict[str, Any]
 TRANSFER = "transfer_to_"
 """With a target's name, the tool by which an agent hands off."""
 ESCALATE = "escalate"
+"""The tool by which an agent gives up."""
 
 
 @dataclass(slots=True)

@@ -3,8 +3,11 @@
 The `step` of a run's record is a path, such as `0.2.1`, and that of a conversation's record is a run's id.
 """
 
+from remit.actors.core.edits import EDITED
 from remit.actors.core.waiting import EXPIRED, TIME_UP
+from remit.actors.journal.fingerprints import fingerprint_of
 from remit.actors.journal.ids import paths_above
+from remit.actors.journal.origins import Rewritten
 from remit.actors.journal.records import (
     ROOT,
     AnswerGiven,
@@ -38,12 +41,19 @@ from remit.actors.journal.records import (
     TurnEnded,
     TurnQueued,
     Unreadable,
+    ValueKept,
+    ValueNoted,
 )
+from remit.actors.journal.state_writes import StateWrite, state_write_in
+from remit.protocol.content import ESCALATE, TRANSFER
 
 __all__ = [
+    "EDITED",
+    "ESCALATE",
     "EXPIRED",
     "ROOT",
     "TIME_UP",
+    "TRANSFER",
     "AnswerGiven",
     "AnswerReturned",
     "ArtifactKept",
@@ -63,7 +73,9 @@ __all__ = [
     "RecordsDropped",
     "Resumed",
     "Retried",
+    "Rewritten",
     "SignalSent",
+    "StateWrite",
     "SteeringSent",
     "StepAbandoned",
     "StepRaised",
@@ -75,5 +87,9 @@ __all__ = [
     "TurnEnded",
     "TurnQueued",
     "Unreadable",
+    "ValueKept",
+    "ValueNoted",
+    "fingerprint_of",
     "paths_above",
+    "state_write_in",
 ]

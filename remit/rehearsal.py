@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from remit.actors.core.actor import Actor
 from remit.actors.core.definition import Definition
 from remit.actors.core.worker import Worker
 from remit.actors.journal import records as r
-from remit.actors.journal.opening import store_for
 from remit.actors.journal.records import Record
 from remit.actors.journal.store import Store
 from remit.actors.journal.summary import submission_in
@@ -24,14 +21,13 @@ from remit.actors.models.base import Model, Reply, Request
 from remit.actors.runs.attempt import Attempt
 from remit.actors.runs.dry_runs import ScratchLog, dry_attempt, dry_run
 from remit.actors.system import System
-from remit.protocol.errors import NotFound
 from remit.protocol.messages import Outcome
 
 
-def existing_store(journal: str | os.PathLike[str] | Store) -> Store:
-    if not (isinstance(journal, Store) or "://" in os.fspath(journal) or Path(journal).expanduser().is_file()):
-        raise NotFound(f"there is no journal at {os.fspath(journal)}")
-    return store_for(journal, create=False)
+def without_pykka_actor(worker: Worker) -> Worker:
+    """A copy that starts none, for a system that never enters the worker."""
+    vars(worker := copy.copy(worker)).update(_owns_actor=False, _asks=False)
+    return worker
 
 
 async def turns_before(store: Store, records: Sequence[Record]) -> list[Record]:
@@ -49,8 +45,8 @@ class Rehearsal(System[Any]):
 
     def _to_run(self, definition: Definition) -> Definition:
         if isinstance(definition, Worker):
-            vars(definition := copy.copy(definition)).update(_owns_actor=False, _asks=False)
-        elif isinstance(definition, McpServer) and not self.lists_tools:
+            return without_pykka_actor(definition)
+        if isinstance(definition, McpServer) and not self.lists_tools:
             vars(definition := copy.copy(definition))["start"] = _detached_link
         return definition
 

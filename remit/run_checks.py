@@ -17,13 +17,14 @@ from remit.actors.core.hooks import Hook
 from remit.actors.core.wiring import collect
 from remit.actors.journal.journal import Journal
 from remit.actors.journal.memory import MemoryStore
+from remit.actors.journal.opening import existing_store
 from remit.actors.journal.records import Ended, Record, TaskOpened
 from remit.actors.journal.store import UNFINISHED, Store
 from remit.actors.journal.summary import RunSummary, failure_to_retry, is_at_rest, resting_record
 from remit.actors.runs.dry_runs import ScratchLog
 from remit.actors.runs.retrying import records_of_retry
 from remit.protocol.errors import DefinitionError, ReplayError, Unavailable
-from remit.rehearsal import Rehearsal, existing_store, turns_before
+from remit.rehearsal import Rehearsal, turns_before
 
 AT_ONCE = 64
 SECONDS_PER_RUN = 60.0

@@ -163,6 +163,7 @@ class Agent(Definition[Out]):
             raise self.fault(str(error)) from error
 
     def declared_tools(self) -> list[Tool]:
+        """Its tools, as far as they are known without a run."""
         return [*self.tools, *(declared for toolset in self.toolsets for declared in toolset.declared())]
 
     def members(self) -> Sequence[Definition]:

@@ -6,6 +6,7 @@ from remit.actors.journal.steps import StepLog
 from remit.protocol.framing import as_text
 
 EDITED = "A person changed the arguments to"
+"""How the result of a tool call begins if its approval edited it. What the tool gave follows from the second line."""
 
 
 def with_notice_of_edit(text: str, arguments: Any) -> str:

@@ -85,7 +85,7 @@ class RunState:
             log.hold_writes()
             log.at(ROOT, log.summary.owner).write(Resumed)
         self.clock = RunClock(self.services.loop, seconds_worked(log.stored.records) if replay else 0.0)
-        self.ledger = Ledger(self.submission.budget, ROOT, None, log.model_records_under(ROOT))
+        self.ledger = Ledger(self.submission.budget, ROOT, self.services.ledger, log.model_records_under(ROOT))
 
     def catch_up(self) -> None:
         """The replay has contradicted nothing, so new steps may start."""

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping, S
 from time import time
 from typing import Any, TypeVar
 
+from remit.actors.core.budgets import Ledger
 from remit.actors.core.mailbox import on_loop
 from remit.actors.core.thread_pool import ThreadPool
 from remit.actors.journal import forks
@@ -36,6 +37,8 @@ class Services:
     """Today's name for each former name of an actor."""
     in_place_of_effects: Callable[[Any, Sequence[Any]], Awaitable[Any]] | None = None
     """If set, no effect is entered. This is awaited in its place, with the `Effect` and the arguments of its code."""
+    ledger: Ledger | None = None
+    """If set, it stands above the ledger of every run."""
     time_skipped = 0.0
     """How many seconds a test has moved the clock on."""
 
@@ -52,6 +55,7 @@ class Services:
     ) -> None:
         self.loop, self.threads = asyncio.get_running_loop(), threads
         self.pacer = Pacer(self.loop)
+        self.clock: Callable[[], float] = time
         self.models, self.model, self.fallback, self.settings = models, model, fallback, settings
         self.max_delegation_depth, self.cancel_grace = max_delegation_depth, cancel_grace
         self.shared: dict[Hashable, Any] = {}
@@ -65,7 +69,7 @@ class Services:
 
     def now(self) -> float:
         """The time by which timers end and approvals expire."""
-        return time() + self.time_skipped
+        return self.clock() + self.time_skipped
 
     async def opened(self) -> None:
         """Return once the store is open and the actors are up, or raise why they are not."""

@@ -16,6 +16,7 @@ _BLANK = blake2b(digest_size=_DIGEST_BYTES)
 
 
 def fingerprint_of(inputs: Any) -> bytes:
+    """A short digest of any value that a journal can hold. Equal values have the same, in any process."""
     if type(inputs) is str:
         return _digest(inputs.encode(errors="surrogatepass"))
     form = _canonical().CanonicalForm(None)

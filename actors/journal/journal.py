@@ -15,7 +15,7 @@ from pydantic import Field
 from remit.actors.journal import forks
 from remit.actors.journal.erasure import Eraser
 from remit.actors.journal.listings import completed
-from remit.actors.journal.opening import store_for
+from remit.actors.journal.opening import existing_store, store_for
 from remit.actors.journal.origins import principal_of, submission_of
 from remit.actors.journal.records import Record, TurnEnded, TurnQueued
 from remit.actors.journal.saved_state import SAVED, state_in
@@ -64,15 +64,18 @@ class StoreOwner(Protocol):
 class Journal:
     """Reads, changes and erases the stored runs and conversations.
 
-    `system.journal`, or on its own: `async with Journal("file.db") as journal`.
+    `system.journal`, or on its own: `async with Journal("file.db") as journal`. With `create=False`, a journal
+    that does not exist is an error, and is not made.
 
     Where a method takes `principal`, leaving it out means everyone, and `None` the runs that were given none.
     """
 
     _principal: Whose = ANYONE
 
-    def __init__(self, journal: str | os.PathLike[str] | Store, owner: StoreOwner | None = None) -> None:
-        self._store, self._owner = store_for(journal), owner
+    def __init__(
+        self, journal: str | os.PathLike[str] | Store, owner: StoreOwner | None = None, *, create: bool = True
+    ) -> None:
+        self._store, self._owner = store_for(journal) if create else existing_store(journal), owner
         self._eraser = Eraser(self._store, owner.runs_deleted if owner else lambda ids: None)
 
     async def __aenter__(self) -> Self:
@@ -171,6 +174,14 @@ class Journal:
     async def conversation_records(self, conversation: str) -> list[Record]:
         """All that is stored for a conversation."""
         return await self._do(self._read("conversation", conversation))
+
+    async def log_of_turn(self, turn: TurnQueued) -> RunLog | None:
+        """The log of that turn's run, or `None` if the run was pruned or deleted."""
+        try:
+            log = await self.log(turn.step)
+        except NotFound:
+            return None
+        return log if log.is_run_of(turn) else None
 
     async def histories(self, conversation: str) -> dict[str, list[Any]]:
         """What each actor remembers of a conversation, by its place in the topology."""

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from remit.actors.journal.memory import MemoryStore
 from remit.actors.journal.store import Store
-from remit.protocol.errors import DefinitionError, missing_extra
+from remit.protocol.errors import DefinitionError, NotFound, missing_extra
 
 POSTGRES_URL = r"(?i)\s*postgres(ql)?(\+\w+)?://"
 
@@ -28,3 +28,9 @@ def store_for(journal: str | os.PathLike[str] | Store | None, create: bool = Tru
     from remit.actors.journal.sqlite import SqliteStore
 
     return SqliteStore(journal)
+
+
+def existing_store(journal: str | os.PathLike[str] | Store) -> Store:
+    if not (isinstance(journal, Store) or "://" in os.fspath(journal) or os.path.isfile(os.path.expanduser(journal))):
+        raise NotFound(f"there is no journal at {os.fspath(journal)}")
+    return store_for(journal, create=False)

@@ -1,17 +1,18 @@
 """One reading of a run's log, and what follows from it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from remit.actors.journal.cluster_records import PinnedSent
 from remit.actors.journal.events import events_in
 from remit.actors.journal.new_ids import report_id
-from remit.actors.journal.origins import spawned_by, submission_of
+from remit.actors.journal.origins import is_pinned, spawned_by, submission_of
 from remit.actors.journal.records import Ended, Record, TurnQueued
 from remit.actors.journal.summary import RunSummary, outcome_in, submission_in
 from remit.actors.journal.usage import paid_in, usage_of
 from remit.protocol.budget import Usage
 from remit.protocol.events import Event
-from remit.protocol.messages import Outcome, Submission
+from remit.protocol.messages import Answer, Outcome, Submission
 
 
 class RunLog:
@@ -40,6 +41,16 @@ class RunLog:
     def usage(self) -> Usage:
         """What its model calls have used, also while it is under way."""
         return usage_of(paid_in(self.records))
+
+    @cached_property
+    def answers(self) -> Mapping[str, Answer]:
+        """What ended each question, timer and wait for a signal, by its step, in the order in which they ended."""
+        return dict(RunSummary(self.records).answers)
+
+    @property
+    def used_a_pool(self) -> bool:
+        """Whether it sent a contract to a pinned actor, or is the run of such a contract."""
+        return is_pinned(self.submission) or any(isinstance(each, PinnedSent) for each in self.records)
 
     @property
     def has_ended(self) -> bool:

@@ -172,6 +172,11 @@ class Request:
         return self.offer.tools
 
     @property
+    def hosted_tools(self) -> Sequence[Block]:
+        """Those of its tools that the provider runs."""
+        return self.offer.hosted
+
+    @property
     def max_hosted_uses(self) -> int | None:
         """The sum of the hosted tools' `max_uses`, if there are such tools and each has one."""
         caps = [spec.get("max_uses", 0) for spec in self.offer.hosted]

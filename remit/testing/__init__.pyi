@@ -14,3 +14,5 @@ from .reruns.comparison import Comparison as Comparison
 from .reruns.comparison import Course as Course
 from .reruns.running import Reruns as Reruns
 from .reruns.running import rerun as rerun
+from .simulation import SimulatedCall as SimulatedCall
+from .simulation import Simulation as Simulation

@@ -4,10 +4,9 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from remit.actors.journal.journal import Journal
-from remit.protocol.errors import DefinitionError, ReplayError, missing_extra
-from remit.testing.reruns.running import Reruns
-from remit.testing.reruns.traffic import OldRun
+from remit import DefinitionError, Journal, ReplayError
+from remit.extending import missing_extra
+from remit.testing import Reruns
 
 try:
     from pydantic_evals import Case, Dataset, increment_eval_metric, set_eval_attribute
@@ -24,8 +23,8 @@ async def dataset(
     """A case for each run. Its inputs are `run_id` and `goal`, and its expected output is the recorded one."""
     cases: list[Case[Inputs, Any, Any]] = []
     for id in dict.fromkeys(run_ids):
-        old = OldRun(await journal.records(id))
-        inputs = {"run_id": id, "goal": old.sent.goal}
+        old = await journal.log(id)
+        inputs = {"run_id": id, "goal": old.submission.goal}
         cases.append(Case(name=id, inputs=inputs, expected_output=old.outcome.output if old.outcome else None))
     return Dataset(name=name, cases=cases, evaluators=evaluators)
 

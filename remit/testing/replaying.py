@@ -6,13 +6,14 @@ from typing import Any
 from remit.actors.core.definition import Definition
 from remit.actors.journal import records as r
 from remit.actors.journal.journal import Journal
+from remit.actors.journal.opening import existing_store
 from remit.actors.journal.records import Record
 from remit.actors.journal.store import Store
 from remit.actors.journal.summary import resting_record, submission_in
 from remit.actors.runs.dry_runs import ScratchLog
 from remit.protocol.errors import ReplayError
 from remit.protocol.messages import Outcome
-from remit.rehearsal import Rehearsal, existing_store, turns_before
+from remit.rehearsal import Rehearsal, turns_before
 
 _STARTS = (r.TaskOpened, r.ModelCalled, r.EffectBegun, r.Asked, r.OwnerSet)
 

@@ -6,6 +6,7 @@ import sys
 from contextlib import closing
 from datetime import timedelta
 
+import pykka
 import pytest
 
 from remit import (
@@ -343,3 +344,79 @@ async def test_a_case_that_cannot_start_or_was_not_recorded_whole_is_stopped(jou
 async def test_a_renamed_actor_is_the_same_actor(journal):
     await record(Agent("old"), journal, ScriptedModel(old=["Hi."]))
     assert (await rerun(Agent("clerk", was="old"), journal, "r1", model=says("Hi."))).verdict == "same"
+
+
+async def test_what_was_sent_does_not_pass_on_submit_twice(journal):
+    class Marking(Hook):
+        def on_submit(self, goal, principal):
+            return f"<{goal}>"
+
+    @workflow(members=[clerk := Agent("clerk")], hooks=[Marking()])
+    async def flow(ctx, contract):
+        heard = [contract.goal, (await ctx.ask("Who?")).text, await ctx.wait_for("paid")]
+        return await ctx.delegate(clerk, " ".join(heard))
+
+    async with System(flow, model=(old := says("Old.")), journal=journal) as system:
+        waiting = await system.run("Go.", run_id="r1")
+        await system.answer(waiting.waiting[0].id, text="Ann")
+        await system.signal("r1", "paid", "all")
+        await system.result("r1")
+    await rerun(flow, journal, "r1", model=(new := says("New.")))
+    assert new.requests[0].last_text == old.requests[0].last_text == "<Go.> <Ann> <all>"
+
+
+async def test_steering_that_came_before_any_model_call_reaches_the_first_as_it_was_stored(journal):
+    class Asking(Hook):
+        def on_submit(self, goal, principal):
+            return goal + "!"
+
+        async def before_contract(self, ctx, contract):
+            await ctx.ask("Ready?")
+
+    agent = Agent("clerk", hooks=[Asking()])
+    async with System(agent, model=(old := says("Old.")), journal=journal) as system:
+        waiting = await system.run("Go", run_id="r1")
+        await system.steer("r1", "Be brief")
+        await system.answer(waiting.waiting[0].id, text="Yes")
+    await rerun(agent, journal, "r1", model=(new := says("New.")))
+    assert new.requests[0].messages == old.requests[0].messages and "Be brief!" in str(old.requests[0].messages)
+
+
+async def test_the_pykka_actor_of_a_worker_is_not_started(journal, calls):
+    class Shouter(pykka.ThreadingActor):
+        def on_start(self):
+            calls.append("started")
+
+        def on_receive(self, contract):
+            return contract.goal.upper()
+
+    await record(worker := Worker("shout", Shouter), journal, "sonnet")
+    assert ((await rerun(worker, journal, "r1")).new.output, calls) == ("GO.", ["started"])
+
+
+async def test_no_other_branch_calls_a_model_once_a_call_has_no_record(journal):
+    def flow_of(word):
+        @workflow(name="flow", members=[clerk := Agent("clerk")])
+        async def flow(ctx, contract):
+            async def ask_the_clerk():
+                await ctx.step(str, "first")
+                return await ctx.delegate(clerk, "Go.")
+
+            return await ctx.gather(ctx.step(str, word), ask_the_clerk())
+
+        return flow
+
+    await record(flow_of("old"), journal, says("Old."))
+    found = await rerun(flow_of("new"), journal, "r1", model=(new := says("New.")))
+    assert (found.stopped, new.requests) == ("flow's step str('new') has no record", [])
+
+
+async def test_what_is_set_aside_for_spawned_runs_is_not_taken_from_later_reruns(journal):
+    @workflow(members=[clerk := Agent("clerk"), idle := Worker("idle", lambda contract: "")])
+    async def flow(ctx, contract):
+        await ctx.spawn(idle, "Later.", budget=Budget(model_calls=2))
+        return await ctx.delegate(clerk, "Go.")
+
+    await record(flow, journal, model := FunctionModel(lambda request: "Done."))
+    async with Reruns(flow, journal, model=model, budget=Budget(model_calls=3)) as reruns:
+        assert [(await reruns.run("r1")).verdict for _ in range(4)] == ["same"] * 3 + ["stopped"]

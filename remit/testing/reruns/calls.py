@@ -6,21 +6,18 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from remit.actors.core.definition import Definition
-from remit.actors.core.worker import Worker
-from remit.actors.journal import records as r
-from remit.actors.journal.fingerprints import Fingerprint, fingerprint_of
-from remit.actors.journal.ids import paths_above
-from remit.actors.journal.records import ROOT, Record
+from remit import Definition, Worker
+from remit import records as r
 
 Result = r.ToolReturned | r.StepReturned | r.StepRaised
+LeftBehind = r.ArtifactKept | r.CaveatNoted | r.StateWrite
 
 
 class Cast:
     """What today's definitions tell about the names in a record."""
 
-    def __init__(self, definitions: Mapping[str, Definition], renamed: Mapping[str, str]) -> None:
-        self._renamed = renamed
+    def __init__(self, definitions: Mapping[str, Definition]) -> None:
+        self._renamed = {former: name for name, each in definitions.items() for former in each.former_names}
         self.workers = {name for name, each in definitions.items() if isinstance(each, Worker)}
         tools = [tool for each in definitions.values() for tool in getattr(each, "declared_tools", list)()]
         self.replayed_tools = {tool.name for tool in tools if tool.replayed}
@@ -32,20 +29,18 @@ class Cast:
 
 @dataclass(eq=False)
 class EnteredCall:
-    """Two calls ask the same if they have one `key`, and their fingerprints agree."""
+    """Two calls ask the same if they have one `key`, and their inputs agree."""
 
     kind: Literal["tool", "worker", "step"]
     begun: r.EffectBegun
     task: r.TaskOpened
     key: Hashable
-    fingerprint: Fingerprint | None
     state: int | None = None
     """For the condition of a handoff, a checksum of what the run had written to `ctx.state` by then."""
     sent_by: Hashable = None
     """For a step, the key of the nearest replayed tool above it."""
     result: Result | None = None
-    left_behind: list[Record] = field(default_factory=list)
-    """Its writes to the state, its artifacts and its caveats."""
+    left_behind: list[LeftBehind] = field(default_factory=list)
 
 
 class CallIndex:
@@ -59,7 +54,7 @@ class CallIndex:
         self._written: dict[str, int] = {}
         self._state = 0
 
-    def take(self, record: Record) -> None:
+    def take(self, record: r.Record) -> None:
         match record:
             case r.TaskOpened():
                 self._tasks[record.step] = record
@@ -71,47 +66,47 @@ class CallIndex:
             case r.ToolReturned() | r.StepReturned() | r.StepRaised() if record.step in self.calls:
                 self.calls[record.step].result = record
             case r.ArtifactKept() | r.CaveatNoted():
-                self._leave_behind(record.step, record)
-            case r.ValueKept(value=["set", access, _, entry]) if record.step.startswith(f"{ROOT}.v"):
-                self._leave_behind(access, record)
-                checksum = hash(fingerprint_of(entry))
-                self._state ^= self._written.get(entry[0], 0) ^ checksum
-                self._written[entry[0]] = checksum
+                self._leave_behind(record)
+            case r.ValueKept() if write := r.state_write_in(record):
+                self._leave_behind(write)
+                checksum = hash(r.fingerprint_of([write.key, write.value, write.is_deletion]))
+                self._state ^= self._written.get(write.key, 0) ^ checksum
+                self._written[write.key] = checksum
 
     def tool_key(self, name: str, arguments: Mapping[str, Any] | None) -> Hashable:
         """An argument that is left out is the same as its default."""
-        return name, fingerprint_of(_whole_numbers({**self.cast.defaults.get(name, {}), **(arguments or {})}))
+        return name, r.fingerprint_of(_whole_numbers({**self.cast.defaults.get(name, {}), **(arguments or {})}))
 
     def is_inside_a_call(self, step: str) -> bool:
         """Whether a call's own code took this step. Its hooks and its approval lie under it too, and are not that."""
-        return any(self._is_own_step(path, step) for path in paths_above(step) if path in self.calls and path != step)
+        return any(self._is_own_step(path, step) for path in r.paths_above(step) if path in self.calls and path != step)
 
     @staticmethod
     def _is_own_step(call: str, step: str) -> bool:
         return step[len(call) + 1 :].partition(".")[0] not in ("a", "g")
 
     def _call_of(self, begun: r.EffectBegun) -> EnteredCall:
-        above = list(paths_above(begun.step))[1:]
+        above = list(r.paths_above(begun.step))[1:]
         task = next(self._tasks[path] for path in above if path in self._tasks)
         if begun.arguments is not None:
-            return EnteredCall("tool", begun, task, self.tool_key(begun.name, begun.arguments), None)
+            return EnteredCall("tool", begun, task, self.tool_key(begun.name, begun.arguments))
         actor = self.cast.name_of(begun.actor)
         # A contract that an agent's tool sends has no fingerprint, and only the start of a goal is recorded.
         sent_by = next((self._replayed_tools[path] for path in above if path in self._replayed_tools), None)
         if not (begun.name == begun.actor and actor in self.cast.workers and begun.step == f"{task.step}.1"):
             return self._step_of(begun, task, sent_by)
-        return EnteredCall("worker", begun, task, (actor, task.goal, sent_by), task.fingerprint)
+        return EnteredCall("worker", begun, task, (actor, task.goal, sent_by))
 
     def _step_of(self, begun: r.EffectBegun, task: r.TaskOpened, sent_by: Hashable) -> EnteredCall:
         # The condition of a handoff has no arguments. Its id names the edge, and what it reads is mostly the state.
         edge = begun.step.partition(".when-")[2]
         key = (begun.name, self.cast.name_of(begun.actor), self.cast.name_of(edge)) if edge else begun.name
-        return EnteredCall("step", begun, task, key, begun.fingerprint, self._state if edge else None, sent_by)
+        return EnteredCall("step", begun, task, key, self._state if edge else None, sent_by)
 
-    def _leave_behind(self, step: str, record: Record) -> None:
-        for path in paths_above(step.rpartition(".")[0]):
-            if (call := self.calls.get(path)) and call.result is None and self._is_own_step(path, step):
-                call.left_behind.append(record)
+    def _leave_behind(self, left: LeftBehind) -> None:
+        for path in r.paths_above(left.step.rpartition(".")[0]):
+            if (call := self.calls.get(path)) and call.result is None and self._is_own_step(path, left.step):
+                call.left_behind.append(left)
 
 
 def _defaults_in(schema: dict[str, Any]) -> dict[str, Any]:

@@ -8,12 +8,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from remit.actors.journal import records as r
-from remit.actors.journal.records import Record
-from remit.protocol.budget import Usage
-from remit.protocol.content import ESCALATE, TRANSFER, ToolCall
-from remit.protocol.framing import as_json
-from remit.protocol.messages import Outcome
+from remit import Outcome, ToolCall, Usage, as_text
+from remit import records as r
 from remit.testing.reruns.calls import CallIndex
 
 
@@ -36,7 +32,7 @@ class Course:
     def as_data(self) -> dict[str, Any]:
         """Its fields as plain data, for JSON."""
         calls = [{"name": call.name, "arguments": call.arguments} for call in self.tool_calls]
-        data: dict[str, Any] = json.loads(as_json(vars(self) | {"tool_calls": calls}))
+        data: dict[str, Any] = json.loads(as_text(vars(self) | {"tool_calls": calls}))
         return data
 
 
@@ -72,13 +68,13 @@ class Comparison:
 class Side:
     """The old run or the new one. `index` has been given its records."""
 
-    def __init__(self, outcome: Outcome, records: Sequence[Record], index: CallIndex) -> None:
+    def __init__(self, outcome: Outcome, records: Sequence[r.Record], index: CallIndex) -> None:
         self._index = index
         replies = [each for each in records if isinstance(each, r.ModelReplied)]
         own = [reply for reply in replies if not index.is_inside_a_call(reply.step)]
         self.inner_model_calls = len(replies) - len(own)
         blocks = (block for reply in own for block in reply.content if block["type"] == "tool_use")
-        calls = tuple(ToolCall(b["name"], b["input"]) for b in blocks if not b["name"].startswith(TRANSFER))
+        calls = tuple(ToolCall(b["name"], b["input"]) for b in blocks if not b["name"].startswith(r.TRANSFER))
         self._replayed_tools = {each.name for each in records if isinstance(each, r.EffectBegun) and not each.attempt}
         first = outcome.handoffs[0].source if outcome.handoffs else outcome.current_owner or outcome.actor
         path = (first, *(transfer.target for transfer in outcome.handoffs))
@@ -91,7 +87,7 @@ class Side:
         then, now = self._compared(), new._compared()
         changed = [name for name in then if then[name] != now[name]]
         # What an agent tells another, or a person, is wording.
-        worded = self._replayed_tools | new._replayed_tools | self._index.cast.replayed_tools | {ESCALATE}
+        worded = self._replayed_tools | new._replayed_tools | self._index.cast.replayed_tools | {r.ESCALATE}
         return (*changed, "tool_calls") if self._tally(worded) != new._tally(worded) else tuple(changed)
 
     def _compared(self) -> dict[str, Any]:

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from remit.actors.journal import records as r
-from remit.actors.journal.fingerprints import Fingerprint, fits
-from remit.actors.journal.records import Record
-from remit.actors.journal.summary import RunSummary
-from remit.protocol.messages import Answer, Failure, Question
-from remit.testing.reruns.calls import CallIndex, EnteredCall
+from remit import Answer, Contract, Failure, Question, RunLog
+from remit import records as r
+from remit.testing import SimulatedCall
+from remit.testing.reruns.calls import CallIndex, Cast, EnteredCall
 
-_DIGEST = slice(8)
 _COMPARED = 100
 
 
@@ -24,39 +21,38 @@ class RecordedWait:
     """A question, timer or signal. Without an `answer` it is still open, or was dropped."""
 
     answer: Answer | None
-    ended_at: int
-    """The place in the log of the record that ended it."""
+    place: int
+    """How many of its run's waits ended before it."""
     is_used: bool = False
 
 
 class Recording:
     """It gives each thing once and in order. Only a call that is made more often than before gets a result again."""
 
-    def __init__(self, records: Sequence[Record], index: CallIndex) -> None:
-        self.index, self._name_of = index, index.cast.name_of
-        self.steering: deque[tuple[int, r.SteeringSent]] = deque()
+    def __init__(self, log: RunLog, cast: Cast) -> None:
+        index = self.index = CallIndex(cast)
+        self._name_of = cast.name_of
+        self.steering: deque[tuple[int, str]] = deque()
         """Each with the number of model calls that had begun before it."""
         self._escalations: dict[str, Failure] = {}
         self._values: defaultdict[Hashable, deque[Any]] = defaultdict(deque)
         self._waits: defaultdict[Hashable, deque[RecordedWait]] = defaultdict(deque)
         self._calls: defaultdict[Hashable, list[EnteredCall]] = defaultdict(list)
-        self._read(records)
+        self._read(log)
         for call in index.calls.values():
             self._calls[_shelf_of(call)].append(call)
         self._unused = {shelf: OrderedDict.fromkeys(calls) for shelf, calls in self._calls.items()}
         self._states = {(call.key, call.state) for call in index.calls.values()}
 
-    def _read(self, records: Sequence[Record]) -> None:
-        summary, model_calls = RunSummary(records[:1]), 0
-        asked, ended_at, is_open = list[r.Asked](), dict[str, int](), set[str]()
-        for place, record in enumerate(records):
+    def _read(self, log: RunLog) -> None:
+        model_calls, places = 0, {step: place for place, step in enumerate(log.answers)}
+        for record in log.records:
             self.index.take(record)
-            summary.take(record)
             match record:
                 case r.ModelCalled():
                     model_calls += 1
                 case r.SteeringSent():
-                    self.steering.append((model_calls, record))
+                    self.steering.append((model_calls, record.text))
                 case r.TaskClosed(status="escalated", failure=Failure() as failure):
                     self._escalations[record.step] = failure
                 case r.ValueNoted():
@@ -64,47 +60,42 @@ class Recording:
                 case r.ValueKept():
                     self._values[self._name_of(record.actor), record.step].append(record.value)
                 case r.Asked() if not self.index.is_inside_a_call(record.step):
-                    asked.append(record)
-                    is_open.add(record.step)
-            if isinstance(record, r.Asked | r.AnswerGiven | r.SignalSent):
-                ended = [record.step] if isinstance(record, r.Asked | r.AnswerGiven) else list(is_open)
-                ended_at |= {step: place for step in ended if step in summary.answers}
-                is_open.difference_update(step for step in ended if step in summary.answers)
-        for each in asked:
-            wait = RecordedWait(summary.answers.get(each.step), ended_at.get(each.step, len(records)))
-            for key in self._keys_of(each):
-                self._waits[key].append(wait)
+                    wait = RecordedWait(log.answers.get(record.step), places.get(record.step, len(places)))
+                    for key in self._keys_of(record):
+                        self._waits[key].append(wait)
 
-    def call_like(self, new: EnteredCall, inputs: Any, contract: Any) -> tuple[EnteredCall | None, bool]:
-        """The recorded call that asked the same, and whether it has been given before.
-
-        `contract` has the inputs of a step's task, if those must be the same too.
-        """
+    def call_like(self, new: EnteredCall, call: SimulatedCall, works_outside: bool) -> tuple[EnteredCall | None, bool]:
+        """The recorded call that asked the same, and whether it has been given before."""
         shelves = [_shelf_of(new), (new.kind, new.key, None)]
+        # A step's inputs leave out the contract of its task, which is what a remote agent's steps send.
+        sends_contract = works_outside or any(isinstance(each, Contract) for each in call.args)
 
         def asks_the_same(old: EnteredCall) -> bool:
-            if contract is not None and not _has_same_contract(old, new, contract):
+            if new.kind != "step":
+                return new.kind == "tool" or call.has_contract_of(old.task)
+            is_for_the_same = (old.task.goal, old.sent_by) == (new.task.goal, new.sent_by)
+            if sends_contract and not (is_for_the_same and call.has_contract_of(old.task)):
                 return False
             if old.state != new.state and (new.key, new.state) in self._states:
                 return False
-            return _agree(old.fingerprint, new.fingerprint, inputs)
+            return call.has_inputs_of(old.begun)
 
         for shelf in shelves:
             unused = self._unused.get(shelf) or OrderedDict()
-            if call := _most_alike(filter(asks_the_same, unused), new):
-                del unused[call]
-                return call, False
-        used = (call for shelf in shelves for call in reversed(self._calls.get(shelf, ())))
+            if found := _most_alike(filter(asks_the_same, unused), new):
+                del unused[found]
+                return found, False
+        used = (old for shelf in shelves for old in reversed(self._calls.get(shelf, ())))
         return _most_alike(filter(asks_the_same, used), new), True
 
     def escalation_of(self, call: EnteredCall) -> Failure | None:
         """A tool that escalates has no result of its own."""
         return self._escalations.get(call.task.step) if call.kind == "tool" else None
 
-    def value_for(self, actor: str, site: int, step: str, fresh: Any) -> Any:
+    def value_like(self, new: r.ValueNoted) -> Any:
         """What `ctx.record` kept, by the expression that gave it. A keyed value, or one of format 1, goes by its id."""
-        kept = self._values.get((actor, site)) or self._values.get((actor, step))
-        return kept.popleft() if kept else fresh
+        kept = self._values.get((new.actor, new.site)) or self._values.get((new.actor, new.step))
+        return kept.popleft() if kept else new.value
 
     def wait_like(self, asked: r.Asked) -> RecordedWait | None:
         for key in self._keys_of(asked):
@@ -128,18 +119,10 @@ class Recording:
         return [(question.kind, question.prompt), *by_fingerprint]
 
 
-def _agree(then: Fingerprint | None, today: Fingerprint | None, inputs: Any) -> bool:
-    return then is None or not isinstance(today, bytes) or fits(then, today, inputs)
-
-
-def _has_same_contract(old: EnteredCall, new: EnteredCall, inputs: Any) -> bool:
-    is_alike = (old.task.goal, old.sent_by) == (new.task.goal, new.sent_by)
-    return is_alike and _agree(old.task.fingerprint, new.task.fingerprint, inputs)
-
-
 def _shelf_of(call: EnteredCall) -> Hashable:
     """Format 1 has a test in place of a digest, so its calls of one name share a shelf."""
-    return call.kind, call.key, call.fingerprint[_DIGEST] if isinstance(call.fingerprint, bytes) else None
+    fingerprint = {"tool": None, "worker": call.task.fingerprint, "step": call.begun.fingerprint}[call.kind]
+    return call.kind, call.key, fingerprint if isinstance(fingerprint, bytes) else None
 
 
 def _most_alike(calls: Iterator[EnteredCall], new: EnteredCall) -> EnteredCall | None:

@@ -10,33 +10,32 @@ from dataclasses import replace
 from typing import Any, Self, TypedDict, Unpack, overload
 from weakref import WeakValueDictionary
 
-from remit.actors.core.budgets import Ledger
-from remit.actors.core.definition import Definition
-from remit.actors.core.endings import failure_of
-from remit.actors.core.hooks import Hook
-from remit.actors.journal.journal import Journal
-from remit.actors.journal.memory import MemoryStore
-from remit.actors.journal.records import Record
-from remit.actors.journal.store import Store
-from remit.actors.models import names
-from remit.actors.models.base import Model, Settings
-from remit.protocol.budget import Budget
-from remit.protocol.errors import DefinitionError, suggest
-from remit.protocol.messages import Outcome, Submission
-from remit.protocol.options import check_options
-from remit.rehearsal import existing_store
-from remit.testing.reruns.calls import CallIndex, Cast
+from remit import (
+    Budget,
+    Definition,
+    DefinitionError,
+    Hook,
+    Journal,
+    MemoryStore,
+    Model,
+    RemitError,
+    RunLog,
+    Settings,
+    Submission,
+    suggest,
+)
+from remit.extending import check_options
+from remit.stores import Store
+from remit.testing.reruns.calls import Cast
 from remit.testing.reruns.comparison import Comparison, Course, Side
 from remit.testing.reruns.playback import Playback
 from remit.testing.reruns.recording import Recording
-from remit.testing.reruns.stage import RerunStage, StageHand
-from remit.testing.reruns.traffic import OldRun, Traffic, read_conversation, read_run
+from remit.testing.reruns.stage import RerunStage
+from remit.testing.reruns.traffic import Traffic, flaw_in, read_conversation, read_run
 from remit.text import count
 
 DEFAULT_BUDGET = Budget(tokens=1_000_000)
 """In tokens, since not every model has a known price."""
-_SHARED = "*"
-"""Owns the budget of all reruns. Like the root's, it is shorter than the id of any other task."""
 Source = str | os.PathLike[str] | Store | Journal
 
 
@@ -90,22 +89,23 @@ class Reruns:
     def __init__(self, root: Definition, journal: Source, **options: Unpack[RerunOptions]) -> None:
         check_options("rerun", RerunOptions, dict(options))
         self._options, self._owns_journal = options, not isinstance(journal, Journal)
-        self.journal = journal if isinstance(journal, Journal) else Journal(existing_store(journal))
-        self._scratch = MemoryStore()
-        self._stage = stage = RerunStage(
-            root,
-            *options.get("others", ()),
-            journal=self._scratch,
-            hooks=[StageHand(), *options.get("hooks", ())],
-            deps=options.get("make_deps"),
-            drain=0,
-        )
-        self._definitions = definitions = stage.definitions
-        if (to := options.get("to")) is not None and to not in definitions:
-            raise DefinitionError(f"no actor is named {to!r}. {suggest(to, definitions)}")
+        self.journal = journal if isinstance(journal, Journal) else Journal(journal, create=False)
         budget = options.get("budget") or Budget()
         limits_spending = (budget.model_calls, budget.tokens, budget.cost) != (None, None, None)
         self._budget = budget if limits_spending else budget.over(DEFAULT_BUDGET)
+        self._scratch = MemoryStore()
+        self._stage = RerunStage(
+            root,
+            *options.get("others", ()),
+            total=self._budget,
+            journal=self._scratch,
+            hooks=[*options.get("hooks", ())],
+            deps=options.get("make_deps"),
+        )
+        self._definitions = definitions = self._stage.definitions
+        if (to := options.get("to")) is not None and to not in definitions:
+            raise DefinitionError(f"no actor is named {to!r}. {suggest(to, definitions)}")
+        self._cast = Cast(definitions)
         self._locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
     async def __aenter__(self) -> Self:
@@ -113,8 +113,6 @@ class Reruns:
             if self._owns_journal:
                 await stack.enter_async_context(self.journal)
             await stack.enter_async_context(self._stage)
-            self._stage.prepare(Ledger(self._budget, _SHARED, None))
-            self._cast = Cast(self._definitions, self._stage.renamed)
             self._model = None if (model := self._options.get("model")) is None else self._stage.name_of(model)
             self._opened = stack.pop_all()
         return self
@@ -136,7 +134,7 @@ class Reruns:
         return await self._play(await read_conversation(self.journal, id))
 
     async def _play(self, traffic: Traffic) -> list[Comparison]:
-        recordings = [Recording(old.records, CallIndex(self._cast)) for old in traffic.runs]
+        recordings = [Recording(old, self._cast) for old in traffic.runs]
         comparisons: list[Comparison] = []
         async with AsyncExitStack() as stack:
             if (conversation := traffic.conversation) is not None:
@@ -149,10 +147,10 @@ class Reruns:
             why_not = None
             for place, old in enumerate(traffic.runs):
                 nearest_first = [*recordings[place::-1], *recordings[place + 1 :]]
-                async with self._lock_for("run", old.id):
-                    comparisons.append(last := await self._compare(old, conversation, nearest_first, why_not))
+                async with self._lock_for("run", id := old.submission.run_id):
+                    comparisons.append(last := await self._compare(old, traffic, nearest_first, why_not))
                 if last.new.status in ("stopped", "waiting"):
-                    why_not = why_not or f"the earlier turn {old.id} did not end"
+                    why_not = why_not or f"the earlier turn {id} did not end"
         return comparisons
 
     def _lock_for(self, shelf: str, id: str) -> asyncio.Lock:
@@ -160,53 +158,38 @@ class Reruns:
         return self._locks.setdefault((shelf, id), asyncio.Lock())
 
     async def _compare(
-        self, old: OldRun, conversation: str | None, recordings: list[Recording], why_not: str | None
+        self, old: RunLog, traffic: Traffic, recordings: list[Recording], why_not: str | None
     ) -> Comparison:
-        sent = self._submission_for(old.sent, conversation)
+        sent = self._submission_for(old.submission, traffic.conversation)
         before = None if old.outcome is None else Side(old.outcome, old.records, recordings[0].index)
-        untried = Comparison(
-            old.id, conversation, sent.goal, before.course if before else Course("unfinished"), Course("stopped")
-        )
-        if before is None or (why_not := why_not or old.flaw):
-            return replace(untried, stopped=why_not or old.flaw)
-        playback = Playback(recordings, CallIndex(self._cast), self._stage.ledger)
+        course = before.course if before else Course("unfinished")
+        untried = Comparison(sent.run_id, sent.conversation, sent.goal, course, Course("stopped"))
+        if (why_not := why_not or flaw_in(old)) or before is None:
+            return replace(untried, stopped=why_not)
+        playback = self._stage.playbacks[sent.run_id] = Playback(self._stage, self._scratch, sent, recordings)
         try:
-            outcome, records = await self._perform(sent, playback, before.course.status)
+            outcome = await playback.play(self._options.get("deps"), course.status)
         except Exception as error:  # Such as a deps factory's. The other reruns have been paid for, and go on.
-            return replace(untried, stopped=failure_of(error).message)
-        after = Side(outcome, records, playback.index)
-        notes = (*old.notes, *self._notes_on(before, after))
-        if playback.stopped is None and outcome.failure is not None and outcome.failure.budget_of == _SHARED:
-            playback.stopped = f"the reruns have spent their budget: {outcome.failure.message}"
-        if playback.stopped is not None:
-            new = replace(after.course, status="stopped", error=None)
-            return replace(untried, new=new, stopped=playback.stopped, notes=notes)
-        return replace(untried, new=after.course, changes=before.changes_in(after), notes=notes)
-
-    async def _perform(self, sent: Submission, playback: Playback, old_status: str) -> tuple[Outcome, list[Record]]:
-        stage, id = self._stage, sent.run_id
-        try:
-            outcome = await stage.perform(sent, playback, self._options.get("deps"))
-            if outcome.status == "waiting" and playback.stopped is None:
-                if old_status == "cancelled":
-                    outcome = await stage.cancel(id)
-                elif old_status != "waiting":
-                    playback.stop_at(outcome.waiting)
-            playback.catch_up(records := await self._scratch.read("run", id))
-            return outcome, records
+            why = str(error) if isinstance(error, RemitError) else f"{type(error).__name__}: {error}"
+            return replace(untried, stopped=why)
         finally:
-            if await self._scratch.read("run", id):
-                await stage.cancel(id)
-                await self._scratch.erase({"run": [id]})
-            del stage.playbacks[id]
+            del self._stage.playbacks[sent.run_id]
+        after, stopped = Side(outcome, playback.records, playback.index), playback.stopped
+        notes = (*(traffic.notes if old is traffic.runs[0] else ()), *self._notes_on(before, after))
+        if stopped is None and outcome.failure is not None and outcome.failure.budget_of == RerunStage.TOTAL:
+            stopped = f"the reruns have spent their budget: {outcome.failure.message}"
+        if stopped is not None:
+            new = replace(after.course, status="stopped", error=None)
+            return replace(untried, new=new, stopped=stopped, notes=notes)
+        return replace(untried, new=after.course, changes=before.changes_in(after), notes=notes)
 
     def _submission_for(self, old: Submission, conversation: str | None) -> Submission:
         options, to = self._options, self._cast.name_of(old.to)
         to = to if to in self._definitions else self._stage.root.name
         changes = {
             "to": to if old.origin else options.get("to") or to,
-            "model": self._model or (old.model if old.model and names.is_known(old.model) else None),
-            "settings": settings.given() if (settings := options.get("settings")) else old.settings,
+            "model": self._model or old.model,
+            "settings": settings.stored() if (settings := options.get("settings")) else old.settings,
             "budget": old.budget.within(Budget(seconds=self._budget.seconds)),
             "conversation": conversation,
             # The turn that reports a spawned run is a recorded run of its own.

@@ -1,96 +1,27 @@
-"""The system on which reruns are played. It has a journal in memory, a clock that stands still, and no effects."""
+"""The simulation on which reruns are played. It asks each run's playback for all that comes from outside."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Awaitable, Callable
-from time import time
-from typing import Any, TypeVar
+from typing import Any
 
-from remit.actors.core.budgets import Ledger
-from remit.actors.core.context import Context
-from remit.actors.core.hooks import Hook
-from remit.actors.core.scope import SCOPE
-from remit.actors.core.scope_calls import keyed_id
-from remit.actors.core.task import Task
-from remit.actors.core.values import site_of
-from remit.actors.models.base import Model, Reply, Request
-from remit.actors.runs.requests import AnswerRequest
-from remit.protocol.content import ToolCall, ToolResult
-from remit.protocol.messages import Outcome, Submission
-from remit.rehearsal import Rehearsal
+from remit import Context, Contract, Definition, Hook, Model, Reply, Request, ToolCall, ToolResult
+from remit.records import ValueNoted
+from remit.testing import SimulatedCall, Simulation
 from remit.testing.reruns.playback import Playback
 
-T = TypeVar("T")
 
+class RerunStage(Simulation):
+    def __init__(self, *roots: Definition, hooks: list[Hook], **options: Any) -> None:
+        self.playbacks: dict[str, Playback] = {}
+        """By the id of the run."""
+        super().__init__(*roots, hooks=[StageHand(self.playbacks), *hooks], drain=0, **options)
 
-class RerunStage(Rehearsal):
-    """MCP servers are started, since a model must be told of their tools. No tool of theirs is called."""
+    async def result_of(self, ctx: Context, call: SimulatedCall) -> Any:
+        return await self.playbacks[ctx.run_id].result_of(ctx, call)
 
-    lists_tools = True
-    ledger: Ledger
-    playbacks: dict[str, Playback]
-
-    def prepare(self, ledger: Ledger) -> None:
-        """Call once it is open. `ledger` stands above those of all its runs."""
-        self.ledger, self.playbacks = ledger, {}
-        opened, start = self._open(), time()
-        services = opened.services
-        self.renamed = services.renamed
-        services.parts[RerunStage], opened.tree.context_for = self, _StageContext
-        services.in_place_of_effects = lambda effect, args: self.playbacks[effect.run.id].result_for(effect, args)
-        services.wake_at = lambda run_id, when: None
-        vars(services)["now"] = lambda: start
-
-    def name_of(self, model: str | Model) -> str:
-        """What a submission calls it."""
-        models = self._open().services.models
-        resolved = models.resolve(model)
-        return model if isinstance(model, str) else models.name_to_record(resolved)
-
-    async def perform(self, sent: Submission, playback: Playback, deps: Any) -> Outcome:
-        """Run it until it ends, or waits for what the recording cannot give. Its goal has passed `on_submit` before."""
-        opened, id = self._open(), sent.run_id
-        self.playbacks[id] = playback
-        (run := opened.dispatcher.submit(sent, deps)).ignore_events()
-        outcome: Outcome = await run
-        while outcome.status == "waiting":
-            playback.catch_up(await opened.store.read("run", id))
-            if not any(each.expires is not None and each.expires <= opened.services.now() for each in outcome.waiting):
-                if (due := playback.next_answer(outcome.waiting)) is None:
-                    break
-                await opened.dispatcher.deliver(id, AnswerRequest(due[0].id, due[1], is_relayed=True))
-            outcome = await self.resume(id)
-        return outcome
-
-
-class _StageContext(Context[Any]):
-    __slots__ = ()
-
-    def __init__(self, task: Task) -> None:
-        super().__init__(task)
-        if task.parent is None and task.run.ledger.above is None:
-            task.run.ledger.above = shared = self.find(RerunStage).ledger
-            for ledger in task.ledger.chain():
-                ledger.is_metered |= shared.is_metered
-            _playback_of(self).steer(task.run)
-
-    @property
-    def interrupted(self) -> bool:
-        """The work of a remote agent belongs to the recording, so its clean-up must not end that work."""
-        return super().interrupted or self.task.actor.definition.works_outside
-
-    def record(self, value: T, *, key: str | None = None) -> T:
-        """The application's own values, such as a time or an id, are those of the recording. Remit's are made anew."""
-        caller, scope = sys._getframe(1), SCOPE.get()
-        if not caller.f_globals["__name__"].startswith(("remit.actors.", "remit.topologies.")):
-            id = f"{scope.path}.{scope.count + 1}" if key is None else keyed_id(key)
-            value = _playback_of(self).recording.value_for(scope.actor_name, site_of(caller), id, value)
-        return super().record(value, key=key)
-
-
-def _playback_of(ctx: Context) -> Playback:
-    return ctx.find(RerunStage).playbacks[ctx.run_id]
+    def value_of(self, ctx: Context, noted: ValueNoted) -> Any:
+        return self.playbacks[ctx.run_id].recording.value_like(noted)
 
 
 class StageHand(Hook):
@@ -98,27 +29,29 @@ class StageHand(Hook):
 
     holds_stream = False
 
+    def __init__(self, playbacks: dict[str, Playback]) -> None:
+        self._playbacks = playbacks
+
+    async def around_contract(self, ctx: Context, contract: Contract, proceed: Callable[[], Awaitable[Any]]) -> Any:
+        await self._playbacks[ctx.run_id].steer()
+        return await proceed()
+
     async def around_model(
         self, ctx: Context, model: Model, request: Request, proceed: Callable[[], Awaitable[Reply]]
     ) -> Reply:
-        playback = _playback_of(ctx)
-        if hosted := request.offer.hosted:
-            name = hosted[0].get("name") or hosted[0]["type"]
-            await playback.stop(
-                ctx.task.run, f"{request.agent} has the hosted tool {name}, which its provider would run"
-            )
-        playback.steer(ctx.task.run, new_model_calls=1)
+        await self._playbacks[ctx.run_id].before_model_call(request)
         return await proceed()
 
     async def around_tool(
         self, ctx: Context, call: ToolCall, proceed: Callable[[], Awaitable[ToolResult]]
     ) -> ToolResult:
         result = await proceed()
-        return result if result.raised else _playback_of(ctx).given.get(_guarded_step(), result)
+        return result if result.raised else self._given(ctx) or result
 
     def after_contract(self, ctx: Context, output: Any) -> Any:
-        return _playback_of(ctx).given.get(_guarded_step())
+        return self._given(ctx)
 
-
-def _guarded_step() -> str:
-    return SCOPE.get().path.rpartition(".g.")[0]
+    def _given(self, ctx: Context) -> Any:
+        """The result that was given for the step that this hook guards, if any."""
+        guarded = ctx.key.removeprefix(f"{ctx.run_id}:").rpartition(".g.")[0]
+        return self._playbacks[ctx.run_id].given.get(guarded)

@@ -5,89 +5,69 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from time import time
 
-from remit.actors.journal import records as r
-from remit.actors.journal.journal import Journal
-from remit.actors.journal.origins import Rewritten, is_pinned, submission_of
-from remit.actors.journal.records import Record
-from remit.actors.journal.summary import outcome_in, submission_in
-from remit.protocol.errors import NotFound
-from remit.protocol.messages import Outcome
-
-
-@dataclass
-class OldRun:
-    records: list[Record]
-    notes: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.sent = submission_in(self.records)
-        self.id = self.sent.run_id
-        self.outcome: Outcome | None = outcome_in(self.records)
-
-    @property
-    def flaw(self) -> str | None:
-        """Why it cannot be played."""
-        if self.outcome is None:
-            return "the run is unfinished, so its record stops short"
-        for record in self.records:
-            if isinstance(record, r.Unreadable):
-                return f"its record cannot be read, since {record.problem}"
-            if isinstance(record, r.RecordsDropped):
-                return "a journal in memory has let its steps go"
-            if record.kind == "pinned" or (isinstance(record, r.Submitted) and is_pinned(record.submission)):
-                return "a part of it ran in a pinned pool"
-        return None if any(isinstance(each, r.TaskOpened) for each in self.records) else "the run never began"
+from remit import Journal, NotFound, RunLog
+from remit import records as r
 
 
 @dataclass
 class Traffic:
-    """Runs to play in order, and the conversation's log as it was before the first."""
+    """Runs to play in order, the conversation's log as it was before the first, and what to note of the first."""
 
-    runs: list[OldRun]
+    runs: list[RunLog]
     conversation: str | None = None
-    turns_before: list[Record] = field(default_factory=list)
+    turns_before: list[r.Record] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
+
+
+def flaw_in(old: RunLog) -> str | None:
+    """Why it cannot be played."""
+    if old.outcome is None:
+        return "the run is unfinished, so its record stops short"
+    if old.used_a_pool:
+        return "a part of it ran in a pinned pool"
+    for record in old.records:
+        if isinstance(record, r.Unreadable):
+            return f"its record cannot be read, since {record.problem}"
+        if isinstance(record, r.RecordsDropped):
+            return "a journal in memory has let its steps go"
+    return None if any(isinstance(each, r.TaskOpened) for each in old.records) else "the run never began"
 
 
 async def read_run(journal: Journal, run_id: str) -> Traffic:
-    old = OldRun(await journal.records(run_id))
-    if (conversation := old.sent.conversation) is None:
+    old = await journal.log(run_id)
+    if (conversation := old.submission.conversation) is None:
         return Traffic([old])
     try:
-        log = await journal.conversation_records(conversation)
+        turns = await journal.conversation_records(conversation)
     except NotFound:
-        log = []
-    if not any(isinstance(each, r.TurnQueued) and submission_of(each, old.records) for each in log):
-        old.notes.append("Its turn has been taken out of the conversation, so earlier turns may be missing too.")
-    return Traffic([old], conversation, _turns_before(log, old))
+        turns = []
+    traffic = Traffic([old], conversation, _turns_before(turns, old))
+    if not any(isinstance(each, r.TurnQueued) and old.is_run_of(each) for each in turns):
+        traffic.notes = ("Its turn has been taken out of the conversation, so earlier turns may be missing too.",)
+    return traffic
 
 
 async def read_conversation(journal: Journal, id: str) -> Traffic:
-    log, runs, pruned = await journal.conversation_records(id), list[OldRun](), 0
-    for turn in log:
+    turns, runs, pruned = await journal.conversation_records(id), list[RunLog](), 0
+    for turn in turns:
         if isinstance(turn, r.TurnQueued) and turn.step:
-            try:
-                records = await journal.records(turn.step)
-            except NotFound:
-                records = []
-            if submission_of(turn, records) is None:
+            if (old := await journal.log_of_turn(turn)) is None:
                 pruned, runs = pruned + len(runs) + 1, []
             else:
-                runs.append(OldRun(records))
+                runs.append(old)
     if not runs:
         raise NotFound(f"conversation {id!r} has no turn to rerun: its newest run was pruned or deleted")
-    if pruned:
-        runs[0].notes.append(f"An earlier run was pruned, so it starts from the recorded turn {pruned}.")
-    return Traffic(runs, id, _turns_before(log, runs[0]))
+    notes = (f"An earlier run was pruned, so it starts from the recorded turn {pruned}.",) if pruned else ()
+    return Traffic(runs, id, _turns_before(turns, runs[0]), notes)
 
 
-def _turns_before(log: list[Record], old: OldRun) -> list[Record]:
+def _turns_before(turns: list[r.Record], old: RunLog) -> list[r.Record]:
     """The turns that had ended when this one had its turn, under a mark that says whose conversation it is."""
-    sent, began = old.sent, old.records[0].time
-    own = (
-        n for n, each in enumerate(log) if isinstance(each, r.TurnEnded) and each.step == old.id and each.time >= began
-    )
+    sent, began = old.submission, old.records[0].time
+    ended = [(place, each) for place, each in enumerate(turns) if isinstance(each, r.TurnEnded)]
+    own = (place for place, each in ended if each.step == sent.run_id and each.time >= began)
     if (end := next(own, None)) is None:
         worked = next((each.time for each in old.records if isinstance(each, r.TaskOpened)), began)
-        end = next((n for n, each in enumerate(log) if isinstance(each, r.TurnEnded) and each.time > worked), len(log))
-    mark = Rewritten("", sent.to, time(), sent.principal, began, "")
-    return [mark, *(each for each in log[:end] if isinstance(each, r.TurnEnded | r.Unreadable))]
+        end = next((place for place, each in ended if each.time > worked), len(turns))
+    mark = r.Rewritten("", sent.to, time(), sent.principal, began, "")
+    return [mark, *(each for each in turns[:end] if isinstance(each, r.TurnEnded | r.Unreadable))]
