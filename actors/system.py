@@ -100,7 +100,9 @@ class System(LoopOwner, RunCalls[Out]):
         cancel_grace: Seconds = 2.0,
         drain: Seconds = 5.0,
     ) -> None:
-        self.root, self.definitions, self.model = root, collect([root, *others]), model
+        self.root, self.model = root, model
+        self.definitions: dict[str, Definition] = collect([root, *others])
+        """Every actor that it defines, by name."""
         if cluster is not None and journal is not None:
             raise DefinitionError("a cluster keeps its own journal. Pass journal= or cluster=, not both.")
         self.budget = budget = (budget or Budget()).over(Budget(model_calls=DEFAULT_MODEL_CALLS))

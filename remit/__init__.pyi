@@ -69,7 +69,9 @@ from .card_format.builder import Cards as Cards
 from .cards.loader import load_cards as load_cards
 from .checks import Report as Report
 from .checks import check as check
+from .diagram import Pathway as Pathway
 from .diagram import graph as graph
+from .diagram import pathways as pathways
 from .protocol.budget import Budget as Budget
 from .protocol.budget import Usage as Usage
 from .protocol.content import ToolCall as ToolCall

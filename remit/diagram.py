@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 from remit.actors.core.definition import Definition
 from remit.actors.core.wiring import collect
@@ -11,6 +12,21 @@ from remit.topologies.peers import Peers
 
 # Mermaid drops a whole line that has "direction LR" in it, even between quotes.
 _MARKUP = re.compile(r"[^\w ,.()'/?!-]|(?<![^\W_])_|_(?![^\W_])|(?<=direction) ")
+_ARROWS = {"delegation": "-->", "handoff": "==>", "return": "-.->"}
+
+
+class Pathway(NamedTuple):
+    """A way that work may go from one actor to another. `label` is a few words on why or when."""
+
+    source: str
+    target: str
+    kind: Literal["delegation", "handoff", "return"]
+    label: str
+
+
+def pathways(root: Definition, *others: Definition) -> list[Pathway]:
+    """The arrows that `graph` draws, for a drawing of your own. Those of an actor come before its members'."""
+    return [each for actor in collect([root, *others]).values() for each in pathways_of(actor)]
 
 
 def graph(root: Definition, *others: Definition) -> str:
@@ -22,25 +38,23 @@ def graph(root: Definition, *others: Definition) -> str:
     for name, actor in actors.items():
         label = f"{_text(name)}<br/>{_text(type(actor).__name__)}"
         lines.append(f'  {ids[name]}[["{label}, final owner"]]' if name in finals else f'  {ids[name]}["{label}"]')
-    for actor in actors.values():
-        for source, arrow, label, target in edges_of(actor):
-            caption = f'|"{_text(label)}"|' if label.strip() else ""
-            lines.append(f"  {ids[source]} {arrow}{caption} {ids[target]}")
+    for source, target, kind, label in pathways(root, *others):
+        caption = f'|"{_text(label)}"|' if label.strip() else ""
+        lines.append(f"  {ids[source]} {_ARROWS[kind]}{caption} {ids[target]}")
     return "\n".join(lines) + "\n"
 
 
-def edges_of(actor: Definition) -> Iterator[tuple[str, str, str, str]]:
-    """Each is a source, an arrow as Mermaid writes it, a label and a target."""
+def pathways_of(actor: Definition) -> Iterator[Pathway]:
     if not isinstance(actor, Peers):
         for number, member in enumerate(actor.members(), 1):
-            yield actor.name, "-->", f"step {number}" if isinstance(actor, Chain) else "", member.name
+            yield Pathway(actor.name, member.name, "delegation", f"step {number}" if isinstance(actor, Chain) else "")
         return
-    yield actor.name, "-->", "entry", actor.entry
+    yield Pathway(actor.name, actor.entry, "delegation", "entry")
     for source, targets in actor.rules.allowed.items():
         for target, reason in targets.items() if actor.rules.policies[source] != "finish" else ():
-            yield source, "==>", _caption(reason, actor.guards.get(source, {}).get(target)), target
+            yield Pathway(source, target, "handoff", _caption(reason, actor.guards.get(source, {}).get(target)))
             if actor.rules.policies[target] == "return":
-                yield target, "-.->", "returns", source
+                yield Pathway(target, source, "return", "returns")
 
 
 def _caption(reason: str, guard: Guard | None) -> str:

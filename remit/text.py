@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from remit.protocol.framing import as_text, unframed
+from remit import as_text
+from remit.extending import unframed
 
 # Control characters other than tab and line feed, the marks that reorder a line, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -49,6 +49,24 @@ class Source:
         self._lazy_names = {file.module: _names_in_stub(file) for file in self.files if file.is_lazy_stub}
         self.imports = [each for file in self.files for each in self._imports_of(file)]
 
+    def names_taken_by(self, file: File) -> Iterator[tuple[int, str, str | None]]:
+        """The line, the module and the name of all that it takes from Remit. A whole module has no name."""
+        for node in ast.walk(file.tree):
+            taken: list[tuple[str, str | None]] = []
+            match node:
+                case ast.Import():
+                    taken = [(alias.name, None) for alias in node.names]
+                case ast.ImportFrom():
+                    taken = [(_absolute(node, file), alias.name) for alias in node.names]
+                case ast.Attribute(ast.Name("remit"), name):
+                    taken = [("remit", name)]
+                case ast.Call():
+                    taken = [(module, None) for module in self._loaded_by(node, file)]
+            for module, name in taken:
+                if module.partition(".")[0] == "remit":
+                    is_module = f"{module}.{name}" in self.paths
+                    yield (node.lineno, f"{module}.{name}", None) if is_module else (node.lineno, module, name)
+
     def _imports_of(self, file: File) -> Iterator[Import]:
         for node in ast.walk(file.tree):
             modules = set()

@@ -2,10 +2,12 @@
 
 import ast
 import re
+import runpy
 import subprocess
 import sys
 import tomllib
 from collections import defaultdict
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,14 @@ ROOT = Path(__file__).parent.parent
 ACTORS = ["journal", "models", "core", "tools", "mcp", "agent", "runs", "cluster", "system"]
 MAX_FILES_IN_A_CYCLE = 5
 ON_PUBLIC_CONTEXT = ["topologies", "actors/tools", "actors/mcp", "actors/agent/agent_tools.py", "remit/smart"]
+# A user could have written these, and so also whatever else of remit/ they import.
+ON_PUBLIC_NAMES = [
+    "remit/report",
+    "remit/testing/evals.py",
+    "remit/testing/reruns",
+]
+PUBLIC_MODULES = runpy.run_path(str(ROOT / "docs/build_reference.py"))["MODULES"]
+OF_NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace"}
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +118,57 @@ def private_uses(tree):
                 yield node
 
 
+def reaches_past_the_public_names(source):
+    pending = [file for file in source.files if any(map(file.path.is_relative_to, ON_PUBLIC_NAMES))]
+    by_module = {file.module: file for file in source.files if file.path.suffix == ".py"}
+    problems, seen = [], set()
+    while pending:
+        if (file := pending.pop()).path in seen:
+            continue
+        seen.add(file.path)
+        for line, module, name in source.names_taken_by(file):
+            if module in PUBLIC_MODULES and (name is None or name in import_module(module).__all__):
+                continue
+            if module in PUBLIC_MODULES or layer_of(module) != "remit" or module not in by_module:
+                problems.append(f"{file.path}:{line} imports {module}" + (f".{name}" if name else ""))
+            else:
+                pending.append(by_module[module])
+        for node in {*private_uses(file.tree), *private_attributes(file.tree), *private_overrides(file.tree)}:
+            problems.append(f"{file.path}:{node.lineno} uses {ast.unparse(node).splitlines()[0]}")
+    return sorted(problems)
+
+
+def is_private_name(name):
+    return name.startswith("_") and not name.endswith("__") and name not in OF_NAMED_TUPLES
+
+
+def private_attributes(tree):
+    """A file may use a private name only if it defines that name: as a method, in a class's body or on `self`."""
+    own = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.Name(name, ast.Store()):
+                own.add(name)
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                own.add(name)
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(attr=name) | ast.Call(ast.Name("getattr" | "setattr"), [_, ast.Constant(name), *_]):
+                if is_private_name(name) and name not in own:
+                    yield node
+
+
+def private_overrides(tree):
+    """The methods that take the place of a private one of a public class."""
+    modules = list(map(import_module, PUBLIC_MODULES))
+    for cls in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
+        names = [last_name(base.value if isinstance(base, ast.Subscript) else base) for base in cls.bases]
+        bases = [getattr(module, name) for module in modules for name in names if name in module.__all__]
+        for method in (node for node in cls.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)):
+            if is_private_name(method.name) and any(hasattr(base, method.name) for base in bases):
+                yield method
+
+
 def listed(title, imports):
     return "\n    ".join([f"{title}:", *map(str, imports)])
 
@@ -120,6 +181,7 @@ RULES = [
     rings_in_the_front_door,
     namesake_classes,
     uses_of_the_private_context,
+    reaches_past_the_public_names,
 ]
 
 
@@ -228,6 +290,54 @@ def test_a_stray_file_and_a_namesake_are_found(plant):
 def test_a_use_of_the_private_context_is_found(plant, private):
     source = plant({"topologies/nosy.py": f"{private}\nctx.deps, step.task", "actors/core/own.py": private})
     assert [problem.split()[0] for problem in uses_of_the_private_context(source)] == ["topologies/nosy.py:1"]
+
+
+ALLOWED = """
+import remit
+from remit import RunLog, System, records
+from remit.records import Record
+from remit.report import other
+
+class Own(System):
+    def _help(self, other):
+        self._kept = other._kept, remit.Agent, records.Asked, self._help, entry._replace(), type(self).__name__
+"""
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "from remit.actors.system import System",
+        "from ..protocol.messages import Outcome",
+        "from remit.protocol import messages",
+        "from remit import actors",
+        "from remit.records import KINDS",
+        "def load(): import remit.actors.system",
+        "import_module('remit.actors.system')",
+        "remit.actors.system",
+        "ctx.task.run",
+        "ctx._on_loop(print)",
+        "system._open().services",
+        "journal._store = None",
+        "getattr(journal, '_store')",
+        "class Nosy(System[int]):\n def _to_run(self, definition): ...",
+    ],
+)
+@pytest.mark.parametrize("place", ["remit/report/page.py", "remit/shared/helper.py"])
+def test_an_extra_that_reaches_inside_is_found_also_through_a_helper(plant, fault, place):
+    files = dict.fromkeys(["actors/system.py", "protocol/messages.py", "remit/records.py", "remit/report/other.py"], "")
+    files |= {
+        "remit/report/page.py": ALLOWED + "from remit.shared.helper import aid\n",
+        "remit/shared/helper.py": ALLOWED,
+    }
+    files["remit/cli/free.py"] = fault
+    assert reaches_past_the_public_names(plant(files)) == []
+    files[place] += fault
+    assert {problem.partition(":")[0] for problem in reaches_past_the_public_names(plant(files))} == {place}
+
+
+def test_what_is_held_to_public_names_exists():
+    assert [path for path in ON_PUBLIC_NAMES if not (ROOT / path).exists()] == []
 
 
 def names_imported_in(source, layer):

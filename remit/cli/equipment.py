@@ -15,7 +15,7 @@ from remit.actors.tools.base import Tool
 from remit.actors.tools.skills import Skills
 from remit.actors.tools.workspace import Shell
 from remit.checks import own_grants
-from remit.diagram import edges_of
+from remit.diagram import pathways_of
 from remit.protocol.content import TRANSFER
 from remit.protocol.roles import Grant
 from remit.text import one_line
@@ -32,7 +32,7 @@ _WIDTH = 2_000
 def lines(roots: Sequence[Definition], model: str | None) -> Iterator[str]:
     """`model` is what --model names."""
     pool, reached = ModelPool(), own_grants(roots)
-    handoffs = [(source, target) for each in reached for source, arrow, _, target in edges_of(each) if arrow == "==>"]
+    handoffs = [(way.source, way.target) for each in reached for way in pathways_of(each) if way.kind == "handoff"]
     for actor, grants in reached.items():
         if isinstance(actor, Agent):
             yield f"{actor.name}:"

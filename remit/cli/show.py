@@ -6,9 +6,8 @@ import json
 import os
 from collections.abc import Iterator
 
-from remit.actors.journal.events import events_in
 from remit.actors.journal.journal import Journal
-from remit.actors.journal.records import Record
+from remit.actors.journal.run_log import RunLog
 from remit.cli import ids, targets
 from remit.cli.status import COMPLETED
 from remit.console.answers import expiry
@@ -28,22 +27,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     args.run = ids.latest_run(args) if args.run is None else ids.find(args, args.run, only_reads=True)
-    records = asyncio.run(_read(args))
+    log = asyncio.run(_read(args))
     if args.html:
         from remit.report.page import render
 
-        _write(args.html, render(Timeline(records)))
+        _write(args.html, render(Timeline(log)))
     if args.json:
-        events = list(events_in(records))
-        print(json.dumps(plain(events), indent=2))
+        print(json.dumps(plain(log.events), indent=2))
     else:
-        print(f"Wrote {harmless(args.html)}" if args.html else "\n".join(_lines(Timeline(records))))
+        print(f"Wrote {harmless(args.html)}" if args.html else "\n".join(_lines(Timeline(log))))
     return COMPLETED
 
 
-async def _read(args: argparse.Namespace) -> list[Record]:
+async def _read(args: argparse.Namespace) -> RunLog:
     async with Journal(targets.existing_journal(args)) as journal:
-        return await journal.records(args.run)
+        return await journal.log(args.run)
 
 
 def _write(path: str, page: bytes) -> None:

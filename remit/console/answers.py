@@ -7,11 +7,8 @@ from collections.abc import AsyncIterator
 from time import localtime, strftime, time
 from typing import Any
 
-from remit.actors.core.waiting import EXPIRED, TIME_UP
-from remit.actors.system import System
-from remit.protocol.errors import DefinitionError
-from remit.protocol.events import Event
-from remit.protocol.messages import Answer, Outcome, Question
+from remit import Answer, DefinitionError, Event, Outcome, Question, System
+from remit.records import EXPIRED, TIME_UP
 
 
 def os_user() -> str:

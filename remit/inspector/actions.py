@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from remit.actors.journal.new_ids import new_id
+from remit import new_id
 from remit.serving.web.visits import Visiting
 
 router = APIRouter()
@@ -14,10 +14,6 @@ class NewFork(BaseModel):
     turns: int
 
 
-class NewRetry(BaseModel):
-    run_id: str
-
-
 def new_conversation() -> str:
     return f"chat-{new_id(8)}"
 
@@ -26,8 +22,3 @@ def new_conversation() -> str:
 async def fork(visit: Visiting, new: NewFork) -> dict[str, str]:
     await visit.system.journal.fork(new.conversation, id := new_conversation(), turns=new.turns)
     return {"conversation": id}
-
-
-@router.post("/retry", status_code=204)
-async def retry(visit: Visiting, new: NewRetry) -> None:
-    await visit.system.start_retry(new.run_id)

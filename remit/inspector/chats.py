@@ -1,12 +1,9 @@
 """A conversation as the chat page shows it."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 
-from remit import Journal, NotFound, Outcome
-from remit.actors.journal.origins import submission_of
-from remit.actors.journal.records import TurnEnded, TurnQueued
-from remit.protocol.framing import as_text
+from remit import Journal, Outcome, as_text
+from remit.records import TurnEnded, TurnQueued
 from remit.report.timeline import Row, Timeline
 
 _TURNS_IN_DETAIL = 20
@@ -51,9 +48,7 @@ async def chat_turns(journal: Journal, conversation: str) -> list[ChatTurn]:
         elif isinstance(record, TurnEnded):
             finished += 1
             turns[record.step].outcome, turns[record.step].number = record.outcome, finished
-    for id, turn in list(turns.items())[max(0, finished - _TURNS_IN_DETAIL) :]:
-        with suppress(NotFound):
-            if submission_of(turn.queued, records := await journal.records(id)):
-                turn.run = Timeline(records)
-                turn.outcome = turn.outcome or turn.run.outcome
+    for turn in list(turns.values())[max(0, finished - _TURNS_IN_DETAIL) :]:
+        if log := await journal.log_of_turn(turn.queued):
+            turn.run, turn.outcome = Timeline(log), turn.outcome or log.outcome
     return list(turns.values())

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, Field
 
 from remit import Journal
-from remit.actors.journal.store import ANYONE, LogEntry
+from remit.stores import ANYONE, LogEntry
 
 _PAGE = 50
 _MOST_SEARCHED = 5_000

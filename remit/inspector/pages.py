@@ -7,11 +7,11 @@ from fastapi import APIRouter, HTTPException, Query, Request, Response
 from starlette.responses import RedirectResponse
 
 from remit import NotFound, sent_request
-from remit.actors.journal.records import ArtifactKept, ModelReplied
 from remit.inspector.actions import new_conversation
 from remit.inspector.chats import chat_turns
 from remit.inspector.listing import RunFilter, runs_page
 from remit.inspector.site import STATIC, OnSite, RunLinks, Site, address
+from remit.records import ArtifactKept, ModelReplied
 from remit.report.folding import Fold
 from remit.report.page import Palette, indented
 from remit.report.timeline import Timeline, page_in
@@ -38,13 +38,13 @@ async def runs(request: Request, site: OnSite, wanted: Annotated[RunFilter, Quer
 
 @router.get("/run")
 async def run(request: Request, site: OnSite, id: str) -> Response:
-    timeline = Timeline(await site.journal.records(id))
+    timeline = Timeline(await site.journal.log(id))
     return site.page(request, "run.html", **_drawn(site, timeline), map=TopologyMap(timeline, site.root_of(timeline)))
 
 
 @router.get("/fold")
 async def fold(request: Request, site: OnSite, id: str, first: str, count: Annotated[int, Query(ge=1)]) -> Response:
-    timeline = Timeline(await site.journal.records(id))
+    timeline = Timeline(await site.journal.log(id))
     for siblings in (timeline.roots, *(row.children for row in timeline.steps)):
         for place, row in enumerate(siblings):
             if row.path == first:
@@ -62,12 +62,12 @@ def _drawn(site: Site, run: Timeline) -> dict[str, Any]:
 async def call(
     request: Request, site: OnSite, id: str, step: str, until: Annotated[int | None, Query(ge=1)] = None
 ) -> Response:
-    records = (log := await site.journal.log(id)).records
-    sent, timeline = await sent_request(site.journal, log, step), Timeline(records)
+    log = await site.journal.log(id)
+    sent, timeline = await sent_request(site.journal, log, step), Timeline(log)
     calls = {row.path: row for row in timeline.in_time_order if row.kind == "model"}
     if step not in calls:
         raise NotFound(f"run {id!r} has no model call {step!r}")
-    reply = next((each for each in reversed(records) if isinstance(each, ModelReplied) and each.step == step), None)
+    reply = next((each for each in reversed(log.records) if isinstance(each, ModelReplied) and each.step == step), None)
     shown = {"sent": sent, "reply": reply, "row": calls[step], "calls": [*calls], "until": until}
     return site.page(request, "call.html", **_drawn(site, timeline), **shown)
 

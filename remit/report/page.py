@@ -11,10 +11,9 @@ from typing import Any
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from remit.actors.core.definition import Definition
-from remit.actors.core.wiring import collect
+from remit import Definition, pathways
 from remit.console.answers import expiry, moment
-from remit.protocol.plain import plain
+from remit.extending import plain
 from remit.report.folding import outline
 from remit.report.timeline import Timeline, dollars, duration
 from remit.report.topology import HEIGHT, WIDTH, TopologyMap
@@ -32,7 +31,7 @@ class Palette(dict[str, str]):
 
     def learn(self, run: Timeline, root: Definition | None = None) -> Palette:
         """The actors of a known topology have the same colours in all of its runs. Else the owners come first."""
-        declared = [*collect([root])][:_COLOURS] if root else []
+        declared = [*dict.fromkeys(way.target for way in pathways(root))][: _COLOURS - 1] if root else []
         for actor in (run.submission.to, *declared, *(tenure.owner for tenure in run.tenures)):
             self[actor]
         return self

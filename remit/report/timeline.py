@@ -5,17 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from remit.actors.journal import records as r
-from remit.actors.journal.ids import paths_above
-from remit.actors.journal.origins import spawned_by
-from remit.actors.journal.records import Record
-from remit.actors.journal.summary import outcome_in, submission_in
-from remit.actors.journal.usage import paid_in, usage_of
-from remit.actors.runs.reports import report_after
+from remit import Artifact, Media, RunLog, Transfer, Verdict, as_text
+from remit import records as r
 from remit.console.answers import moment, verdict_of
-from remit.protocol.content import text_of
-from remit.protocol.framing import as_text
-from remit.protocol.messages import Artifact, Media, Transfer, Verdict
+from remit.records import Record, paths_above
 
 ANSWERED_BY, EDITED, EXPIRES = "Answered by", "Edited arguments", "Expires"
 FAILED = ("failed", "escalated", "fail")
@@ -58,19 +51,17 @@ class Tenure:
 class Timeline:
     """Times are seconds of work. The axis leaves out `pauses`, when the run was parked or its process was dead."""
 
-    def __init__(self, records: Sequence[Record]) -> None:
-        self.submission = submission_in(records)
-        self.started = records[0].time
-        self.outcome = outcome_in(records)
+    def __init__(self, log: RunLog) -> None:
+        self.submission, self.outcome, self.usage = log.submission, log.outcome, log.usage
+        self.started = log.records[0].time
         self.status = self.outcome.status if self.outcome else "unfinished"
-        self.usage = usage_of(paid_in(records))
-        self.spawned, self.report = spawned_by(records), report_after(records)
+        self.spawned, self.report = log.spawned, log.report_id if log.has_ended else None
         self.tenures = [Tenure(self.submission.to, 0.0)]
         self.pauses: list[tuple[float, float]] = []
         self.seconds = 0.0
         self._steps: dict[str, Row] = {}
-        before = records[0]
-        for record in records:
+        before = log.records[0]
+        for record in log.records:
             gap = max(0.0, record.time - before.time)
             if isinstance(before, r.Parked | r.Ended) or isinstance(record, r.Resumed):
                 self._pause(gap)
@@ -80,6 +71,11 @@ class Timeline:
             self._take(record)
         self.roots = self._as_tree()
         self.steps = list(below(self.roots))
+
+    @property
+    def may_go_on(self) -> bool:
+        """A run that has failed may be retried."""
+        return self.status in ("unfinished", "waiting", "failed")
 
     @property
     def in_time_order(self) -> Collection[Row]:
@@ -158,9 +154,9 @@ class Timeline:
 
     def _take_reply(self, reply: r.ModelReplied) -> None:
         calls = ", ".join(block["name"] for block in reply.content if block["type"] == "tool_use")
-        text = text_of(reply.content) or (calls and f"calls {calls}")
+        text = reply.text or (calls and f"calls {calls}")
         step = self._begin(reply, "model", "model")
-        step.summary, step.said = text, "" if reply.is_quiet else text_of(reply.content)
+        step.summary, step.said = text, "" if reply.is_quiet else reply.text
         step.start, step.cost = max(0.0, self.seconds - reply.seconds), reply.cost or 0.0
         tokens = f"{reply.input_tokens:,} in ({reply.cache_read_tokens:,} from the cache), {reply.output_tokens:,} out"
         self._end(reply, "model", "", "", Model=reply.model, Reply=text, Tokens=tokens, Stop=reply.stop_reason)

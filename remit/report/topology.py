@@ -6,9 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from remit.actors.core.definition import Definition
-from remit.actors.core.wiring import collect
-from remit.diagram import edges_of
+from remit import Definition, pathways
 from remit.report.timeline import FAILED, Timeline
 
 WIDTH, HEIGHT = 128, 34
@@ -53,9 +51,8 @@ class TopologyMap:
     def __init__(self, run: Timeline, root: Definition | None = None) -> None:
         self._actors = {run.submission.to: Box(run.submission.to)}
         self._arrows: dict[tuple[str, str], Arrow] = {}
-        for actor in collect([root]).values() if root else ():
-            for source, style, _, target in edges_of(actor):
-                self._arrow(source, target, style != "-->")
+        for way in pathways(root) if root else ():
+            self._arrow(way.source, way.target, way.kind != "delegation")
         self._follow(run)
         self._box_of: dict[str, Box] = {}
         columns = [self._thinned(column) for column in self._columns(run.submission.to)]

@@ -112,6 +112,31 @@ async def test_a_handoff_shows_while_the_new_owner_is_at_work_and_the_run_can_be
         await expect(page.locator("footer .badge")).to_have_text("cancelled")
 
 
+async def test_the_page_of_a_call_that_is_under_way_gains_its_reply_and_the_next_call(page, tmp_path):
+    may_reply = asyncio.Event()
+
+    async def reply(request):
+        await may_reply.wait()
+        return ToolCall("read_page", {"number": 7}) if request.length == 1 else "Read."
+
+    system = System(Agent("a", tools=[scenes.read_page]), model=FunctionModel(reply), journal=tmp_path / "j.db")
+    async with inspector(system) as url:
+        await system.start("Read it.", run_id="r").accepted()
+        await page.goto(url)
+        await page.goto(site_of(url) + "/run?id=r")
+        await page.locator("#steps summary", has_text="model").click()
+        await page.locator("#steps a[href^='/call']").click()
+        await expect(page.locator("#reply p")).to_have_text("None is recorded yet.")
+        await page.locator("#tools summary").click()
+        await page.evaluate("window.wasNotReloaded = true")
+        may_reply.set()
+        await expect(page.locator("#reply pre")).to_contain_text('"number": 7')
+        await expect(page.get_by_role("link", name="Next")).to_be_visible()
+        await expect(page.locator("main")).not_to_have_attribute("data-live", "")
+        await expect(page.locator("#tools pre")).to_be_visible()
+        assert await page.evaluate("window.wasNotReloaded")
+
+
 async def test_fork_and_retry(page):
     model = ScriptedModel(a=["One.", "Two.", ModelError("it is down"), "Other two."])
     async with inspector(system := System(Agent("a"), model=model)) as url:

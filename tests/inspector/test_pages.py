@@ -56,7 +56,13 @@ async def test_the_demo_needs_no_key_and_the_bare_command_only_reads_its_journal
     async with launched("ui", *journal) as client:
         assert "issue_refund" in (await client.get("/inbox")).text
         answer = f"/api/questions/{run['waiting'][0]['id']}/answer"
-        for path in (answer, f"/api/runs/{run['run_id']}/cancel", "/api/runs", "/api/fork", "/api/retry"):
+        for path in (
+            answer,
+            f"/api/runs/{run['run_id']}/cancel",
+            "/api/runs",
+            "/api/fork",
+            f"/api/runs/{run['run_id']}/retry",
+        ):
             assert (await client.post(path, json={"approve": True})).status_code == 403
     assert (tmp_path / "j.db").read_bytes() == before
     async with launched("ui", "remit.demos.desk:offline", *journal) as client:
@@ -159,7 +165,7 @@ async def test_folding_shows_little_at_first_and_loses_nothing(widths):
 
     async with System(root, *levels) as system:
         assert (await system.run("go", run_id="r")).ok
-        run = Timeline(await system.journal.records("r"))
+        run = Timeline(await system.journal.log("r"))
     assert unfolded(outline(run.roots)) == run.steps
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from remit import Agent, Budget, McpServer, Role, Smart, check, graph, tool, workflow
+from remit import Agent, Budget, McpServer, Role, Smart, check, graph, pathways, tool, workflow
 from remit.demos import desk as demo
 from remit.topologies import Chain, EvaluatorOptimizer, ExecutorReviewer, Maker, Map, Parallel, Peers, Router
 from tests.topologies.helpers import giving
@@ -107,3 +107,12 @@ def test_compaction_is_counted_where_it_is_on():
 def test_the_shipped_desk_draws_no_warning():
     report = check(demo.desk)
     assert (report.warnings, report.most_calls) == ((), 500)
+
+
+def test_pathways_are_the_arrows_of_the_graph_as_data():
+    desk = Peers("desk", [Agent("triage"), Agent("till")], allowed_handoffs={"triage": {"till": "Money."}})
+    assert pathways(Chain("line", [desk])) == [
+        ("line", "desk", "delegation", "step 1"),
+        ("desk", "triage", "delegation", "entry"),
+        ("triage", "till", "handoff", "Money."),
+    ]

@@ -200,7 +200,7 @@ const ACTIONS = {
     byId("composer")?.elements.goal.focus();
   },
   cancel: (form) => post(`${runPath(form.dataset.id)}/cancel`, {}),
-  retry: (form) => post("/api/retry", { run_id: form.dataset.id }),
+  retry: (form) => post(`${runPath(form.dataset.id)}/retry`, {}),
   async fork(form, turns) {
     const { conversation } = await post("/api/fork", { conversation: form.dataset.id, turns: Number(turns) });
     location.assign(`/chat?${new URLSearchParams({ id: conversation })}`);
