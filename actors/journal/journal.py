@@ -238,6 +238,7 @@ class Journal:
                 await draft.refuse_if_unfinished()
                 draft.keep_first(turns, "rewind")
                 await draft.save()
+            await self._eraser.leftovers()
 
         await self._do(rewind())
 

@@ -34,7 +34,7 @@ class Pruning:
             pinned = await self._unused("run", [id for id in ids if PINNED in id])
             count += await self._erase("run", [*(id for id in ids if PINNED not in id), *pinned])
         if not count:
-            await self._eraser.logs()  # It completes an earlier erasure that was cut short.
+            await self._eraser.leftovers()
         return count
 
     async def _old(self, shelf: Shelf, query: Query) -> AsyncIterator[list[LogEntry]]:

@@ -179,7 +179,10 @@ class Log(ABC):
         """Return once all of the above is durable. After a `JournalError` nothing more is stored through this log."""
 
     async def rewrite(self, records: Sequence[Record], entry: LogEntry) -> None:
-        """Replace all that the log holds in one step, and erase what it held. After that it can only be released."""
+        """Replace all that the log holds in one step. After that it can only be released.
+
+        What it held may stay in the store's files until this node's next `erase`, which can be of no logs.
+        """
         raise JournalError(f"a {type(self).__name__} cannot be rewritten. Give that class a `rewrite` method.")
 
     @abstractmethod

@@ -1,10 +1,12 @@
 import asyncio
 import logging
+import lzma
 import os
 import signal
 import sys
 import traceback
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 from time import time
 from urllib.parse import quote
 
@@ -13,10 +15,10 @@ import pytest
 
 from benchmarks.postgres_server import PostgresServer
 from remit import Agent, DefinitionError, Journal, JournalError, PostgresStore, System, Unavailable
-from remit.actors.journal.postgres import node, schema, writer
+from remit.actors.journal.postgres import schema, scrubber, writer
 from remit.actors.journal.store import ANYONE, Fenced, FullEntry, Held, Wanted
 from remit.testing import FunctionModel
-from tests.journal.desks import secret
+from tests.journal.desks import Desk, exchange, say, secret
 from tests.journal.suite import SharedStoreSuite, entry, listed, mailbox_of, record, taken, values, write
 
 LEASE = 1.0
@@ -212,15 +214,34 @@ async def test_a_url_is_a_journal(postgres, nodes):
 async def test_many_nodes_can_make_and_migrate_a_schema_at_once(postgres, nodes, monkeypatch, tmp_path):
     first, *_ = await asyncio.gather(*(nodes.open(postgres.url) for _ in range(5)))
     await write(first, "a", 1)
-    (script := tmp_path / "3.sql").write_text("ALTER TABLE logs ADD COLUMN added text;")
-    monkeypatch.setitem(schema.MIGRATIONS, 3, [str(script)])
-    with pytest.raises(JournalError, match="older format 2"):
+    (script := tmp_path / "4.sql").write_text("ALTER TABLE logs ADD COLUMN added text;")
+    monkeypatch.setitem(schema.MIGRATIONS, 4, [str(script)])
+    with pytest.raises(JournalError, match="older format 3"):
         await nodes.open(postgres.url, create=False)
     newer, *_ = await asyncio.gather(*(nodes.open(postgres.url) for _ in range(3)))
     assert await values(newer, "a") == [1]
     monkeypatch.undo()
-    with pytest.raises(JournalError, match="it has format 3, and this Remit reads 2"):
+    with pytest.raises(JournalError, match="it has format 4, and this Remit reads 3"):
         await nodes.open(postgres.url)
+
+
+async def test_a_journal_of_format_2_goes_on_beside_a_process_of_that_release(postgres):
+    """The dump is of a journal that the release of that format wrote."""
+    old = await asyncpg.connect(postgres.url)
+    await old.execute(lzma.decompress(Path(__file__).with_name("postgres_format_2.sql.xz").read_bytes()).decode())
+    await old.execute("SELECT format_2.beat('old', 60, true, NULL, '{}')")
+    desk = Desk("postgres", None, postgres)
+    async with desk.systems:
+        system = await desk.open(journal=f"{postgres.url}?schema=format_2")
+        assert (await system.journal.outcome("finished")).output == "re: hello"
+        [question] = (await system.journal.outcome("waits")).waiting
+        assert (await system.answer(question.id, approve=True)).output == "done"
+        await say(system, "again", principal="acme")
+        assert (await system.journal.messages("c"))[:2] == exchange("hello")
+        assert await system.journal.forget("acme") == 4
+    assert await old.fetchval("SELECT number FROM format_2.remit_format") == 3
+    assert await old.fetchval("SELECT format_2.append('old', 1, '{99}', '{0}', '{block}')")
+    await old.close()
 
 
 async def test_a_missing_or_foreign_schema_is_left_alone(postgres, nodes):
@@ -579,7 +600,7 @@ async def test_erased_text_leaves_the_files_or_the_way_out_is_logged(postgres, n
     assert is_in_files()
     reader = await asyncpg.connect(postgres.url)
     if obstacle == "large":
-        monkeypatch.setattr(node, "SCRUBBED_BYTES", 0)
+        monkeypatch.setattr(scrubber, "SCRUBBED_BYTES", 0)
     elif obstacle == "busy":
         await reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
     with caplog.at_level(logging.WARNING, "remit"):
@@ -591,19 +612,57 @@ async def test_erased_text_leaves_the_files_or_the_way_out_is_logged(postgres, n
         assert not is_in_files()
 
 
-async def test_the_manual_s_way_takes_erased_text_out_of_every_file_of_the_server(postgres, nodes):
-    def is_in_files():
-        return any(text.encode() in path.read_bytes() for path in server.data.rglob("*") if path.is_file())
+async def test_erased_text_leaves_the_files_of_long_values_and_of_indexes(postgres, nodes):
+    store, text = await nodes.open(postgres.url), secret()
+    noise = os.urandom(20_000)
 
-    with PostgresServer(wal_recycle="off", autovacuum="off") as server:
-        store, text = await nodes.open(server.url), secret()
-        await write(store, "a", text, title=text)
-        await store.delete("run", ["a"])
+    def files_with(data):
+        return [path for path in postgres.table_files(nodes.schema) if data in path.read_bytes()]
+
+    def file_of(relation):
+        return postgres.data / postgres.sql(f"SELECT pg_relation_filepath({relation})")
+
+    await write(store, "kept", 1)
+    await write(store, f"a@@{text}", noise)
+    long_values = f"(SELECT reltoastrelid FROM pg_class WHERE oid = '{nodes.schema}.blocks'::regclass)"
+    assert files_with(noise[500:532]) == [file_of(long_values)]
+    assert file_of(f"'{nodes.schema}.logs_by_inner_id'") in files_with(text.encode())
+    await store.delete("run", [f"a@@{text}"])
+    assert files_with(noise[500:532]) == files_with(text.encode()) == []
+
+
+def is_in_any_file(server, text):
+    return any(text.encode() in path.read_bytes() for path in server.data.rglob("*") if path.is_file())
+
+
+async def test_erased_text_leaves_the_write_ahead_log_once_the_server_is_set_up_as_the_manual_says(
+    postgres, nodes, caplog
+):
+    caplog.set_level(logging.INFO, "remit")
+    with PostgresServer(autovacuum="off") as server:
+        server.sql(f"CREATE USER app PASSWORD 'pw'; CREATE SCHEMA {nodes.schema} AUTHORIZATION app")
+        store, texts = await nodes.open(f"postgresql://app:pw@127.0.0.1:{server.port}/postgres"), []
+
+        async def write_and_delete():
+            texts.append(text := secret())
+            await write(store, "a", text, title=text)
+            await store.delete("run", ["a"])
+            return [is_in_any_file(server, text) for text in texts]
+
+        assert await write_and_delete() == [True]
+        assert "stays in the server's write-ahead log" in caplog.text
+        server.sql("SELECT pg_switch_wal(); CHECKPOINT")  # That segment is kept for reuse, with the text in it.
+        server.sql("ALTER SYSTEM SET wal_recycle = off")
+        await asyncio.to_thread(server.stop)
+        await asyncio.to_thread(server.start)
+        assert await write_and_delete() == [True, True]
+        server.sql("GRANT pg_checkpoint TO app; GRANT EXECUTE ON FUNCTION pg_switch_wal, pg_ls_waldir TO app")
+        assert await write_and_delete() == [False, False, False]
+        assert "WARNING" not in [each.levelname for each in caplog.records if "deleted" in each.message]
+        server.sql("SELECT pg_create_physical_replication_slot('standby', true)")
+        assert await write_and_delete() == [False, False, False, True]
+        assert "replication slot" in caplog.text
         await store.close()
-        server.sql("CHECKPOINT")
-        assert is_in_files()
-        server.sql("SELECT pg_switch_wal(); CHECKPOINT;")
-        assert not is_in_files()
 
 
 @pytest.mark.parametrize("fault", ["lose the request", "lose the reply"])

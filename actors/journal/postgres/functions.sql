@@ -1,8 +1,9 @@
 -- schema.py fills in the functions' settings and the schema's name. The names of parameters and variables begin with _.
+-- A migration runs this script again. It drops no function, since older processes may still be calling it.
 
 -- Leases.
 
-CREATE FUNCTION let_go(_node text, _keys bytea[]) RETURNS void WITH SETTINGS AS $$
+CREATE OR REPLACE FUNCTION let_go(_node text, _keys bytea[]) RETURNS void WITH SETTINGS AS $$
 BEGIN
     -- IS NOT DISTINCT FROM cannot use an index, so the rows are found by their keys.
     DELETE FROM logs WHERE key = ANY (_keys) AND holder IS NOT DISTINCT FROM _node
@@ -11,7 +12,7 @@ BEGIN
 END $$;
 
 -- Once the fence is gone, no commit of this node can follow.
-CREATE FUNCTION retire(_node text) RETURNS void WITH SETTINGS AS $$
+CREATE OR REPLACE FUNCTION retire(_node text) RETURNS void WITH SETTINGS AS $$
 BEGIN
     DELETE FROM nodes WHERE name = _node;
     DELETE FROM fences WHERE node = _node;
@@ -20,7 +21,7 @@ BEGIN
 END $$;
 
 -- Renews a lease, and retires the nodes whose leases have run out. False if this node was retired itself.
-CREATE FUNCTION beat(_node text, _seconds float8, _is_new boolean, _channel text, _former text[])
+CREATE OR REPLACE FUNCTION beat(_node text, _seconds float8, _is_new boolean, _channel text, _former text[])
 RETURNS boolean WITH SETTINGS AS $$
 DECLARE
     _lease interval := make_interval(secs => _seconds);
@@ -29,7 +30,8 @@ BEGIN
     -- A client that stops within a message leaves its statement uncommitted, with its locks, and no time-out ends that.
     PERFORM pg_terminate_backend(pid) FROM pg_stat_get_activity(NULL)
         WHERE backend_xid IS NOT NULL AND wait_event IN ('ClientRead', 'ClientWrite') AND query_start < now() - _lease
-        AND starts_with(query, 'SELECT * FROM "' || current_schema || '".') AND state = 'active'
+        AND state = 'active'
+        AND starts_with(replace(query, '* FROM ', ''), 'SELECT "' || current_schema || '".')
         AND usesysid = (SELECT oid FROM pg_roles WHERE rolname = current_user)
         AND datid = (SELECT oid FROM pg_database WHERE datname = current_database());
     IF _is_new THEN
@@ -57,116 +59,102 @@ BEGIN
     RETURN true;
 END $$;
 
--- The group commit. It gives a row for each claim, or one row with no key if the node is fenced off.
+-- The group commit. It gives a claim for each of `_begun` and then of `_claimed`, or null if the node is fenced off.
 -- Sent a second time, it stores nothing more and gives the same claims.
 -- `_begun` are claims on runs that must not exist yet. Each is among the `_described`, if only with nulls.
--- In `_logs`, -1 stands for the first of them, and so on.
-CREATE FUNCTION store(
-    _node text, _number bigint,
-    _claimed bytea[], _shelves text[], _inner_ids bytea[],
-    _begun bytea[], _emptied bytea[],
-    _logs bigint[], _places integer[], _blocks bytea[],
-    _described bytea[], _statuses text[], _actors bytea[], _conversations bytea[], _principals bytea[],
-    _created float8[], _updated float8[], _due float8[], _spent text[], _entries bytea[], _is_last boolean[],
-    _released bytea[]
-) RETURNS TABLE (_key bytea, _holder text, _log bigint, _edition integer, _length integer) WITH SETTINGS AS $$
+-- In `_blocks`, the log -1 stands for the first of them, and so on.
+-- Every step waits for this function, and each setting costs the server time. So it has only those that it needs.
+CREATE OR REPLACE FUNCTION store_group(
+    _node text, _number bigint, _begun bytea[], _claimed wanted_log[], _emptied bytea[], _blocks blocks[],
+    _described listing[], _released bytea[]
+) RETURNS claim[] LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off AS $$
 DECLARE
-    _numbers bigint[];
-BEGIN
-    IF current_setting('synchronous_commit') = 'off' THEN
-        SET LOCAL synchronous_commit = on;
-    END IF;
-    UPDATE fences SET number = _number, hundreds = _number / 100
-        WHERE node = _node AND hundreds = (_number - 1) / 100 AND number = _number - 1;
-    IF FOUND THEN
-        -- Only claims wait for other nodes. They come first and in order, which keeps deadlocks away.
-        IF _claimed IS NOT NULL THEN
-            INSERT INTO logs (key, shelf, inner_id, holder)
-                SELECT *, _node FROM unnest(_claimed, _shelves, _inner_ids) AS new (key, shelf, inner_id)
-                WHERE (SELECT holder FROM logs WHERE key = new.key) IS NULL ORDER BY key
-                ON CONFLICT (key) DO UPDATE SET holder = _node, wake = NULL WHERE logs.holder IS NULL;
-        END IF;
-        IF _described IS NOT NULL THEN
-            -- Only a begun run's row is new. An UPDATE would be a join, for which a plan may read the whole table.
-            INSERT INTO logs
-                (key, status, actor, conversation, principal, created, updated, due, spent, entry, holder, wake, shelf)
-            SELECT key, status, actor, conversation, principal, created, updated, due, spent::float8[], entry,
-                CASE WHEN NOT is_last THEN _node END, CASE WHEN is_last THEN due END, 'run'
-            FROM unnest(
-                _described, _statuses, _actors, _conversations, _principals, _created, _updated, _due, _spent,
-                _entries, _is_last
-            ) AS new (key, status, actor, conversation, principal, created, updated, due, spent, entry, is_last)
-            ON CONFLICT (key) DO UPDATE SET status = excluded.status, actor = excluded.actor,
-                conversation = excluded.conversation, principal = excluded.principal, created = excluded.created,
-                updated = excluded.updated, due = excluded.due, spent = excluded.spent, entry = excluded.entry,
-                holder = excluded.holder, wake = excluded.wake WHERE logs.holder = _node;
-        END IF;
-        IF _begun IS NOT NULL THEN
-            _numbers := ARRAY(
-                SELECT (SELECT CASE WHEN holder = _node THEN number END FROM logs WHERE key = begun)
-                FROM unnest(_begun) AS begun
-            );
-        END IF;
-        IF _emptied IS NOT NULL THEN
-            WITH emptied AS (UPDATE logs SET edition = edition + 1 WHERE key = ANY (_emptied) RETURNING number)
-                DELETE FROM blocks WHERE log = ANY (ARRAY(SELECT number FROM emptied));
-        END IF;
-        IF _logs IS NOT NULL THEN
-            INSERT INTO blocks SELECT * FROM (
-                SELECT CASE WHEN log < 0 THEN _numbers[-log] ELSE log END AS log, place, data
-                FROM unnest(_logs, _places, _blocks) AS new (log, place, data)
-            ) AS numbered WHERE log IS NOT NULL;
-        END IF;
-        IF _released IS NOT NULL THEN
-            PERFORM let_go(_node, _released);
-        END IF;
-    ELSE
-        -- The first try may not have reached a standby. Only a commit that writes waits for that.
-        UPDATE fences SET number = _number WHERE node = _node AND hundreds = _number / 100 AND number = _number;
-        IF NOT FOUND THEN
-            RETURN NEXT;
-            RETURN;
-        END IF;
-    END IF;
-    IF _claimed IS NOT NULL OR _begun IS NOT NULL THEN
-        RETURN QUERY SELECT key, holder, number, edition,
-            (SELECT coalesce(max(place) + 1, 0) FROM blocks WHERE log = number)
-            FROM logs WHERE key = ANY (_claimed || _begun);
-    END IF;
-END $$;
-
--- Most commits only add blocks, and each setting of a function costs the server time. So this part of `store` has a
--- function with only one. If it gives false, it has changed nothing, and `store` finds out why.
-CREATE FUNCTION append(_node text, _number bigint, _logs bigint[], _places integer[], _blocks bytea[])
-RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off AS $$
+    _is_new boolean;
+    _keys bytea[] := _begun;
+    _claims OWN_SCHEMA.claim[] := '{}';
 BEGIN
     IF current_setting('synchronous_commit') = 'off' THEN
         SET LOCAL synchronous_commit = on;
     END IF;
     UPDATE OWN_SCHEMA.fences SET number = _number, hundreds = _number / 100
         WHERE node = _node AND hundreds = (_number - 1) / 100 AND number = _number - 1;
-    IF FOUND THEN
-        INSERT INTO OWN_SCHEMA.blocks SELECT unnest(_logs), unnest(_places), unnest(_blocks);
+    _is_new := FOUND;
+    IF NOT _is_new THEN
+        -- The first try may not have reached a standby. Only a commit that writes waits for that.
+        UPDATE OWN_SCHEMA.fences SET number = _number
+            WHERE node = _node AND hundreds = _number / 100 AND number = _number;
+        IF NOT FOUND THEN
+            RETURN NULL;
+        END IF;
     END IF;
-    RETURN FOUND;
+    IF _claimed IS NOT NULL THEN
+        _keys := _keys || ARRAY(SELECT key FROM unnest(_claimed));
+        -- Only claims wait for other nodes. They come first and in order, which keeps deadlocks away.
+        INSERT INTO OWN_SCHEMA.logs (key, shelf, inner_id, holder)
+            SELECT *, _node FROM unnest(_claimed) AS new
+            WHERE _is_new AND (SELECT holder FROM OWN_SCHEMA.logs WHERE key = new.key) IS NULL ORDER BY key
+            ON CONFLICT (key) DO UPDATE SET holder = _node, wake = NULL WHERE logs.holder IS NULL;
+    END IF;
+    IF _is_new AND _described IS NOT NULL THEN
+        -- Only a begun run's row is new. An UPDATE would be a join, for which a plan may read the whole table.
+        INSERT INTO OWN_SCHEMA.logs
+            (key, status, actor, conversation, principal, created, updated, due, spent, entry, holder, wake, shelf)
+        SELECT key, status, actor, conversation, principal, created, updated, due, spent, entry,
+            CASE WHEN NOT is_last THEN _node END, CASE WHEN is_last THEN due END, 'run'
+        FROM unnest(_described)
+        ON CONFLICT (key) DO UPDATE SET status = excluded.status, actor = excluded.actor,
+            conversation = excluded.conversation, principal = excluded.principal, created = excluded.created,
+            updated = excluded.updated, due = excluded.due, spent = excluded.spent, entry = excluded.entry,
+            holder = excluded.holder, wake = excluded.wake WHERE logs.holder = _node;
+    END IF;
+    IF _keys IS NOT NULL THEN
+        _claims := ARRAY(
+            SELECT (
+                SELECT (
+                    holder, number, edition,
+                    (SELECT coalesce(max(place) + 1, 0) FROM OWN_SCHEMA.blocks WHERE log = number)
+                )::OWN_SCHEMA.claim FROM OWN_SCHEMA.logs WHERE key = sought
+            ) FROM unnest(_keys) AS sought
+        );
+    END IF;
+    IF NOT _is_new THEN
+        RETURN _claims;
+    END IF;
+    IF _emptied IS NOT NULL THEN
+        PERFORM OWN_SCHEMA.empty(_emptied);
+    END IF;
+    INSERT INTO OWN_SCHEMA.blocks
+        SELECT CASE WHEN log < 0 THEN _claims[-log].number ELSE log END, place, data FROM unnest(_blocks)
+        WHERE log > 0 OR _claims[-log].holder = _node;
+    IF _released IS NOT NULL THEN
+        PERFORM OWN_SCHEMA.let_go(_node, _released);
+    END IF;
+    RETURN _claims;
+END $$;
+
+CREATE OR REPLACE FUNCTION empty(_keys bytea[]) RETURNS void WITH SETTINGS AS $$
+BEGIN
+    WITH emptied AS (UPDATE logs SET edition = edition + 1 WHERE key = ANY (_keys) RETURNING number)
+        DELETE FROM blocks WHERE log = ANY (ARRAY(SELECT number FROM emptied));
 END $$;
 
 -- Reading. OFFSET 0 makes a subquery run once for each outer row, through its index.
 
-CREATE FUNCTION read(_key bytea, _from integer) RETURNS TABLE (_place integer, _data bytea) WITH SETTINGS AS $$
+CREATE OR REPLACE FUNCTION read(_key bytea, _from integer)
+RETURNS TABLE (_place integer, _data bytea) WITH SETTINGS AS $$
 BEGIN
     RETURN QUERY SELECT place, data FROM blocks
         WHERE log = (SELECT number FROM logs WHERE key = _key) AND place >= _from ORDER BY place;
 END $$;
 
-CREATE FUNCTION look(_keys bytea[]) RETURNS TABLE (_holder text, _entry bytea) WITH SETTINGS AS $$
+CREATE OR REPLACE FUNCTION look(_keys bytea[]) RETURNS TABLE (_holder text, _entry bytea) WITH SETTINGS AS $$
 BEGIN
     RETURN QUERY SELECT holder, entry FROM unnest(_keys) WITH ORDINALITY AS wanted (sought, place),
         LATERAL (SELECT holder, entry FROM logs WHERE key = sought OFFSET 0) AS found ORDER BY place;
 END $$;
 
 -- A null stands for no filter.
-CREATE FUNCTION find(
+CREATE OR REPLACE FUNCTION find(
     _shelf text, _statuses text[], _conversation bytea, _principal bytea, _created_by float8, _updated_by float8,
     _limit bigint
 ) RETURNS SETOF bytea WITH SETTINGS AS $$
@@ -197,7 +185,8 @@ BEGIN
     ) AS newest ORDER BY created DESC, number DESC LIMIT _limit;
 END $$;
 
-CREATE FUNCTION spending(_principal bytea, _since float8, _without bytea[]) RETURNS SETOF float8[] WITH SETTINGS AS $$
+CREATE OR REPLACE FUNCTION spending(_principal bytea, _since float8, _without bytea[])
+RETURNS SETOF float8[] WITH SETTINGS AS $$
 BEGIN
     RETURN QUERY SELECT ARRAY[
         sum(spent[1]), sum(spent[2]), sum(spent[3]), sum(spent[4]), sum(spent[5]), sum(spent[6]), sum(spent[7])
@@ -210,7 +199,7 @@ BEGIN
 END $$;
 
 -- No text in UTF-8 has the byte ff.
-CREATE FUNCTION inner_ids(_shelf text, _prefixes bytea[]) RETURNS SETOF bytea WITH SETTINGS AS $$
+CREATE OR REPLACE FUNCTION inner_ids(_shelf text, _prefixes bytea[]) RETURNS SETOF bytea WITH SETTINGS AS $$
 BEGIN
     RETURN QUERY SELECT DISTINCT inner_id FROM unnest(_prefixes) AS prefix, LATERAL (
         SELECT inner_id, shelf, number FROM logs WHERE inner_id IS NOT NULL
@@ -222,7 +211,8 @@ END $$;
 
 -- Due runs. An offer that a crash undoes is just made again, so it need not wait for the disk.
 
-CREATE FUNCTION take_due(_actors bytea[], _now float8, _limit bigint) RETURNS SETOF bytea WITH SETTINGS AS $$
+CREATE OR REPLACE FUNCTION take_due(_actors bytea[], _now float8, _limit bigint)
+RETURNS SETOF bytea WITH SETTINGS AS $$
 BEGIN
     SET LOCAL synchronous_commit = off;
     RETURN QUERY WITH oldest AS MATERIALIZED (
@@ -235,14 +225,14 @@ BEGIN
     ) SELECT key FROM oldest ORDER BY wake;
 END $$;
 
-CREATE FUNCTION postpone(_key bytea, _until float8) RETURNS void WITH SETTINGS AS $$
+CREATE OR REPLACE FUNCTION postpone(_key bytea, _until float8) RETURNS void WITH SETTINGS AS $$
 BEGIN
     UPDATE logs SET wake = _until WHERE key = _key AND coalesce(wake < _until, false);
 END $$;
 
 -- Mail. It sends a node's letters and takes those that wait for it. Letters to '' are for all others.
 
-CREATE FUNCTION exchange(
+CREATE OR REPLACE FUNCTION exchange(
     _node text, _to text[], _letters bytea[], OUT _received bytea[], OUT _gone text[], OUT _is_alone boolean
 ) WITH SETTINGS AS $$
 BEGIN
@@ -263,14 +253,14 @@ END $$;
 -- Erasure.
 
 -- The id of a transaction that is later than all that has been deleted so far.
-CREATE FUNCTION mark() RETURNS text WITH SETTINGS AS $$
+CREATE OR REPLACE FUNCTION mark() RETURNS text WITH SETTINGS AS $$
 BEGIN
     RETURN pg_current_xact_id();
 END $$;
 
 -- A deleted row stays in its table's file, even after VACUUM, until the table is written anew. That keeps all others
 -- out, so it is done only up to a size. It gives 'done', 'large' or 'busy'.
-CREATE FUNCTION scrub(_mark text, _most_bytes bigint) RETURNS text WITH SETTINGS
+CREATE OR REPLACE FUNCTION scrub(_mark text, _most_bytes bigint) RETURNS text WITH SETTINGS
 SECURITY DEFINER SET lock_timeout = '100 ms' AS $$
 BEGIN
     IF pg_total_relation_size('logs') + pg_total_relation_size('blocks') > _most_bytes THEN
@@ -293,4 +283,27 @@ BEGIN
     RETURN 'done';
 EXCEPTION WHEN lock_not_available THEN
     RETURN 'busy';
+END $$;
+
+-- Has the server delete the segments of the write-ahead log that exist now. It gives 'done', 'kept' if the server still
+-- needs one, or 'barred' if the server would only rename them for reuse or the user lacks a right.
+CREATE OR REPLACE FUNCTION drop_wal() RETURNS text WITH SETTINGS AS $$
+DECLARE
+    _segment CONSTANT text := '^[0-9A-F]{24}$';
+    _last text COLLATE "C";
+BEGIN
+    IF current_setting('wal_recycle')::boolean THEN
+        RETURN 'barred';
+    END IF;
+    -- Those after the current one may have been kept for reuse before the setting was changed.
+    _last := (SELECT max(name COLLATE "C") FROM pg_ls_waldir() WHERE name ~ _segment);
+    LOOP
+        UPDATE remit_format SET number = number;  -- The server does not leave an empty segment.
+        EXIT WHEN pg_walfile_name(pg_switch_wal()) >= _last;
+    END LOOP;
+    CHECKPOINT;
+    PERFORM FROM pg_ls_waldir() WHERE name ~ _segment AND name <= _last;
+    RETURN CASE WHEN FOUND THEN 'kept' ELSE 'done' END;
+EXCEPTION WHEN insufficient_privilege THEN
+    RETURN 'barred';
 END $$;

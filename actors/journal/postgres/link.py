@@ -5,7 +5,7 @@ can carry it, and the server never waits for this process while it holds a lock.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -17,6 +17,8 @@ from remit.protocol.errors import JournalError, Unavailable
 
 T = TypeVar("T")
 Row = asyncpg.Record
+_Statement = Callable[[asyncpg.Connection], Awaitable[list[Row]]]
+_BUILT_IN_TYPES = ("bytea", "int8", "int4", "float8", "bool")
 # A lost connection, a deadlock, no free connection, a lock that took too long, a shutdown, a server that was demoted.
 _PASSING = ("08", "40", "53300", "55P03", "57", "25006")
 _ADVICE = {
@@ -56,21 +58,45 @@ class Endpoint:
 
 
 class PostgresLink:
-    """One connection, for one caller at a time. `on_connect` is given each new one."""
+    """One connection, for one caller at a time. `on_connect` is given each new one.
 
-    def __init__(self, server: Endpoint, on_connect: Callable[[asyncpg.Connection], Awaitable[None]] | None = None):
+    `own_types` are those of the schema that its calls send or get arrays of.
+    """
+
+    def __init__(
+        self,
+        server: Endpoint,
+        on_connect: Callable[[asyncpg.Connection], Awaitable[None]] | None = None,
+        own_types: Sequence[str] = (),
+    ) -> None:
         self._server, self._on_connect = server, on_connect
+        self._types = [*_BUILT_IN_TYPES, *(f'"{server.address.schema}".{name}' for name in own_types)]
         self._connection: asyncpg.Connection | None = None
         self._clock, self._deadline = asyncio.get_running_loop().time, Deadline(self.close)
 
-    async def call(self, function: str, *arguments: Any) -> list[Row]:
+    def call(self, function: str, *arguments: Any) -> Awaitable[list[Row]]:
         """Call a function of the schema that is safe to repeat, again and again for as long as patience lasts."""
+        return self._repeat(self._statement("SELECT * FROM", function, arguments))
+
+    async def value_of(self, function: str, *arguments: Any) -> Any:
+        """Like `call`, for a function that gives one value. The server need not make a table of that."""
+        [(value,)] = await self._repeat(self._statement("SELECT", function, arguments))
+        return value
+
+    async def call_once(self, seconds: float, function: str, *arguments: Any) -> list[Row]:
+        return await self.attempt(seconds, self._statement("SELECT * FROM", function, arguments))
+
+    def _statement(self, start: str, function: str, arguments: tuple[Any, ...]) -> _Statement:
+        text = _text_of(start, self._server.address.schema, function, len(arguments))
+        return lambda connection: connection.fetch(text, *arguments)
+
+    async def _repeat(self, statement: _Statement) -> list[Row]:
         clock, pause, give_up = self._clock, 0.01, None
         seconds = 2 * self._server.lease
         while True:
             began = clock()
             try:
-                return await self.call_once(seconds, function, *arguments)
+                return await self.attempt(seconds, statement)
             except Unavailable:
                 if clock() >= (give_up := give_up or clock() + self._server.patience):
                     raise
@@ -78,10 +104,6 @@ class PostgresLink:
                 seconds *= 2  # The connection may be dead, or the work may just be long.
             await asyncio.sleep(pause)
             pause = min(2 * pause, self._server.lease / 10)
-
-    async def call_once(self, seconds: float, function: str, *arguments: Any) -> list[Row]:
-        statement = _statement(self._server.address.schema, function, len(arguments))
-        return await self.attempt(seconds, lambda connection: connection.fetch(statement, *arguments))
 
     async def attempt(self, seconds: float, work: Callable[[asyncpg.Connection], Awaitable[T]]) -> T:
         """Work that takes too long is ended by closing its connection."""
@@ -111,7 +133,7 @@ class PostgresLink:
         if not server.is_direct:
             # asyncpg changes a setting while it learns a type. This keeps that from the pooler's other clients.
             await connection.execute("BEGIN")
-            await connection.fetch("SELECT NULL::bytea[], NULL::int8[], NULL::int4[], NULL::float8[], NULL::bool[]")
+            await connection.fetch("SELECT " + ", ".join(f"NULL::{name}[]" for name in self._types))
             await connection.execute("ROLLBACK")
         if self._on_connect:
             await self._on_connect(connection)
@@ -150,6 +172,6 @@ class LinkPool:
 
 
 @lru_cache(256)
-def _statement(schema: str, function: str, count: int) -> str:
+def _text_of(start: str, schema: str, function: str, count: int) -> str:
     marks = ",".join(f"${number + 1}" for number in range(count))
-    return f'SELECT * FROM "{schema}".{function}({marks})'
+    return f'{start} "{schema}".{function}({marks})'

@@ -1,7 +1,6 @@
 """A store between `open` and `close`."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 
 from remit.actors.journal.encoding import LogCodec
@@ -11,28 +10,22 @@ from remit.actors.journal.postgres.link import Endpoint, LinkPool
 from remit.actors.journal.postgres.post import PostgresMail
 from remit.actors.journal.postgres.rows import log_key
 from remit.actors.journal.postgres.schema import prepare
+from remit.actors.journal.postgres.scrubber import Scrubber
 from remit.actors.journal.postgres.writer import LOOP_BYTES, PostgresLog, PostgresWriter
 from remit.actors.journal.records import Record
 from remit.actors.journal.store import Check, Log, Shelf
 from remit.protocol.errors import JournalError
 
-logger = logging.getLogger("remit")
 _READERS = 4
-# Up to this size, an erasure writes the tables anew.
-SCRUBBED_BYTES = 32 * 2**20
-_SCRUB_PAUSES = (0.005, 0.02, 0.05, 0.1, 0.3, 0.5)
 
 
 class PostgresNode:
     def __init__(self, server: Endpoint, receive: Callable[[bytes], None]) -> None:
         self._address, self.links, self.lease = server.address, LinkPool(server, _READERS), PostgresLease(server)
-        self.writer, self.post = (
-            PostgresWriter(server, self.lease, self.scrub),
-            PostgresMail(server, self.lease, receive),
-        )
+        self.writer, self.post = PostgresWriter(server, self.lease), PostgresMail(server, self.lease, receive)
+        self._scrubber = Scrubber(server.address, self.links)
         self.lease.on_loss = self.writer.lose_claims
         self._tasks: list[asyncio.Task[None]] = []
-        self._warned_of: set[str] = set()
 
     @classmethod
     async def open(
@@ -112,22 +105,4 @@ class PostgresNode:
                 await log.settled()
         for log in logs:
             log.raise_error()
-        await self.scrub()
-
-    async def scrub(self) -> None:
-        """Take what has been deleted out of the tables' files, or else say once that it is still there."""
-        [(mark,)] = await self.links.call("mark")
-        for pause in _SCRUB_PAUSES:
-            [(result,)] = await self.links.call("scrub", mark, SCRUBBED_BYTES)
-            if result != "busy":
-                break
-            await asyncio.sleep(pause)
-        if result != "done" and result not in self._warned_of:
-            self._warned_of.add(result)
-            logger.warning(
-                "What was deleted from the journal %s can no longer be read, but stays in the server's files, since "
-                "the tables are too %s to write anew now. To remove it, run: VACUUM FULL %s",
-                self._address,
-                result,
-                ", ".join(f'"{self._address.schema}".{table}' for table in ("logs", "blocks", "mail")),
-            )
+        await self._scrubber.scrub()

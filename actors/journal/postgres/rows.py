@@ -41,7 +41,7 @@ def statuses_for(query: Query) -> list[str] | None:
 
 
 def listing(shelf: Shelf, entry: LogEntry) -> tuple[Any, ...]:
-    """An entry in the order in which the function `store` takes it."""
+    """An entry as the fields of the type `listing`, from `status` on."""
     spent = entry.spent if shelf == "run" and isinstance(entry, FullEntry) else ()
     return (
         ASKING if may_be_asking(entry) else entry.status,
@@ -51,6 +51,6 @@ def listing(shelf: Shelf, entry: LogEntry) -> tuple[Any, ...]:
         entry.created,
         entry.updated,
         due_time(entry) if shelf == "run" else None,
-        f"{{{','.join(map(str, spent))}}}" if any(spent) else None,  # An array cannot hold arrays and nulls.
+        spent if any(spent) else None,
         pack_entry(entry),
     )

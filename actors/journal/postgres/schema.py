@@ -8,7 +8,7 @@ from remit.actors.journal.postgres.link import Endpoint, PostgresLink
 from remit.protocol.errors import JournalError
 
 # The scripts that lead to each format from the one before. The first format in PostgreSQL is 2.
-MIGRATIONS = {2: ("tables.sql", "functions.sql")}
+MIGRATIONS = {2: ("tables.sql",), 3: ("types.sql", "functions.sql")}
 # A session keeps its plans, and those made while the tables were small must not scan them once they are large.
 _SETTINGS = """LANGUAGE plpgsql SET search_path = "{schema}", pg_temp SET plan_cache_mode = force_generic_plan
     SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from remit.actors.journal.encoding import LogCodec, pack
@@ -23,7 +23,8 @@ COMMIT_BYTES = 16 * 2**20
 _REWRITE_BYTES = 900 * 2**20
 # More than this is packed and unpacked on a thread, so that the heartbeat goes on.
 LOOP_BYTES = 256 * 2**10
-_Columns = list[Sequence[Any] | None]
+_Block = tuple[int, int, bytes]
+_TYPES = ("wanted_log", "blocks", "listing", "claim")
 
 
 class PostgresLog(Log):
@@ -71,13 +72,11 @@ class PostgresLog(Log):
         self.raise_error()
 
     async def rewrite(self, records: Sequence[Record], entry: LogEntry) -> None:
-        encoded, was_new = list(map(LogCodec().encode, records)), not self.records
+        encoded = list(map(LogCodec().encode, records))
         if sum(map(len, encoded)) > _REWRITE_BYTES:
             raise JournalError(f"The {self.shelf} {self.id!r} is too large to rewrite in one step. Delete it whole.")
         self.replace(encoded, entry)
         await self.flush()
-        if not was_new:
-            await self.writer.scrub()
 
     def replace(self, encoded: list[bytes], entry: LogEntry | None) -> None:
         if self._may_change():
@@ -167,11 +166,11 @@ class _GroupCommit:
         if is_whole and log.entry and log.length:
             self._take_entry(log, log.entry, is_last=False)
         else:
-            self._entries.append((log.key, *NO_LISTING, False))
+            self._entries.append((log.key, False, *NO_LISTING))
         return is_whole and not log.is_released
 
     def _take_entry(self, log: PostgresLog, entry: LogEntry, is_last: bool) -> None:
-        self._entries.append((log.key, *listing(log.shelf, entry), is_last))
+        self._entries.append((log.key, is_last, *listing(log.shelf, entry)))
         log.entry = None
 
     def _take_records(self, log: PostgresLog, number: int) -> bool:
@@ -189,24 +188,21 @@ class _GroupCommit:
             log.unsent, log.length = log.unsent[count:], log.length + 1
         return not log.unsent
 
-    def pack_blocks(self) -> _Columns:
-        return _columns([(number, place, pack(records)) for number, place, records in self._blocks], 3)
+    def pack_blocks(self) -> list[_Block]:
+        return [(number, place, pack(records)) for number, place, records in self._blocks]
 
-    def only_appends(self) -> bool:
-        return not (self.claimed or self._emptied or self._entries or self._let_go)
-
-    def arguments(self, blocks: _Columns) -> _Columns:
-        """Those of the function `store`. A null is quicker to send than an empty array."""
-        claims = [(log.key, log.shelf, as_bytes(log.id) if PINNED in log.id else None) for log in self.claimed]
-        begun, entries = [log.key for log in self.begun], _columns(self._entries, 11)
-        return [*_columns(claims, 3), begun or None, self._emptied or None, *blocks, *entries, self._let_go or None]
+    def arguments(self, blocks: list[_Block]) -> list[Sequence[Any] | None]:
+        """Those of the function `store_group`. A null is quicker to send than an empty array."""
+        begun = [log.key for log in self.begun]
+        claimed = [(log.key, log.shelf, as_bytes(log.id) if PINNED in log.id else None) for log in self.claimed]
+        return [each or None for each in (begun, claimed, self._emptied, blocks, self._entries, self._let_go)]
 
 
 class PostgresWriter:
-    """The logs that a node has claimed, or is claiming. `scrub` is called after a rewrite."""
+    """The logs that a node has claimed, or is claiming."""
 
-    def __init__(self, server: Endpoint, lease: PostgresLease, scrub: Callable[[], Awaitable[None]]) -> None:
-        self._link, self._lease, self.scrub = PostgresLink(server), lease, scrub
+    def __init__(self, server: Endpoint, lease: PostgresLease) -> None:
+        self._link, self._lease = PostgresLink(server, own_types=_TYPES), lease
         self.loop = asyncio.get_running_loop()
         self.logs: dict[bytes, PostgresLog] = {}
         self.changed: dict[PostgresLog, None] = {}
@@ -261,11 +257,10 @@ class PostgresWriter:
             self.changed = {log: None for log in in_order if not commit.take(log)}
             number = lease.commits = lease.commits + 1
             blocks = await asyncio.to_thread(commit.pack_blocks) if commit.size > LOOP_BYTES else commit.pack_blocks()
-            is_stored = commit.only_appends() and (await self._link.call("append", name, number, *blocks))[0][0]
-            rows = [] if is_stored else await self._link.call("store", name, number, *commit.arguments(blocks))
-            if rows and rows[0][0] is None:
+            claims = await self._link.value_of("store_group", name, number, *commit.arguments(blocks))
+            if claims is None:
                 lease.lose(name)
-            self._confirm(commit, rows, name)
+            self._confirm(commit, claims, name)
         except Exception as error:
             # Nobody knows what the server has of this commit. Giving up the name frees whatever it claimed.
             failure = error if isinstance(error, JournalError) else JournalError(f"A commit failed: {error!r}")
@@ -278,7 +273,7 @@ class PostgresWriter:
         if self.changed and self._lingering.when is None:
             self.hurry()
 
-    def _confirm(self, commit: _GroupCommit, rows: list[Row], name: str) -> None:
+    def _confirm(self, commit: _GroupCommit, claims: list[Row | None], name: str) -> None:
         if name != self._lease.name:
             for log in commit.claimed:  # They are made again under the new name.
                 self.note(log)
@@ -288,21 +283,16 @@ class PostgresWriter:
             return
         for log in commit.released:
             del self.logs[log.key]
-        found: dict[bytes, list[Any]] = {key: claim for key, *claim in rows}
-        for log in commit.begun:
-            holder, number, edition, _ = found.get(log.key, [None, 0, 0, 0])
-            if holder == name:
-                log.number, log.version = number, (name, number, edition)
-            else:
-                self.fail([log], in_use_already(log.id))
-        for log in commit.claimed:
-            holder, number, edition, length = found.get(log.key, [None, 0, 0, 0])
-            if holder == name:
-                log.number, log.version, log.length = number, (name, number, edition), length
+        for log, claim in zip(commit.begun + commit.claimed, claims, strict=True):
+            holder, number, edition, length = claim or (None, 0, 0, 0)
+            if holder != name:
+                self.fail([log], in_use_already(log.id) if log.is_presumed_new else Held(log.shelf, log.id, holder))
+                continue
+            log.number, log.version = number, (name, number, edition)
+            if not log.is_presumed_new:
+                log.length = length
                 if log.is_released:  # Its caller was cancelled.
                     self.note(log)
-            else:
-                self.fail([log], Held(log.shelf, log.id, holder))
 
     def lose_claims(self, error: JournalError) -> None:
         """A new run that has records goes too, since its turn in a conversation has just been lost."""
@@ -319,7 +309,3 @@ class PostgresWriter:
             self.changed.pop(log, None)
             self._pacer.wake(log.waiters)
             log.waiters = []
-
-
-def _columns(rows: Sequence[tuple[Any, ...]], count: int) -> _Columns:
-    return list(zip(*rows, strict=True)) if rows else [None] * count

@@ -1,0 +1,49 @@
+"""Taking deleted rows out of the server's files."""
+
+import asyncio
+import logging
+
+from remit.actors.journal.postgres.address import Address
+from remit.actors.journal.postgres.link import LinkPool
+
+logger = logging.getLogger("remit")
+# Up to this size, an erasure writes the tables anew.
+SCRUBBED_BYTES = 32 * 2**20
+_PAUSES = (0.005, 0.02, 0.05, 0.1, 0.3, 0.5)
+
+
+class Scrubber:
+    """It says once why something is left."""
+
+    def __init__(self, address: Address, links: LinkPool) -> None:
+        self._address, self._links = address, links
+        self._one_at_a_time = asyncio.Lock()  # The statements of one scrub would keep another's rows alive.
+        self._reported: set[str] = set()
+
+    async def scrub(self) -> None:
+        async with self._one_at_a_time:
+            if (obstacle := await self._write_tables_anew()) != "done":
+                tables = ", ".join(f'"{self._address.schema}".{table}' for table in ("logs", "blocks", "mail"))
+                way_out = f"To remove it, run: VACUUM FULL {tables}"
+                return self._report(f"files, since the tables are too {obstacle} to write anew now. {way_out}")
+            [(result,)] = await self._links.call("drop_wal")
+        if result == "kept":
+            self._report("write-ahead log for as long as a replication slot, wal_keep_size or the archiver needs that.")
+        elif result == "barred":  # As on most servers, so it is no warning.
+            way_out = "Remit removes it if wal_recycle is off and its user has the rights that the manual names."
+            self._report(f"write-ahead log until that is overwritten. {way_out}", logging.INFO)
+
+    async def _write_tables_anew(self) -> str:
+        [(mark,)] = await self._links.call("mark")
+        for pause in _PAUSES:
+            [(result,)] = await self._links.call("scrub", mark, SCRUBBED_BYTES)
+            if result != "busy":
+                break
+            await asyncio.sleep(pause)
+        return str(result)
+
+    def _report(self, where: str, level: int = logging.WARNING) -> None:
+        if where not in self._reported:
+            self._reported.add(where)
+            message = "What was deleted from the journal %s can no longer be read, but stays in the server's %s"
+            logger.log(level, message, self._address, where)
