@@ -8,6 +8,7 @@ server is killed and restarted, and the model provider goes down. The exit statu
 
 import argparse
 import asyncio
+import os
 import random
 import signal
 import sys
@@ -15,17 +16,19 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import AsyncExitStack
-from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.fleet_customers import Customers
+from benchmarks.fleet_takeovers import LONGEST_TAKEOVER, Timeline, figures_of
 from benchmarks.nats_servers import Servers
 from benchmarks.postgres_server import PostgresServer
 from benchmarks.service import Service
 from remit import Journal
 
 APP = Path(__file__).with_name("fleet_app.py")
-FROZEN_SECONDS, OUTAGE_SECONDS = 12, 10
+OUTAGE_SECONDS = 10
+# On SQLite a frozen process keeps its runs. Elsewhere it stays frozen until their takeover is overdue.
+FROZEN_SECONDS = {"sqlite": 12, "postgres": LONGEST_TAKEOVER + 2, "nats": LONGEST_TAKEOVER + 2}
 
 
 class Fleet:
@@ -35,6 +38,7 @@ class Fleet:
         self._up, self._thawed = set(), asyncio.Event()
         self._thawed.set()
         self.payments, self.done = self._services[0].payments, Counter()
+        self.timeline = Timeline(folder)
 
     async def open(self, stack):
         self.journal, self._server = self.folder / "desk.db", None
@@ -43,6 +47,7 @@ class Fleet:
             self.journal = self._server.url
         for service in self._services:
             service.settings |= {"DESK_JOURNAL": str(self.journal), "DESK_RELEASE": "0"}
+            service.settings["PYTHONPATH"] = os.pathsep.join(sys.path)  # The app imports from `benchmarks`.
         self._up |= {*await asyncio.gather(*map(stack.enter_async_context, self._services))}
 
     def any(self):
@@ -72,6 +77,7 @@ class Fleet:
 
     async def _deploy(self, release):
         (service := self._take_one()).kill()
+        self.timeline.process_has_stopped(service.process.pid)
         service.settings["DESK_RELEASE"] = str(release)
         await service.start()
         self._up.add(service)
@@ -81,7 +87,8 @@ class Fleet:
         await self._thawed.wait()
         self._thawed.clear()
         (service := self._take_one()).process.send_signal(signal.SIGSTOP)
-        await asyncio.sleep(FROZEN_SECONDS)
+        self.timeline.process_has_stopped(service.process.pid)
+        await asyncio.sleep(FROZEN_SECONDS[self._store])
         service.process.send_signal(signal.SIGCONT)
         self._up.add(service)
         self._thawed.set()
@@ -101,6 +108,7 @@ class Fleet:
         else:
             self._server.kill()
             self._server.start()
+        self.timeline.server_is_back()
         self.done["server restarts"] += 1
 
 
@@ -125,15 +133,15 @@ async def judge(fleet, customers):
                 print(f"{entry.id}: {outcome.status}, {outcome.failure!r}", file=sys.stderr)
             ends = Counter(record.step for record in records if record.kind == "answer")
             faults["timers fired or questions answered twice"] += sum(count > 1 for count in ends.values())
-            pauses += [
-                after.time - before.time
-                for before, after in pairwise(records)
-                if after.kind == "resumed" and before.kind not in ("parked", "submitted")
-            ]
+            pauses += fleet.timeline.pauses_of(entry, records)
     expected = sum(kind in ("return", "reminder") for kind in customers.orders.values())
     faults["background results that came twice"] = sum(count > 1 for count in news.values())
     faults["background results that never came"] = expected - len(news)
-    return {"runs taken over": len(pauses), "longest pause before that, in seconds": round(max(pauses, default=0), 1)}
+    late = [pause for pause in pauses if pause.longest_takeover > LONGEST_TAKEOVER]
+    faults[f"takeovers that took over {LONGEST_TAKEOVER} seconds"] = len(late)
+    for pause in late[:5]:
+        print(pause, file=sys.stderr)
+    return figures_of(pauses)
 
 
 async def measure(folder, store, deploys, clients=12, processes=4, seed=0):

@@ -11,6 +11,7 @@ import runpy
 import sys
 from pathlib import Path
 
+from benchmarks.fleet_takeovers import note_claims
 from remit import Agent, Hook, ModelError, tool
 from remit.testing import FunctionModel
 from remit.topologies import Peers
@@ -63,6 +64,7 @@ def release(chance: random.Random) -> Peers:
 
 
 if __name__ == "__main__":
+    note_claims(shops.DATA)
     desk.desk = release(random.Random(os.environ["DESK_RELEASE"]))
     script.scripted_model = SlowModel(play, price=(2, 10))
     runpy.run_path(str(SERVICE / "app.py"), run_name="__main__")

@@ -232,6 +232,19 @@ async def test_the_runs_of_a_silent_node_are_offered_and_it_is_fenced(stores, fa
             await log.flush()
 
 
+async def test_the_conversation_of_a_silent_node_s_run_is_freed_with_it(stores):
+    holder, other = await stores(), await stores()
+    await write(holder, "c", 1, shelf="conversation", status="idle", conversation="c")
+    conversation = await holder.claim("conversation", "c")
+    await hold(holder, "a", FullEntry(*entry("a", conversation="c")))
+    await silence(holder)
+    assert await taken(other, 1) == ["a"]
+    conversation.append(record("late"))
+    with pytest.raises(Fenced):
+        await conversation.flush()
+    assert (await other.claim("conversation", "c")).records == [record(1)]
+
+
 async def test_a_run_is_not_lost_when_those_round_it_end_out_of_order(stores):
     holder, other = await stores(), await stores()
     first, _, last = [await hold(holder, id, FullEntry(*entry(id))) for id in "abc"]

@@ -162,10 +162,19 @@ class DueQueue:
 
     async def _free_if_silent(self, stubs: str, last: int) -> None:
         async def free(message: RawStreamMsg) -> None:
-            await self.free(Stub.model_validate_json(message.data or b""), node)
+            await self._free_conversation(stub := Stub.model_validate_json(message.data or b""), node)
+            await self.free(stub, node)
 
         if not await self.nodes.is_alive(node := stubs.rpartition(".")[2]):
             await self._empty(self.wire.stubs, stubs, last, free)
+
+    async def _free_conversation(self, stub: Stub, node: str) -> None:
+        """Or else the node that takes the run might wait another lease for the same silent one."""
+        if (entry := (await LogSubject.peek(self.wire, "run", stub.log)).head.entry) and entry.conversation is not None:
+            with suppress(JournalError):  # It is only to save time, and must not keep the run from being freed.
+                subject = await LogSubject.peek(self.wire, "conversation", key_of(entry.conversation))
+                if subject.head.holder == node:
+                    await subject.extend(subject.head._replace(holder=None), b"")
 
     async def free(self, stub: Stub, node: str) -> None:
         """Do what the node that left a stub has not done. A write that it may still have under way is fenced."""

@@ -52,22 +52,24 @@ class Nodes:
     async def _ask(self, node: str, address: str) -> bytes | None:
         """A node has a lease to reply, or half of one if it is not connected."""
         wire, now, tries = self._wire, asyncio.get_running_loop().time, 0
-        # The wait for one that has just been silent is not repeated for each of its logs.
-        was_silent = self._silent_until.get(node, 0) > now()
         # A question can be lost with a server, and nobody listens for a node that is moving to another. So ask again.
-        while tries < (1 if was_silent else _ASKS):
+        while tries < (1 if self._was_just_silent(node) else _ASKS):
             began, reconnects = now(), wire.nc.stats["reconnects"]
             reply = await wire.ask(wire.subject("live", "holds", node), address.encode(), wire.lease / _ASKS)
             if reply is not None:
                 self._silent_until.pop(node, None)
                 return reply
-            await asyncio.sleep(0 if was_silent else began + wire.lease / _ASKS / 2 - now())
+            await asyncio.sleep(0 if self._was_just_silent(node) else began + wire.lease / _ASKS / 2 - now())
             # Silence counts only while this node is connected.
             await wire.retry(wire.nc.flush)
             tries = tries + 1 if wire.nc.stats["reconnects"] == reconnects else 0
         self._silent_until = {other: end for other, end in self._silent_until.items() if end > now()}
         self._silent_until[node] = now() + wire.lease
         return None
+
+    def _was_just_silent(self, node: str) -> bool:
+        """Then the wait for it is not repeated for each of its logs."""
+        return self._silent_until.get(node, 0) > asyncio.get_running_loop().time()
 
     async def _say_if_held(self, question: Msg) -> None:
         self._wire.tell(question.reply, b"yes" if question.data.decode() in self._held else b"no")
