@@ -1,17 +1,25 @@
+import os
 from time import time
 
 import pytest
 
-from remit import Journal
+from remit import Journal, PostgresStore
 from remit.actors.journal import pruning
+from remit.actors.journal.nats.store import NatsStore
 from remit.actors.journal.opening import store_for
 from tests.journal.desks import exchange, once_free, say
 from tests.journal.suite import listed, write
 
 
-@pytest.fixture(params=["memory", "sqlite"])
-async def store(request, tmp_path):
-    store = store_for(tmp_path / "runs.db" if request.param == "sqlite" else None)
+@pytest.fixture
+async def store(request, kind, tmp_path):
+    name = f"t{os.urandom(6).hex()}"
+    if kind == "nats":
+        store = NatsStore(request.getfixturevalue("nats_servers").url, namespace=name)
+    elif kind == "postgres":
+        store = PostgresStore(request.getfixturevalue("postgres").url, schema=name)
+    else:
+        store = store_for(tmp_path / "runs.db" if kind == "sqlite" else None)
     async with Journal(store):
         yield store
 
