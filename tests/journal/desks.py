@@ -64,14 +64,14 @@ class Desk:
             return self.server.table_files(self.schema)
         return [path for path in self.folder.rglob("*") if path.is_file()]
 
-    def holds(self, text):
-        """Whether any file of the store has the text, plain or in a compressed block."""
+    def contents(self):
         for path in self.files():
             with suppress(FileNotFoundError):
-                data = path.read_bytes()
-                if any(text.encode() in part for part in (data, *_inflated(data))):
-                    return True
-        return False
+                yield path, path.read_bytes()
+
+    def holds(self, text):
+        """Whether any file of the store has the text, plain or in a compressed block."""
+        return any(text.encode() in part for _, data in self.contents() for part in (data, *_inflated(data)))
 
 
 def _inflated(data):

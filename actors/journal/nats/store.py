@@ -18,6 +18,7 @@ from pydantic import Field
 from remit.actors.journal import caches
 from remit.actors.journal.encoding import LogCodec, entry_of, fields_of, pack
 from remit.actors.journal.listings import live_spending
+from remit.actors.journal.nats.compaction import RaftCompactor
 from remit.actors.journal.nats.due import Cover, DueQueue
 from remit.actors.journal.nats.labels import key_of
 from remit.actors.journal.nats.listing import Lister
@@ -84,6 +85,7 @@ class NatsStore(Store):
         self.node = os.urandom(8).hex()
         self._nodes = Nodes(self.wire, self.node, self.held, self.receive)
         self._due = DueQueue(self, self.wire, self._nodes)
+        self._compactor = RaftCompactor(self.wire)
         await self.wire.open()
         self._is_open = True
         try:
@@ -208,6 +210,7 @@ class NatsStore(Store):
             await in_groups(NatsLog.erase, [log for log in logs if PINNED not in log.subject.id])
         finally:
             await asyncio.gather(*(log.release() for log in logs), return_exceptions=True)
+        await self._compactor.compact()
 
 
 class NatsLog(Log):

@@ -179,7 +179,7 @@ class LogSubject:
         """Of a log that `restart` has emptied. It stays listed until its last message goes."""
         wire = self._wire
         if self.head.began_in_format_1:  # Its labels were subjects under its own.
-            await wire.retry(partial(wire.js.purge_stream, wire.logs, subject=f"{self.address}.*"))
+            await wire.clear(wire.logs, f"{self.address}.*")
         await wire.erase(self.address, before=self.last + 1)
         await asyncio.gather(*(wire.remove(wire.logs, sequence) for sequence in self.head.pointed_from))
 

@@ -1,4 +1,8 @@
-"""The connection to NATS: its streams, retries through a change of leader, and values too large for one message."""
+"""The connection to NATS: its streams, retries through a change of leader, and values too large for one message.
+
+Nothing here purges a stream. When NATS 2.9 replays a purge of one subject after a crash, it drops all earlier messages
+of every subject. The client's `put` and `delete` for objects do purge, so they are not used.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +12,13 @@ import io
 import json
 import logging
 import os
-from base64 import b64decode
+from base64 import b64decode, urlsafe_b64encode
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
 from math import inf
 from typing import Any, TypeVar
 
@@ -30,6 +35,7 @@ logger = logging.getLogger("remit")
 
 _REQUEST_SECONDS = 3.0
 _ROOM_FOR_HEADERS = 8_192
+_CHUNK_BYTES = 128 * 2**10
 _GROUP = 64
 _NO_MESSAGE = 10037
 _NOT_THERE = (_NO_MESSAGE, 10043, 10057)
@@ -53,6 +59,9 @@ class Wire:
     def __post_init__(self) -> None:
         names = (f"{self.namespace}_{name}" for name in ("log", "work", "timer", "held"))
         self.logs, self.work, self.timers, self.stubs = names
+        self.objects = f"OBJ_{self.namespace}"
+        self.erased_from: set[str] = set()
+        """The streams whose Raft logs may still have what this node erased."""
         self._outbox: deque[tuple[str, bytes]] = deque()
         self._sender: asyncio.Task[None] | None = None
         self._last_error: Exception | None = None
@@ -117,7 +126,7 @@ class Wire:
     async def _bucket(self) -> ObjectStore:
         name = self.namespace
         try:
-            await self._set_replicas(f"OBJ_{name}")
+            await self._set_replicas(self.objects)
         except NotFoundError:
             return await self.js.create_object_store(name, replicas=self._replicas)
         return await self.js.object_store(name)
@@ -179,6 +188,12 @@ class Wire:
             APIError.from_error(error)
         return reply
 
+    async def clear(self, stream: str, subjects: str) -> None:
+        """Like `remove`, for all the messages on these subjects."""
+        sequence = 0
+        while message := await self.get(stream, seq=sequence + 1, subject=subjects):
+            await self.remove(stream, sequence := message.seq or 0)
+
     def drop(self, sequence: int) -> None:
         """Like `remove` for the journal, without waiting. The message may stay."""
         self.tell(f"$JS.API.STREAM.MSG.DELETE.{self.logs}", json.dumps({"seq": sequence, "no_erase": True}).encode())
@@ -209,8 +224,30 @@ class Wire:
         if self.fits(data, beside):
             return _INLINE + data
         name = os.urandom(16).hex()
-        await self.retry(partial(self._objects.put, name, data))
+        await self._put(name, data)
         return _OBJECT + name.encode()
+
+    @property
+    def chunk_bytes(self) -> int:
+        return min(_CHUNK_BYTES, self.nc.max_payload // 2)
+
+    def chunks_of(self, nuid: str) -> str:
+        return f"$O.{self.namespace}.C.{nuid}"
+
+    def _description_of(self, name: str) -> str:
+        return f"$O.{self.namespace}.M.{urlsafe_b64encode(name.encode()).decode()}"
+
+    async def _put(self, name: str, data: bytes) -> None:
+        async def publish_once(subject: str, body: bytes, place: int) -> None:
+            headers = {api.Header.MSG_ID.value: f"{name}.{place}"}
+            await self.retry(partial(self.js.publish, subject, body, headers=headers))
+
+        starts = range(0, len(data), size := self.chunk_bytes)
+        for start in starts:
+            await publish_once(self.chunks_of(name), data[start : start + size], start)
+        info = api.ObjectInfo(name, self.namespace, nuid=name, size=len(data), chunks=len(starts))
+        info.digest = f"SHA-256={urlsafe_b64encode(sha256(data).digest()).decode()}"
+        await publish_once(self._description_of(name), json.dumps(info.as_dict()).encode(), len(data))
 
     async def unwrap(self, body: bytes) -> bytes:
         if not body.startswith(_OBJECT):
@@ -229,22 +266,22 @@ class Wire:
 
         async def delete() -> None:
             with suppress(NotFoundError):
-                name, bucket = body[1:].decode(), self.namespace
-                chunks = f"$O.{bucket}.C.{(await self._objects.get_info(name)).nuid}"
-                await self.erase(chunks, stream=f"OBJ_{bucket}")
-                await self._objects.delete(name)
+                info = await self._objects.get_info(body[1:].decode())
+                await self.erase(self.chunks_of(info.nuid), stream=self.objects)
+                await self.clear(self.objects, self._description_of(info.name))
 
         if body.startswith(_OBJECT):
             await self.retry(delete)
 
     async def erase(self, subject: str, *, before: float = inf, stream: str = "") -> None:
-        """Have the server overwrite a subject's messages, oldest first. A purge would leave them in its files."""
+        """Have the server overwrite a subject's messages, oldest first."""
         sequence = 0
         while message := await self.get(stream, seq=sequence + 1, subject=subject):
             if (sequence := message.seq or 0) >= before:
                 return
             if not stream:
                 await self.discard(message.data or b"")
+            self.erased_from.add(stream or self.logs)
             try:
                 await self.retry(partial(self.js.delete_msg, stream or self.logs, sequence))
             except JournalError:
