@@ -32,7 +32,7 @@ class Bills:
             return
         task, tokens, cost = self._ctx.task, used.input_tokens + used.output_tokens, used.cost or 0.0
         step = task.run.log.step(r.MODEL_CALL, f"{self._step.id}.m1", self._step.actor)
-        task.count_replies((step.write(r.ModelBilled, 1, *_usage_in(used)),))
+        task.replies.append(step.write(r.ModelBilled, 1, *_usage_in(used)))
         self.count += 1
         self._is_overdrawn = task.ledger.is_metered and not task.ledger.has_left(tokens, cost)
         task.ledger.add(0, tokens, cost)
@@ -95,7 +95,7 @@ class DraftBill:
         reply, self._reply = self._reply, None
         if reply is not None and _may_write(self._ctx):
             self._bill = self._step.write(r.ModelBilled, 1, *_usage_in(reply))
-            self._ctx.task.count_replies((self._bill,))
+            self._ctx.task.replies.append(self._bill)
 
     def take_back(self) -> None:
         """The reply is about to be recorded, with its usage."""
@@ -103,7 +103,7 @@ class DraftBill:
             self._soon.cancel()
         if self._bill is not None and self._bill.calls > 0 and _may_write(self._ctx):
             amounts = [amount and -amount for amount in _usage_in(self._bill)]
-            self._ctx.task.count_replies((self._step.write(r.ModelBilled, -1, *amounts),))
+            self._ctx.task.replies.append(self._step.write(r.ModelBilled, -1, *amounts))
 
 
 def _may_write(ctx: Context) -> bool:

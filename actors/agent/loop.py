@@ -24,7 +24,7 @@ from remit.actors.core.output import InvalidOutput
 from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step
 from remit.actors.models.base import UNFORCED, Model, ModelError, Settings
-from remit.protocol.content import Block, text_of
+from remit.protocol.content import text_of
 from remit.protocol.errors import Blocked, RemitError, Revise, suggest
 from remit.protocol.framing import as_text, inert, without_markup
 from remit.protocol.messages import Handoff
@@ -68,7 +68,8 @@ class Loop:
             self.offer = self.offer.loading(facts[LOADED])
 
     async def run(self) -> Any:
-        self.transcript, offer, self.models, self.settings = await self.ctx.resource.take_up(self.ctx)
+        runner = self.task.actor.resource
+        self.transcript, offer, self.models, self.settings = await runner.take_up(self.ctx)
         self._use_offer(offer)
         task, transcript, run = self.task, self.transcript, self.task.run
         log = run.log
@@ -89,7 +90,7 @@ class Loop:
                 step = log.step(r.MODEL_CALL, id, task.actor_name)
                 if times_woken != run.times_woken:
                     times_woken = run.times_woken
-                    self._use_offer(await self.ctx.resource.offer_after_wait(self.ctx, self.usual_offer, id))
+                    self._use_offer(await runner.offer_after_wait(self.ctx, self.usual_offer, id))
                 if log.is_replay or overflowed or transcript.most_tokens(self.offer.size) > full:
                     await self._make_room(step, full, forced=overflowed)
                 try:
@@ -99,11 +100,19 @@ class Loop:
                 if self.offer.sent.hosted:
                     self._take_hosted(reply)
                 overflowed = reply.stop_reason == OVERFLOW
-                if reply.stop_reason == "tool_use" and (calls := [b for b in reply.content if b["type"] == "tool_use"]):
-                    if isinstance(result := await self._follow_calls(reply, calls), Handoff):
-                        return result
-                else:
+                if reply.stop_reason != "tool_use" or (round := self._round_for(reply)) is None:
                     result = self._follow_stop(reply)
+                    continue
+                try:
+                    ending = await round.make(self.agent.max_parallel)
+                finally:
+                    self._take_results(reply, round)
+                if isinstance(ending, Handoff):
+                    return ending
+                result = _AGAIN if ending is None else await self._finish_with_result(*ending)
+                if runner.switched:  # The agent's model may have been changed meanwhile.
+                    self.models, _ = runner.models_for(run)
+                    await self.models[0].prepare()
         finally:
             if transcript.has_media:
                 from remit.actors.agent.media import remember_left_out
@@ -137,23 +146,13 @@ class Loop:
             self.transcript.say("Your answer was not accepted. Answer again.")
         return was_sent_back
 
-    async def _follow_calls(self, reply: r.ModelReplied, calls: list[Block]) -> Any:
-        """Run the tools. Gives a handoff, or a final tool's result as the answer, or `_AGAIN`."""
+    def _round_for(self, reply: r.ModelReplied) -> ToolRound | None:
+        """The tool calls of the reply, if it has any."""
+        if not (calls := [block for block in reply.content if block["type"] == "tool_use"]):
+            return None
         self.resends = 0
         self._keep(reply, with_calls=True)
-        result, round = _AGAIN, _round_class()(self.ctx, self.offer, calls, self.exits)
-        try:
-            ending = await round.make(self.agent.max_parallel)
-        finally:
-            self._take_results(reply, round)
-        if ending is not None:
-            if isinstance(ending, Handoff):
-                return ending
-            result = await self._finish_with_result(*ending)
-        if self.ctx.resource.switched:  # The agent's model may have been changed meanwhile.
-            self.models, _ = self.ctx.resource.models_for(self.task.run)
-            await self.models[0].prepare()
-        return result
+        return _round_class()(self.ctx, self.offer, calls, self.exits)
 
     def _follow_stop(self, reply: r.ModelReplied) -> Any:
         """For a reply that calls no tool. Gives the answer, or `_AGAIN`."""
@@ -239,14 +238,12 @@ class Loop:
 
     def _keep(self, reply: r.ModelReplied, with_calls: bool) -> None:
         """Add the reply to the transcript, less what the API would refuse to take back."""
-        content = [
-            block
-            for block in reply.content
-            if (block["text"].strip() if block["type"] == "text" else with_calls or block["type"] != "tool_use")
-        ]
+        content = reply.content
+        for block in reply.content:
+            if not (block["text"].strip() if block["type"] == "text" else with_calls or block["type"] != "tool_use"):
+                content = [other for other in content if other is not block]
         if content and (with_calls or content[-1]["type"] not in THINKING):
-            # The record's own list serves if it is the same, which leaves the garbage collector less to look at.
-            self.transcript.add("assistant", reply.content if content == reply.content else content)
+            self.transcript.add("assistant", content)
         if reply.detail:
             keep_product(self.task, f"{reply.step}.y1", False, r.CaveatNoted, reply.detail)
         if reply.context_tokens is None and not (self.hosted and self.hosted.has_run):

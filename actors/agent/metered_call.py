@@ -73,13 +73,12 @@ class MeteredCall(NewCall):
 
     async def _counted(self, model: Model, bound: int, wanted: int) -> int:
         """A tighter bound, if the model can give one. Providers call their count an estimate, so it gets a margin."""
-        services = self.task.run.services
-        request = self._request(model, wanted, services.loop.time(), quiet=True)
+        request = self._request(model, wanted, quiet=True)
         if self.transcript.has_media:
             from remit.actors.agent.media import view_for
 
             request = view_for(model, self.transcript).of(self.ctx, self.transcript, request)
-        count = await services.models.count_tokens(model, request)
+        count = await self.task.run.services.models.count_tokens(model, request)
         return bound if count is None else max(count, min(bound, int(count * _MARGIN) + _MARGIN_TOKENS))
 
     def _send(self, complete: Complete, model: Model, request: Request) -> Awaitable[Reply]:

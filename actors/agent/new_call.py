@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache, partial
+from time import monotonic, time
 from typing import TYPE_CHECKING, Any
 
 from remit.actors.agent.offer import AgentOffer
@@ -57,7 +58,8 @@ class NewCall:
         task, step = self.task, self.step
         run = task.run
         log, services = run.log, run.services
-        self.transcript.use_offer(self.offer.digest)
+        if self.transcript.offer != self.offer.digest:
+            self.transcript.use_offer(self.offer.digest)
         if task.hooks.before_model:
             self.transcript, self.offer, self.settings = await _before_model()(
                 self.ctx, step, self.transcript, self.offer, self.settings, self.models[0]
@@ -73,18 +75,18 @@ class NewCall:
             self._bills = self.stream = reply = None
             tokens, cost = self.guess
             try:
-                step.write(r.ModelCalled, tokens, cost, prompt_of(run, step.id, self.remembered, self.offer.sent))
+                prompt = prompt_of(run, step.id, self.remembered, self.offer.sent)
+                step.add(r.ModelCalled(step.id, step.actor, time(), tokens, cost, prompt))
                 if self.transcript is not self.remembered:
                     note_change(run, step, self.remembered.turns, self.transcript.turns)
                 if log.stored.is_slow:
                     await log.flush()
-                began = services.loop.time()
-                request = self._request(model, held.max_tokens, began, quiet)
+                began, request = monotonic(), self._request(model, held.max_tokens, quiet)
                 reply = self._accept(await self._send(services.models.complete, model, request), held)
                 tokens, cost = reply.input_tokens + reply.output_tokens, reply.cost or 0.0
                 if services.pacer.engaged:
                     await services.pacer.turn()
-                self.rest = services.loop.time() - began, self.offer.digest, held.lowered_by
+                self.rest = monotonic() - began, self.offer.digest, held.lowered_by
                 return reply
             except BaseException as error:
                 if self._end_in_failure(error, reply):
@@ -98,15 +100,16 @@ class NewCall:
 
     def record(self, reply: Reply, quiet: bool) -> r.ModelReplied:
         sent = self.stream and self.stream.call.sent("" if quiet else reply.text)
-        replied = self.step.write(r.ModelReplied, *reply, *self.rest, quiet, sent)  # type: ignore[arg-type]
-        self.task.count_replies((replied,))
+        step = self.step
+        replied = step.add(r.ModelReplied(step.id, step.actor, time(), *reply, *self.rest, quiet, sent))
+        self.task.replies.append(replied)
         return replied
 
     def _reserve(self, model: Model) -> Awaitable[Reservation]:
         """Without a limit on tokens or money, nobody needs to know the size of the input."""
         return self.task.ledger.reserve(self.step, model, 0, self.settings.output_limit(model))
 
-    def _request(self, model: Model, max_tokens: int, now: float, quiet: bool) -> Request:
+    def _request(self, model: Model, max_tokens: int, quiet: bool) -> Request:
         task, transcript, offer = self.task, self.transcript, self.offer.sent
         request = Request(
             self.step.actor,
@@ -119,7 +122,7 @@ class NewCall:
             max_tokens,
             ignore_text,
             ignore_text,
-            None if task.due is None else now + task.due - task.run.clock.now(),
+            None if task.due is None else task.run.services.loop.time() + task.due - task.run.clock.now(),
             NOBODY,
             self._add_bill,
             transcript.facts.get(CONTAINER) if offer.hosted else None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from functools import partial
+from time import time
 from typing import Any
 
 from remit.actors.agent.approvals import approval_for, is_edit, refuse_other_meaning
@@ -74,7 +75,8 @@ async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call_id: st
         if effect.is_edited:
             result = result._replace(text=with_notice_of_edit(result.text, effect.arguments))
         text, is_error, media, is_unknown, _ = result
-        effect.step.write(ToolReturned, name, text, is_error, [*media] if media else _NO_MEDIA, is_unknown, call_id)
+        step, files = effect.step, [*media] if media else _NO_MEDIA
+        step.add(ToolReturned(step.id, step.actor, time(), name, text, is_error, files, is_unknown, call_id))
     if result.unknown:
         note_in_doubt(effect, tool)
         if not result.is_error:

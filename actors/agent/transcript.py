@@ -103,7 +103,13 @@ class Transcript:
 
     def use_offer(self, digest: int | None) -> None:
         if digest != self.offer:
-            self.note(_offer_marker(digest))
+            self.entries.append(_offer_marker(digest))
+            self._change_offer(digest)
+
+    def _change_offer(self, digest: int | None) -> None:
+        if self.offer is not None:
+            self._restart(self.turns)
+        self.offer = digest
 
     def _apply(self, entry: dict[str, Any]) -> None:
         if "role" in entry:
@@ -123,9 +129,7 @@ class Transcript:
                 [t | {"content": [_lost(b) if b.get("id") in ids else b for b in t["content"]]} for t in self.turns]
             )
         else:
-            if self.offer is not None:
-                self._restart(self.turns)
-            self.offer = entry["offer"]
+            self._change_offer(entry["offer"])
 
     def _update(self, text: str | None) -> None:
         if text is None:

@@ -137,7 +137,7 @@ class BudgetLender:
 
     def count_reply(self, reply: Paid) -> None:
         """A reply has been copied. One whose loan has ended is from a further pool, and outlived its sender."""
-        self._task.count_replies((reply,))
+        self._task.replies.append(reply)
         if not any(loan.call.id == reply.step for loan in self._open.values()):
             self._task.ledger.add(0, reply.input_tokens + reply.output_tokens, reply.cost or 0.0)
 

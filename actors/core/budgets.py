@@ -99,7 +99,8 @@ class Ledger:
         lowered_by = ""
         ledger: Ledger | None = self
         while ledger is not None:
-            if ledger._room(model, input_tokens, max_tokens) < max_tokens:
+            may_lack_room = ledger.is_metered or ledger.calls >= ledger._most_calls
+            if may_lack_room and ledger._room(model, input_tokens, max_tokens) < max_tokens:
                 max_tokens, lowered_by = await ledger._wait_for_room(self, model, input_tokens, max_tokens)
                 break
             ledger = ledger.above
@@ -109,7 +110,15 @@ class Ledger:
 
     def settle(self, held: Reservation, tokens: int, cost: float) -> None:
         """The call has ended, and used this much. The rest of what was held is refunded."""
-        self.add(0, tokens - held.tokens, cost - held.cost, -1)
+        tokens, cost = tokens - held.tokens, cost - held.cost
+        ledger: Ledger | None = self
+        while ledger is not None:
+            ledger.tokens += tokens
+            ledger.cost += cost
+            ledger.in_flight -= 1
+            if ledger._refunded is not None:
+                ledger._refunded.set()
+            ledger = ledger.above
 
     def add(self, calls: int, tokens: int, cost: float, in_flight: int = 0) -> None:
         """Change this ledger and those above it."""
@@ -119,8 +128,6 @@ class Ledger:
             ledger.tokens += tokens
             ledger.cost += cost
             ledger.in_flight += in_flight
-            if ledger._refunded is not None and in_flight < 0:
-                ledger._refunded.set()
             ledger = ledger.above
 
     async def _wait_for_room(self, caller: Ledger, model: Priced, input_tokens: int, wanted: int) -> tuple[int, str]:

@@ -89,8 +89,9 @@ def output_check(expected: Output | None) -> Callable[[HookMethod, Any, Any], An
 
 
 def vetted_handoff(ctx: Any, hooks: HookChain, id: str, handoff: Handoff, is_past: bool) -> Awaitable[Handoff]:
-    """Raises `Blocked` if a hook vetoes it."""
-    return recorded_verdict(ctx, id, "before_handoff", hooks.before_handoff, handoff, _accept_handoff, is_past)
+    """Raises `Blocked` if a hook vetoes it. The contract's end follows at once, unless a hook stands round it."""
+    methods, notes_pass = hooks.before_handoff, bool(hooks.around_contract)
+    return recorded_verdict(ctx, id, "before_handoff", methods, handoff, _accept_handoff, is_past, notes_pass)
 
 
 def _accept_handoff(method: HookMethod, before: Handoff, given: Any) -> Handoff:

@@ -15,7 +15,7 @@ from remit.actors.core.effects import snapshot
 from remit.actors.core.endings import failure_of
 from remit.actors.core.exceptions import Crash, Escalate
 from remit.actors.core.hooks import Around, HookMethod
-from remit.actors.core.scope import SCOPE, Scope, numbered_apart
+from remit.actors.core.scope import SCOPE, Scope
 from remit.actors.core.waiting import wait_to_start
 from remit.actors.journal.records import VALUE, ValueKept
 from remit.actors.journal.steps import Step
@@ -38,14 +38,16 @@ class _HookScope(Scope):
     It is recorded before the hook starts a step, since the hook must be shown the same after a crash or a wait.
     """
 
+    __slots__ = ("_made_of", "shown")
+
     def __init__(self, caller: Scope, id: str, method: HookMethod, shown: Any) -> None:
-        self._made_of, self.shown = (caller, id, method), shown
+        self._made_of: tuple[Scope, str, HookMethod] | None = caller, id, method
+        self.shown = shown
 
     def __getattr__(self, name: str) -> Any:
         """Most hooks only look at what they are shown, so the rest is set up when it is first needed."""
-        caller, id, method = self._made_of
-        if "_is_set_up" not in vars(self):
-            self._is_set_up = True
+        if self._made_of is not None:
+            (caller, id, method), self._made_of = self._made_of, None
             Scope.__init__(self, caller.run, f"{id}.g.{method.key}", caller.actor_name, caller)
             self.hooks = caller.hooks.without(method.hook)
         return object.__getattribute__(self, name)
@@ -87,7 +89,8 @@ async def call_hook(
         raise HookFailed(f"{method.label} raised {failure_of(error).message}") from error
     finally:
         if is_awaited:
-            own.never_wait_again()
+            if own._made_of is None:
+                own.never_wait_again()
             caller.end_call()
         SCOPE.reset(token)
 
@@ -179,20 +182,22 @@ def through(seam: tuple[Around, ...], work: Callable[[], Awaitable[Any]], *argum
 
 
 async def round_step(id: str, seam: tuple[Around, ...], work: Callable[[], Awaitable[Any]], *arguments: Any) -> Any:
-    """Like `through`, for a call whose result is recorded at `id`."""
+    """Like `through`, for a call whose result is recorded at `id`. Its caller has nothing else under way."""
     caller = SCOPE.get()
 
     async def proceed() -> Any:
         token = SCOPE.set(caller)
-        caller.end_call()
         try:
             return await work()
         finally:
-            caller.begin_call()
             SCOPE.reset(token)
 
-    with numbered_apart(f"{id}.g.around"):
+    token = SCOPE.set(own := Scope(caller.run, f"{id}.g.around", caller.actor_name, caller))
+    try:
         return await through(seam, proceed, *arguments)
+    finally:
+        own.never_wait_again()
+        SCOPE.reset(token)
 
 
 async def through_submit_hooks(methods: Sequence[HookMethod], goal: Any, principal: str | None) -> Any:

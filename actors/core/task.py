@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from time import time
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
@@ -62,8 +63,8 @@ class Task(Scope):
         *("depth", "due", "evidence_wanted", "ledger", "level", "steerable"),
         *("has_free_wording", "keeps_history", "retries_used", "seat", "temporary_actors", "withheld"),
         *("answers_for", "released", "vetted_early", "_mark_when_vetted"),
-        *("closed", "failure", "output", "owner", "status", "transfers", "vetted"),
-        *("_alarm", "_children", "_has_begun", "_is_alone", "_is_cancelled", "_replies", "_variables", "_waiters"),
+        *("closed", "failure", "output", "owner", "replies", "status", "transfers", "vetted"),
+        *("_alarm", "_children", "_has_begun", "_is_alone", "_is_cancelled", "_variables", "_waiters"),
     )
 
     def __init__(
@@ -127,9 +128,10 @@ class Task(Scope):
         self.owner: str | None = None
         """Set on a group of peers: who has its contract now. `depth` and `transfers` say how that came about."""
         self.transfers: tuple[Transfer, ...] = ()
+        self.replies: list[Paid] = []
+        """The model calls that this attempt made under the task. Those of earlier attempts are read from the log."""
         self._alarm: Callable[[], None] | None = None
         self._children: set[Task] | None = None
-        self._replies: list[Paid] = []
         self._variables: contextvars.Context | None = contextvars.copy_context()
         self._waiters: tuple[asyncio.Future[None], ...] = ()
         if step.records:
@@ -151,7 +153,8 @@ class Task(Scope):
         step, contract = self.step, self.contract
         if not step.records:
             goal, acceptance = contract.goal[:KEPT_OF_GOAL], [*contract.acceptance] or _NO_CRITERIA
-            step.write(TaskOpened, step.fingerprint, contract.parent_id, contract.sender, goal, acceptance)
+            parent_id, sender = contract.parent_id, contract.sender
+            step.add(TaskOpened(step.id, step.actor, time(), step.fingerprint, parent_id, sender, goal, acceptance))
         if (parent := self.parent) is not None:
             if parent._children is None:
                 parent._children = set()
@@ -368,12 +371,13 @@ class Task(Scope):
             fields = self.expected.fields if self.expected is not None and self.status == "completed" else None
             released = self.released if self.status == "completed" else None
             numbered = self.above.numbered_with(self.path) if self.failure and self.above else 0
-            self.step.write(TaskClosed, self.status or "cancelled", self.failure, fields, released, numbered)
+            step, status = self.step, self.status or "cancelled"
+            step.add(TaskClosed(step.id, step.actor, time(), status, self.failure, fields, released, numbered))
         if parent is None:
             run.call_driver()
         elif parent._children is not None:
             parent._children.discard(self)
-            parent._replies += self._replies
+            parent.replies += self.replies
         if not self.keeps_history:
             run.histories.pop(self.history_key, None)
         self.actor.forget(self)
@@ -398,10 +402,6 @@ class Task(Scope):
             except asyncio.CancelledError:
                 continue
 
-    def count_replies(self, replies: Sequence[Paid]) -> None:
-        """Note model calls that this attempt made under the task. Those of earlier attempts are read from the log."""
-        self._replies += replies
-
     def outcome(self) -> Outcome:
         log = self.run.log
         earlier = paid_in(log.model_records_under(self.path))
@@ -411,7 +411,7 @@ class Task(Scope):
             output=self.output if self.status == "completed" else None,
             task_id=self.path,
             actor=self.actor_name,
-            usage=usage_of([*earlier, *self._replies]),
+            usage=usage_of([*earlier, *self.replies]),
             current_owner=self.owner or self.actor_name,
             handoff_depth=self.depth,
             handoffs=self.transfers,

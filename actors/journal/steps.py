@@ -52,8 +52,12 @@ class Step:
         return None
 
     def write(self, kind: Callable[[str, str, float, *Fields], R], *fields: *Fields) -> R:
-        """Add a record about this step. Raises `CodecError`, and adds nothing, if it cannot be stored."""
-        record, log = kind(self.id, self.actor, time(), *fields), self._log
+        """Make a record about this step, and add it. The steps of every turn make their own, which is quicker."""
+        return self.add(kind(self.id, self.actor, time(), *fields))
+
+    def add(self, record: R) -> R:
+        """Raises `CodecError`, and adds nothing, if the record cannot be stored."""
+        log = self._log
         if log._held is not None:
             log.stored.check(record)
             log._held.append(record)
@@ -67,15 +71,17 @@ class Step:
                 log._fail(error)
             if log.feed.waiters:
                 log.feed.notify()
-        if kind in SUMMED:
-            SUMMED[kind](log.summary, record)
+        if type(record) in SUMMED:
+            SUMMED[type(record)](log.summary, record)
         if self.records is not _NEW:
             self.records.append(record)
         return record
 
     def once(self, kind: Callable[[str, str, float, *Fields], R], *fields: *Fields) -> R:
         """For a step of one record: the recorded one, or else this one, which is then written."""
-        return self.records[0] if self.records else self.write(kind, *fields)  # type: ignore[return-value]
+        if self.records:
+            return self.records[0]  # type: ignore[return-value]
+        return self.add(kind(self.id, self.actor, time(), *fields))
 
 
 _NO_PAST: Past[Step] = Past((), Step)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """Adding up what model calls used."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import add, attrgetter
@@ -29,31 +30,28 @@ def paid_in(records: Iterable[Record]) -> list[Paid]:
 
 def usage_of(replies: Sequence[Paid], before: Usage | None = None) -> Usage:
     """What these calls used, whole and by actor, on top of what was used `before`."""
-    everything: list[Spent] = []
-    of_actor: dict[str, list[Spent]] = {}
+    of_actor: defaultdict[str, list[Paid]] = defaultdict(list)
     for reply in replies:
-        calls, cost = reply.calls if type(reply) is ModelBilled else 1, reply.cost
-        spent = (
-            calls,
-            reply.input_tokens,
-            reply.output_tokens,
-            reply.cache_read_tokens,
-            reply.cache_write_tokens,
-            cost or 0.0,
-            calls if cost is None else 0,
-        )
-        everything.append(spent)
-        of_actor.setdefault(reply.actor, []).append(spent)
+        of_actor[reply.actor].append(reply)
     by_actor = dict(before.by_actor) if before else {}
     for actor, own in of_actor.items():
-        by_actor[actor] = _usage(own, by_actor.get(actor), {})
-    return _usage(everything, before, by_actor)
+        by_actor[actor] = _sum(own, by_actor.get(actor), {})
+    return _sum(replies, before, by_actor)
 
 
-def _usage(parts: list[Spent], before: Usage | None, by_actor: dict[str, Usage]) -> Usage:
-    if before is not None:
-        parts = [amounts_of(before), *parts]
-    calls, read, written, cache_read, cache_written, cost, unpriced = parts[0] if len(parts) == 1 else total(parts)
+def _sum(replies: Sequence[Paid], before: Usage | None, by_actor: dict[str, Usage]) -> Usage:
+    calls, read, written, cache_read, cache_written, cost, unpriced = amounts_of(before) if before else NOTHING_SPENT
+    for reply in replies:
+        count = reply.calls if type(reply) is ModelBilled else 1
+        calls += count
+        read += reply.input_tokens
+        written += reply.output_tokens
+        cache_read += reply.cache_read_tokens
+        cache_written += reply.cache_write_tokens
+        if reply.cost is None:
+            unpriced += count
+        else:
+            cost += reply.cost
     fields = {
         "model_calls": calls,
         "input_tokens": read,

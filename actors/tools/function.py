@@ -13,7 +13,8 @@ from functools import partial
 from types import NoneType, UnionType
 from typing import Annotated, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
-from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+import typing_extensions
+from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, with_config
 from pydantic.fields import FieldInfo
 from pydantic_core import to_json
 
@@ -77,10 +78,10 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
     try:
         description, notes = split(docstring_of(fn), inspect.signature(source).parameters)
         fields, given = _read_signature(fn, notes)
-        # Fields are numbered and aliased, since a parameter may have a name that pydantic keeps for itself.
-        numbered: dict[str, Any] = {f"p{index}": field for index, field in enumerate(fields.values())}
-        model = create_model(name, __config__=ConfigDict(extra="forbid"), **numbered)
-        schema = model.model_json_schema()
+        # Not a model, since a parameter may have a name that pydantic keeps for itself.
+        shape: Any = typing_extensions.TypedDict(name, fields)  # type: ignore[operator]
+        adapter = TypeAdapter(with_config(ConfigDict(extra="forbid"))(shape))
+        schema = adapter.json_schema()
     except (PydanticUserError, NameError, TypeError, ValueError) as error:
         raise DefinitionError(
             f"tool {name!r} has no JSON schema: {str(error).splitlines()[0]} Annotate its parameters with plain types "
@@ -88,18 +89,17 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
         ) from error
     for described in (schema, *schema["properties"].values()):
         described.pop("title", None)
-    name_of, validate = dict(zip(numbered, fields, strict=True)), model.__pydantic_validator__.validate_json
-    has_union = has_union_of_objects(schema)
+    validate, has_union = adapter.validator.validate_json, has_union_of_objects(schema)
 
     def parse(arguments: dict[str, Any]) -> dict[str, Any]:
         # By way of JSON, so that the function gets copies and cannot change the transcript.
         try:
-            valid = validate(written := to_json(arguments))
+            valid: dict[str, Any] = validate(written := to_json(arguments))
         except ValidationError as error:
             raise ToolError(f"Invalid arguments for {name}: {explain(error)}") from error
         if has_union and (problem := malformed_member(validate, written, schema)):
             raise ToolError(f"Invalid arguments for {name}: {problem}")
-        return {name_of[key]: value for key, value in vars(valid).items()}
+        return valid
 
     is_async = inspect.iscoroutinefunction(fn)
 
@@ -149,7 +149,7 @@ def _read_signature(fn: Callable[..., Any], notes: dict[str, Entry]) -> tuple[di
         if described := _description(annotation, notes.get(name)):
             annotation = typing.Annotated[annotation, Field(description=described)]
         annotation = typing.Annotated[annotation, Field(alias=name)]
-        fields[name] = annotation if default is ... else (annotation, default)
+        fields[name] = annotation if default is ... else typing.Annotated[annotation, Field(default=default)]
     return fields, given
 
 
