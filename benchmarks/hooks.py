@@ -60,14 +60,19 @@ SEAMS = {
 }
 
 
-def passing_through(seam: str) -> Hook:
-    def look(self, *shown):
-        return None
+def look(self, *shown):
+    return None
 
-    async def proceed(self, *shown):
-        return await shown[-1]()
 
-    return type("PassThrough", (Hook,), {seam: proceed if seam.startswith("around") else look})()
+async def look_async(self, *shown):
+    return None
+
+
+async def proceed(self, *shown):
+    return await shown[-1]()
+
+
+BEFORE_AND_AFTER = {"sync": look, "async": look_async}
 
 
 async def us_a_run(system: System) -> float:
@@ -107,9 +112,10 @@ async def us_looking_for_hooks(workload) -> float:
 async def main() -> bool:
     is_met = True
     for seam, (workload, passes) in SEAMS.items():
-        _, added = await compare(workload, passing_through(seam))
-        is_met &= added / passes < MOST_US_A_SEAM
-        print(f"{seam:16} {added / passes:5.1f} µs")
+        for kind, method in {"async": proceed}.items() if "around" in seam else BEFORE_AND_AFTER.items():
+            _, added = await compare(workload, type("PassThrough", (Hook,), {seam: method})())
+            is_met &= added / passes < MOST_US_A_SEAM
+            print(f"{seam:16} {kind:5} {added / passes:5.1f} µs")
     for name, workload in ("chain", CHAIN), ("tool loop", LOOP):
         whole, added = await compare(workload, Hook())
         looking = await us_looking_for_hooks(workload)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
+from typing import TYPE_CHECKING, Any
 
 from remit.actors.core.context import Context
 from remit.actors.core.exceptions import NoRoomToRetry
@@ -13,6 +15,9 @@ from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step
 from remit.actors.models.base import Model, Reply, Request
 from remit.protocol.content import Block
+
+if TYPE_CHECKING:
+    from remit.actors.agent.new_call import Complete, NewCall
 
 _usage_in = attrgetter("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "cost")
 
@@ -49,61 +54,66 @@ class Bills:
             caveat = task.run.log.step(r.CAVEAT, f"{self._step.id}.y2", self._step.actor)
             caveat.once(r.CaveatNoted, "a model call used more than was foreseen, and went over the budget")
 
-    async def round_call(self, call: Callable[[], Awaitable[Reply]], model: Model, request: Request) -> Reply:
-        """Make the call inside the `around_model` hooks, which may drop its reply or ask for several."""
-        ctx = self._ctx
-        unpaid: list[Reply] = []
-        drafts: list[DraftBill] = []
 
-        async def counted() -> Reply:
-            unpaid.append(await call())
-            if ctx.task.hooks.may_withhold_call:
-                drafts.append(draft := DraftBill(ctx, self._step, unpaid[-1]))
-                draft.write_soon()
-            return unpaid[-1]
-
-        try:
-            reply: Reply = await round_step(self._step.id, ctx.task.hooks.around_model, counted, ctx, model, request)
-            for each in unpaid:
-                if each is reply or _usage_in(each) == _usage_in(reply):
-                    unpaid.remove(each)
-                    break
-            return reply
-        finally:
-            for draft in drafts:
-                draft.take_back()
-            for dropped in unpaid:
-                self.add(dropped)
+async def round_call(call: NewCall, complete: Complete, model: Model, request: Request) -> Reply:
+    """Make the call inside the `around_model` hooks, which may drop its reply or ask for several."""
+    hooks, drafts, kept = call.task.hooks, Drafts(call), None
+    take = drafts.hold if hooks.may_withhold_call else drafts.replies.append
+    try:
+        work = partial(complete, model, request)
+        kept = await round_step(call.step.id, hooks.around_model, work, (call.ctx, model, request), take)
+        return kept  # type: ignore[no-any-return]
+    finally:
+        drafts.take_back()
+        for reply in drafts.replies:
+            if kept is not None and (reply is kept or _usage_in(reply) == _usage_in(kept)):
+                kept = None
+            else:
+                call.bills.add(reply)
 
 
-class DraftBill:
-    """Bills a reply that its hooks hold, as soon as they wait for anything. Most never do, and so cost no record.
+class Drafts:
+    """The replies of a call that its hooks hold. They are billed as soon as a hook waits for anything.
 
-    With no `reply`, the hooks are being shown the one that an earlier attempt billed.
+    Most hooks never do, and so cost no record.
     """
 
-    def __init__(self, ctx: Context, step: Step, reply: Reply | None) -> None:
-        self._ctx, self._step, self._reply = ctx, step, reply
-        self._bill = step.last(r.ModelBilled) if reply is None else None
+    __slots__ = ("_bills", "_call", "_soon", "replies")
+
+    def __init__(self, call: NewCall) -> None:
+        self._call = call
+        self.replies: list[Reply] = []
+        self._bills: tuple[r.ModelBilled, ...] = ()
         self._soon: asyncio.Handle | None = None
 
-    def write_soon(self) -> None:
-        """Call before a hook may wait. If none does, the reply is recorded before this takes effect."""
-        self._soon = self._soon or self._ctx.task.run.services.loop.call_soon(self.write)
+    def take_over(self) -> None:
+        """The hooks are being shown the reply that an earlier attempt billed."""
+        if (bill := self._call.step.last(r.ModelBilled)) is not None and bill.calls > 0:
+            self._bills = (bill,)
 
-    def write(self) -> None:
-        reply, self._reply = self._reply, None
-        if reply is not None and _may_write(self._ctx):
-            self._bill = self._step.write(r.ModelBilled, 1, *_usage_in(reply))
-            self._ctx.task.replies.append(self._bill)
+    def hold(self, reply: Reply | None = None) -> None:
+        """Call before a hook may wait. If none does, the reply is recorded before this takes effect."""
+        if reply is not None:
+            self.replies.append(reply)
+        self._soon = self._soon or self._call.task.run.services.loop.call_soon(self.bill)
+
+    def bill(self) -> None:
+        self._soon = None
+        if _may_write(self._call.ctx):
+            self._bills += tuple(self._write(1, _usage_in(reply)) for reply in self.replies[len(self._bills) :])
 
     def take_back(self) -> None:
-        """The reply is about to be recorded, with its usage."""
+        """The replies are about to be recorded, with their usage."""
         if self._soon is not None:
             self._soon.cancel()
-        if self._bill is not None and self._bill.calls > 0 and _may_write(self._ctx):
-            amounts = [amount and -amount for amount in _usage_in(self._bill)]
-            self._ctx.task.replies.append(self._step.write(r.ModelBilled, -1, *amounts))
+        if self._bills and _may_write(self._call.ctx):
+            for bill in self._bills:
+                self._write(-1, [amount and -amount for amount in _usage_in(bill)])
+            self._bills = ()
+
+    def _write(self, calls: int, amounts: Sequence[Any]) -> r.ModelBilled:
+        self._call.task.replies.append(bill := self._call.step.write(r.ModelBilled, calls, *amounts))
+        return bill
 
 
 def _may_write(ctx: Context) -> bool:

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from remit.actors.agent.bills import DraftBill
+from remit.actors.agent.bills import Drafts
 from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, REVISE, TRUNCATED, answer_in, is_answer
 from remit.actors.agent.transcript import THINKING, Transcript
@@ -20,10 +19,12 @@ from remit.actors.core.history import History
 from remit.actors.core.hook_calls import HookFailed, call_hook, last_shown, mark_of, wait_to_call_hooks, wrong_value
 from remit.actors.core.hooks import HookMethod
 from remit.actors.core.output import InvalidOutput, SchemaOutput
+from remit.actors.core.task import Task
 from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step
 from remit.actors.models.base import Model, ModelError, Reply, Request, Settings, ignore_text
 from remit.actors.models.pool import checked_reply
+from remit.protocol.content import text_of
 from remit.protocol.errors import Blocked, Revise
 from remit.protocol.framing import as_json, as_text
 
@@ -39,48 +40,58 @@ async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
     hooks, log = task.hooks, task.run.log
     after = hooks.after_model
     if hooks.after_contract and not is_aside:
-        after += answer_hooks(task)
+        after += answer_hooks(task) if task.answers_for else hooks.after_contract
     if log.is_replay and (earlier := last_shown(step.id, after)) is not None:
         first, (fields, call.rest) = earlier
-        reply, draft = Reply(*fields), DraftBill(ctx, step, None)
+        reply, drafts = Reply(*fields), Drafts(call)
+        drafts.take_over()
     else:
         first, reply = 0, await call.get_reply(is_aside or hooks.holds_stream)
-        draft = DraftBill(ctx, step, reply)
+        drafts = Drafts(call)
+        drafts.replies.append(reply)
 
     try:
         try:
             if not task.may_start():
-                draft.write_soon()
+                drafts.hold()
                 await wait_to_call_hooks(step.id)
             for method in after[first:]:
                 shown = reply, call.rest
-                if method not in hooks.after_model:
-                    reply = await _after_answer(ctx, step, method, reply, shown, draft)
-                elif (given := await call_hook(step.id, method, (ctx, reply), shown, draft.write_soon)) is not None:
-                    reply = _replaced(method, reply, given)
+                if method in hooks.after_model:
+                    if (given := await call_hook(step.id, method, (ctx, reply), shown, drafts.hold)) is not None:
+                        reply = _replaced(method, reply, given)
+                elif is_answer(reply.stop_reason, reply.content):
+                    reply, output = (reply, text_of(reply.content)) if task.expected is None else _typed(task, reply)
+                    mark = None if task.expected is None else mark_of(output)
+                    given = await call_hook(step.id, method, (ctx, output), shown, drafts.hold)
+                    if given is not None or (mark is not None and mark_of(output) != mark):
+                        vetted = output_check(task.expected)(method, output, output if given is None else given)
+                        reply = _with_text(reply, as_text(vetted))
+                elif reply.stop_reason in TRUNCATED:
+                    reply = reply._replace(content=[])  # Half an answer passes no guard.
         except (Blocked, Revise, HookFailed) as refusal:
             reason = next(reason for kind, reason in _WITHHELD_AS.items() if isinstance(refusal, kind))
             reply = reply._replace(content=[], stop_reason=reason, detail=str(refusal))
         except asyncio.CancelledError:
             if not ctx.interrupted:  # What the call used is counted all the same.
-                _record(call, reply._replace(content=[], stop_reason=HOOK_FAILED, detail="cancelled"), draft, is_aside)
+                _record(call, reply._replace(content=[], stop_reason=HOOK_FAILED, detail="cancelled"), drafts, is_aside)
             raise
         if log.is_replay:
             log.require_asked(f"{step.id}.g", "after_")
-        return _record(call, reply, draft, is_aside)
+        return _record(call, reply, drafts, is_aside)
     except Exception:
-        draft.write()
+        drafts.bill()
         raise
     finally:
         if call.stream is not None:
             call.stream.call.close()
 
 
-def _record(call: NewCall, reply: Reply, draft: DraftBill, is_aside: bool) -> r.ModelReplied:
+def _record(call: NewCall, reply: Reply, drafts: Drafts, is_aside: bool) -> r.ModelReplied:
     """Under `after_contract` only an answer is streamed, and only in the outermost contract that the hook binds."""
     task = call.task
     is_withheld = task.hooks.holds_output and (task.is_held_above or not is_answer(reply.stop_reason, reply.content))
-    draft.take_back()
+    drafts.take_back()
     return call.record(reply, is_aside or is_withheld)
 
 
@@ -123,26 +134,17 @@ def _replaced(method: HookMethod, reply: Reply, given: Any) -> Reply:
     return reply._replace(content=given.content, stop_reason=given.stop_reason)  # What was used stays as it was.
 
 
-async def _after_answer(
-    ctx: Context, step: Step, method: HookMethod, reply: Reply, shown: Sequence[Any], draft: DraftBill
-) -> Reply:
-    if not is_answer(reply.stop_reason, reply.content):
-        # Half an answer passes no guard.
-        return reply._replace(content=[]) if reply.stop_reason in TRUNCATED else reply
-    expected = ctx.task.expected
+def _typed(task: Task, reply: Reply) -> tuple[Reply, Any]:
+    """The reply with no text but its answer, since the rest would pass no guard; and that answer's value."""
+    expected = task.expected
+    assert expected is not None
     answer = answer_in(reply.content, expected)
-    if expected is not None and answer != reply.text:
-        reply = _with_text(reply, answer)  # The rest would pass no guard.
     try:
-        output = answer if expected is None else expected.check(answer)
+        return reply if answer == reply.text else _with_text(reply, answer), expected.check(answer)
     except InvalidOutput as error:
         # An error from a JSON schema quotes the answer, which has passed no guard.
         problem = "not valid by its schema" if isinstance(expected, SchemaOutput) else error
         raise Revise(f"Your answer is {problem}. Put that right and answer again.") from error
-    mark, given = mark_of(output), await call_hook(step.id, method, (ctx, output), shown, draft.write_soon)
-    if given is None and mark is not None and mark_of(output) != mark:
-        given = output
-    return reply if given is None else _with_text(reply, as_text(output_check(expected)(method, output, given)))
 
 
 def _with_text(reply: Reply, text: str) -> Reply:

@@ -99,7 +99,7 @@ class NewCall:
                 task.ledger.settle(held, tokens, cost)
 
     def record(self, reply: Reply, quiet: bool) -> r.ModelReplied:
-        sent = self.stream and self.stream.call.sent("" if quiet else reply.text)
+        sent = self.stream.call.sent("" if quiet else reply.text) if self.stream else None
         step = self.step
         replied = step.add(r.ModelReplied(step.id, step.actor, time(), *reply, *self.rest, quiet, sent))
         self.task.replies.append(replied)
@@ -148,7 +148,7 @@ class NewCall:
 
             complete = partial(complete_with_media, complete, self.ctx, self.step, self.transcript)
         if self.task.hooks.around_model:
-            return self.bills.round_call(partial(complete, model, request), model, request)
+            return _bills().round_call(self, complete, model, request)  # type: ignore[no-any-return]
         return complete(model, request)
 
     def _accept(self, reply: Reply, held: Reservation) -> Reply:
@@ -192,7 +192,7 @@ class NewCall:
     def bills(self) -> Bills:
         """Those of the current try. Most have none."""
         if self._bills is None:
-            self._bills = _bills_class()(self.ctx, self.step)
+            self._bills = _bills().Bills(self.ctx, self.step)
         return self._bills
 
     def _add_bill(self, used: Reply) -> None:
@@ -221,7 +221,7 @@ def _before_model() -> Callable[..., Awaitable[Any]]:
 
 
 @cache
-def _bills_class() -> type[Bills]:
-    from remit.actors.agent.bills import Bills
+def _bills() -> Any:
+    from remit.actors.agent import bills
 
-    return Bills
+    return bills

@@ -62,7 +62,7 @@ async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call_id: st
             work = partial(_result_of, ctx, effect, offer, tool, call_id, is_vetted)
             work = partial(after_tool, ctx, effect, tool, call_id, work) if hooks.after_tool else work
             if hooks.around_tool:
-                work = partial(round_step, effect.path, hooks.around_tool, work, ctx, call_of(effect, call_id))
+                work = partial(round_step, effect.path, hooks.around_tool, work, (ctx, call_of(effect, call_id)))
             try:
                 result = await work()
             except BaseException:

@@ -52,10 +52,8 @@ def answer_hooks(task: Any) -> tuple[HookMethod, ...]:
     methods: tuple[HookMethod, ...] = task.hooks.after_contract
     while (task := task.answers_for) is not None:
         ctx = task.actor.tree.context_for(task)
-        methods += tuple(
-            method._replace(call=partial(_in_context, method.call, ctx), key=f"{method.key}-{task.level}")
-            for method in task.hooks.after_contract
-        )
+        for hook, call, key, label in task.hooks.after_contract:
+            methods += (HookMethod(hook, partial(_in_context, call, ctx), f"{key}-{task.level}", label),)
     return methods
 
 

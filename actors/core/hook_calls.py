@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
-from inspect import isawaitable
+from contextvars import ContextVar
+from inspect import isawaitable, iscoroutine
 from typing import Any
 
 from remit.actors.core.effects import snapshot
 from remit.actors.core.endings import failure_of
 from remit.actors.core.exceptions import Crash, Escalate
-from remit.actors.core.hooks import Around, HookMethod
+from remit.actors.core.hooks import Hook, HookMethod
 from remit.actors.core.scope import SCOPE, Scope
 from remit.actors.core.waiting import wait_to_start
 from remit.actors.journal.records import VALUE, ValueKept
@@ -22,6 +22,8 @@ from remit.actors.journal.steps import Step
 from remit.protocol.errors import Blocked, RemitError, Revise
 from remit.protocol.framing import as_json
 from remit.protocol.messages import Contract, Handoff
+
+Work = Callable[[], Awaitable[Any]]
 
 
 class HookFailed(RemitError):
@@ -174,37 +176,65 @@ def _verdict_step(scope: Scope, id: str, seam: str) -> Step:
     return scope.run.log.step(VALUE, f"{id}.g.{seam}", scope.actor_name)
 
 
-def through(seam: tuple[Around, ...], work: Callable[[], Awaitable[Any]], *arguments: Any) -> Awaitable[Any]:
-    """Do `work` inside the `around_` methods of a seam, each of which is given `arguments`."""
-    for around in reversed(seam):
-        work = partial(around, *arguments, work)
-    return work()
+async def round_step(
+    id: str, seam: Sequence[HookMethod], work: Work, arguments: Sequence[Any], take: Callable[[Any], None] | None = None
+) -> Any:
+    """Do `work` inside the `around_` methods of a seam, each of which is given `arguments`.
 
-
-async def round_step(id: str, seam: tuple[Around, ...], work: Callable[[], Awaitable[Any]], *arguments: Any) -> Any:
-    """Like `through`, for a call whose result is recorded at `id`. Its caller has nothing else under way."""
+    Its result is recorded at `id`, and its caller has nothing else under way. `take` is given each result of `work`.
+    """
     caller = SCOPE.get()
 
     async def proceed() -> Any:
         token = SCOPE.set(caller)
         try:
-            return await work()
+            if len(seam) > 1:
+                return await round_step(id, seam[1:], work, arguments, take)
+            result = await work()
+            if take is not None:
+                take(result)
+            return result
         finally:
             SCOPE.reset(token)
 
-    token = SCOPE.set(own := Scope(caller.run, f"{id}.g.around", caller.actor_name, caller))
+    token = SCOPE.set(own := _HookScope(caller, id, seam[0], None))
     try:
-        return await through(seam, proceed, *arguments)
+        return await seam[0].call(*arguments, proceed)
     finally:
-        own.never_wait_again()
+        if own._made_of is None:
+            own.never_wait_again()
         SCOPE.reset(token)
 
 
+ROUND_CONTRACT: ContextVar[tuple[Scope, Hook] | None] = ContextVar("remit_round_contract", default=None)
+"""The task and the hook, while the code that runs is an `around_contract`'s own."""
+
+
+async def round_contract(task: Scope, seam: Sequence[HookMethod], work: Work, *arguments: Any) -> Any:
+    """Like `round_step`. These hooks are replayed with the handler, so they share its scope."""
+
+    async def proceed() -> Any:
+        token = ROUND_CONTRACT.set(None)
+        try:
+            return await (round_contract(task, seam[1:], work, *arguments) if len(seam) > 1 else work())
+        finally:
+            ROUND_CONTRACT.reset(token)
+
+    token = ROUND_CONTRACT.set((task, seam[0].hook))
+    try:
+        return await seam[0].call(*arguments, proceed)
+    finally:
+        ROUND_CONTRACT.reset(token)
+
+
 async def through_submit_hooks(methods: Sequence[HookMethod], goal: Any, principal: str | None) -> Any:
+    """Unless a hook gives something to await, this never waits. If one does, it first lets the loop have a turn."""
     for method in methods:
         try:
             given = method.call(goal, principal)
-            if (given := await given if isawaitable(given) else given) is None:
+            if given is not None and isawaitable(given):
+                given = await _after_a_turn(given)
+            if given is None:
                 continue
         except Blocked:
             raise
@@ -216,3 +246,13 @@ async def through_submit_hooks(methods: Sequence[HookMethod], goal: Any, princip
             raise HookFailed(f"{method.label} must return None or a goal, not {given}. To refuse one, raise Blocked.")
         goal = given
     return goal
+
+
+async def _after_a_turn(awaitable: Awaitable[Any]) -> Any:
+    try:
+        await asyncio.sleep(0)
+    except BaseException:
+        if iscoroutine(awaitable):
+            awaitable.close()
+        raise
+    return await awaitable

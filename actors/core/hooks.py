@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from remit.protocol.content import ToolCall, ToolResult
     from remit.protocol.messages import Contract, Handoff
 
-Around = Callable[..., Awaitable[Any]]
 _KEPT_CHAINS = 1_024
 
 
@@ -103,14 +102,13 @@ class HookChain:
         self.before_model, self.after_model = self._at("before_model"), self._at("after_model")[::-1]
         self.before_tool, self.after_tool = self._at("before_tool"), self._at("after_tool")[::-1]
         self.before_handoff = self._at("before_handoff")
-        self.around_contract, self.around_model, self.around_tool = (
-            tuple(method.call for method in self._at(f"around_{seam}")) for seam in ("contract", "model", "tool")
-        )
+        self.around_contract = self._at("around_contract")
+        self.around_model, self.around_tool = self._at("around_model"), self._at("around_tool")
         # A seam with no hook costs its callers one test of these.
         self.at_contract = any((self.before_contract, self.after_contract, self.before_handoff))
         self.after_reply = self.after_model + self.after_contract
         self.at_tool = any((self.after_tool, self.around_tool))
-        self.may_withhold_call = any(not hasattr(each.hook, "only_observes") for each in self._at("around_model"))
+        self.may_withhold_call = any(not hasattr(each.hook, "only_observes") for each in self.around_model)
         """Whether an `around_model` could keep a request from its model, or the reply from its agent."""
         self.holds_output = any(method.hook.holds_stream for method in self.after_contract)
         self.holds_stream = any(method.hook.holds_stream for method in (*self.after_model, *self.after_contract))

@@ -24,7 +24,7 @@ from remit.actors.core.contract_hooks import (
 )
 from remit.actors.core.endings import CANCELLED, ending_for, first_of
 from remit.actors.core.exceptions import Crash, TaskFailed
-from remit.actors.core.hook_calls import mark_of, recorded_verdict, through
+from remit.actors.core.hook_calls import ROUND_CONTRACT, mark_of, recorded_verdict, round_contract
 from remit.actors.core.hooks import NO_HOOKS
 from remit.actors.core.output import InvalidOutput, Output
 from remit.actors.core.run_state import RunState
@@ -85,6 +85,8 @@ class Task(Scope):
         self.grant = contract.grant if definition.role is None else definition.role.own_grant(contract.grant)
 
         # What it takes over from the task above.
+        if self.hooks.around_contract and (sending := ROUND_CONTRACT.get()) and sending[0] is parent:
+            self.hooks = self.hooks.without(sending[1])
         if definition.hooks:
             self.hooks = self.hooks.plus(definition.name, definition.hooks)
         self.ledger: Ledger = parent.ledger if parent else run.ledger
@@ -224,7 +226,8 @@ class Task(Scope):
             if not self._is_cancelled:
                 ctx = self.actor.tree.context_for(self)
                 if around := self.hooks.around_contract:
-                    output = await through(around, partial(self._handle_between_hooks, ctx), ctx, self.contract)
+                    work = partial(self._handle_between_hooks, ctx)
+                    output = await round_contract(self, around, work, ctx, self.contract)
                 elif self.hooks.at_contract or (self.step.records and self.run.log.has_hook_steps(self.path)):
                     output = await self._handle_between_hooks(ctx)
                 else:

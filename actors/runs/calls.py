@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
 
 from typing_extensions import TypeForm
@@ -59,12 +60,10 @@ class RunCalls(ABC, Generic[Out]):
         return self._rules.submission_for(goal, options, opened.services)
 
     def _submit(self, opened: OpenSystem, submission: Submission, options: RunOptions) -> Run:
-        deps = options.get("deps")
+        deps, is_id_new = options.get("deps"), options.get("run_id") is None
         if methods := self._hooks.of(submission.to).on_submit:
-            from remit.actors.runs.submit_hooks import submit_through_hooks
-
-            return submit_through_hooks(opened, methods, submission, deps)
-        return opened.dispatcher.submit(submission, deps, options.get("run_id") is None)
+            return _submit_through_hooks()(opened, methods, submission, deps, is_id_new)
+        return opened.dispatcher.submit(submission, deps, is_id_new)
 
     @overload
     async def run(
@@ -297,3 +296,11 @@ class RunCalls(ABC, Generic[Out]):
 
         opened = self._open()
         return Journal(opened.store, opened)
+
+
+@cache
+def _submit_through_hooks() -> Callable[..., Run]:
+    """Few programs need it. It is cached, since an import statement takes a microsecond."""
+    from remit.actors.runs.submit_hooks import submit_through_hooks
+
+    return submit_through_hooks

@@ -43,7 +43,9 @@ class DeferredRun(Run):
 
     async def until_checked(self) -> None:
         """It returns after the callbacks of `when_checked`."""
-        await asyncio.wait([self._checking])
+        checked: asyncio.Future[None] = self._services.loop.create_future()
+        self.when_checked(lambda: None if checked.done() else checked.set_result(None))
+        await checked
 
     async def _check(self, check: Coroutine[Any, Any, Run | Outcome]) -> None:
         try:
@@ -55,7 +57,7 @@ class DeferredRun(Run):
 
     async def _checked(self) -> Run | Outcome:
         if not self._checking.done():
-            await asyncio.wait([self._checking])
+            await self.until_checked()
         if isinstance(self._result, Run | Outcome):
             return self._result
         raise self._result or Closed(f"the system shut down before run {self.id} was accepted. Send it again.")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Coroutine, Generator, Sequence
 from functools import partial
-from typing import Any
+from types import coroutine
+from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 from remit.actors.core.endings import CANCELLED, failure_of
@@ -22,18 +23,53 @@ from remit.actors.runs.submissions import goal_fields
 from remit.protocol.errors import Blocked
 from remit.protocol.messages import Failure, Outcome, Status, Submission
 
+Vetting = Coroutine[Any, None, Submission]
 
-def submit_through_hooks(opened: OpenSystem, methods: Sequence[HookMethod], submission: Submission, deps: Any) -> Run:
+
+def submit_through_hooks(
+    opened: OpenSystem, methods: Sequence[HookMethod], submission: Submission, deps: Any, is_id_new: bool
+) -> Run:
+    """Hooks that await nothing are through at once. The rest of the work needs an asyncio task."""
+    vetting = _vetted(methods, submission)
+    if not (opened.in_submit_hooks and _line_of(submission) in opened.services.shared[__name__]):
+        try:
+            vetting.send(None)
+        except StopIteration as passed:
+            vetted = passed.value
+        except Exception as error:
+            return _submit_later(opened, _raise(error), submission, deps)
+        else:
+            return _submit_later(opened, vetting, submission, deps)
+        return opened.dispatcher.submit(vetted, deps, is_id_new)
+    return _submit_later(opened, vetting, submission, deps)
+
+
+def _line_of(submission: Submission) -> str:
+    return submission.conversation or submission.run_id
+
+
+async def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+@coroutine
+def _rest_of(vetting: Vetting) -> Generator[Any, None, Submission]:
+    """`await` refuses a coroutine that has been started."""
+    return (yield from vetting)  # type: ignore[no-any-return]
+
+
+def _submit_later(opened: OpenSystem, vetting: Vetting, submission: Submission, deps: Any) -> Run:
     services, dispatcher = opened.services, opened.dispatcher
     if __name__ not in services.shared:
         services.shared[__name__] = WeakValueDictionary()
     lines: WeakValueDictionary[str, asyncio.Lock] = services.shared[__name__]
+    line = lines.setdefault(_line_of(submission), asyncio.Lock())
 
     async def submit() -> Run | Outcome:
         # Messages to one conversation keep their order, however long the hooks take over each.
-        async with lines.setdefault(submission.conversation or submission.run_id, asyncio.Lock()):
+        async with line:
             try:
-                vetted = await _vetted(methods, submission)
+                vetted = await _rest_of(vetting)
             except Blocked as refusal:
                 if await _is_retry(opened, submission):
                     return dispatcher.resume(submission.run_id, deps)
@@ -47,7 +83,12 @@ def submit_through_hooks(opened: OpenSystem, methods: Sequence[HookMethod], subm
     cancelled = partial(_never_started, submission, "cancelled", CANCELLED)
     run = DeferredRun(services, dispatcher, submission.run_id, submit(), submitted=True, if_cancelled=cancelled)
     opened.in_submit_hooks[run] = submission
-    run.when_checked(partial(opened.in_submit_hooks.pop, run))
+
+    def clean_up() -> None:
+        del opened.in_submit_hooks[run]
+        vetting.close()
+
+    run.when_checked(clean_up)
     return run
 
 
@@ -61,12 +102,15 @@ async def _is_retry(opened: OpenSystem, sent: Submission) -> bool:
 
 
 async def _vetted(methods: Sequence[HookMethod], submission: Submission) -> Submission:
-    async def vetted(goal: Any) -> dict[str, Any]:
-        return goal_fields(await through_submit_hooks(methods, goal, submission.principal))
-
-    changes = {"input": None} | await vetted(submission.goal if submission.input is None else submission.input)
-    if earlier := submission.history:
-        changes["history"] = tuple([each | {"content": (await vetted(each["content"]))["goal"]} for each in earlier])
+    sent, principal = submission.goal if submission.input is None else submission.input, submission.principal
+    goal = await through_submit_hooks(methods, sent, principal)
+    if goal is submission.goal and not submission.history:
+        return submission
+    changes = {"input": None} | goal_fields(goal)
+    if submission.history:
+        texts = [await through_submit_hooks(methods, each["content"], principal) for each in submission.history]
+        earlier = zip(submission.history, texts, strict=True)
+        changes["history"] = tuple(each | {"content": goal_fields(text)["goal"]} for each, text in earlier)
     return submission.model_copy(update=changes)
 
 

@@ -79,7 +79,7 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
         description, notes = split(docstring_of(fn), inspect.signature(source).parameters)
         fields, given = _read_signature(fn, notes)
         # Not a model, since a parameter may have a name that pydantic keeps for itself.
-        shape: Any = typing_extensions.TypedDict(name, fields)  # type: ignore[operator]
+        shape = typing.cast(Any, typing_extensions.TypedDict)(name, fields)
         adapter = TypeAdapter(with_config(ConfigDict(extra="forbid"))(shape))
         schema = adapter.json_schema()
     except (PydanticUserError, NameError, TypeError, ValueError) as error:

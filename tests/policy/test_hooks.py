@@ -395,3 +395,82 @@ async def test_hooks_above_a_pinned_actor_hold_in_its_pool_once(site):
     root = flow(lambda ctx: ctx.delegate(clerk, "go"), clerk, guard, hooks=[policy])
     system = await site.deploy(root, cluster={"pools": ["vault"]})
     assert ((await system.run("go")).output, paid) == ("paid 5/clerk/job", [5])
+
+
+@pytest.mark.parametrize("seam", ["around_contract", "around_model", "around_tool"])
+@pytest.mark.parametrize("side_by_side", [False, True])
+async def test_what_an_around_hook_delegates_to_is_bound_by_the_other_hooks_alone(seam, side_by_side):
+    guarded, watched = [], []
+
+    async def look():
+        return "Seen."
+
+    async def guard(ctx, *shown):
+        guarded.append(ctx.definition.name)
+        if side_by_side:
+            return (await asyncio.gather(ctx.delegate(judge, "Judge."), shown[-1]()))[1]
+        await ctx.delegate(judge, "Judge.")
+        return await shown[-1]()
+
+    async def watch(ctx, *shown):
+        watched.append(ctx.definition.name)
+        return await shown[-1]()
+
+    async def reply(request):
+        return ToolCall("look") if request.length == 1 else "Done."
+
+    judge, hooks = Agent("judge", tools=[look]), [hook(**{seam: watch}), hook(**{seam: guard})]
+    async with System(Chain("chain", [Agent("a", tools=[look])]), model=FunctionModel(reply), hooks=hooks) as system:
+        assert (await system.run("Go.")).output == "Done."
+    assert set(guarded) == ({"chain", "a"} if seam == "around_contract" else {"a"})
+    assert set(watched) == {*guarded, "judge"}
+
+
+async def test_messages_keep_their_order_when_on_submit_waits_over_only_some():
+    release = asyncio.Event()
+
+    async def slowly(goal):
+        await release.wait()
+        return goal.upper()
+
+    policy = hook(on_submit=lambda goal, principal: slowly(goal) if goal == "first" else None)
+    async with System(Agent("a"), model=FunctionModel(echo), hooks=[policy]) as system:
+        runs = [system.start(text, conversation="c") for text in ("first", "second")]
+        assert (await system.run("elsewhere", conversation="d")).ok
+        release.set()
+        await asyncio.gather(*runs)
+        assert (await system.run("third", conversation="c")).ok
+        said = [each["content"] for each in await system.journal.messages("c") if each["role"] == "user"]
+    assert said == ["FIRST", "second", "third"]
+
+
+async def test_an_async_on_submit_does_not_run_in_its_callers_task():
+    async def on_submit(goal, principal):
+        assert asyncio.current_task() is not caller
+
+    caller = asyncio.current_task()
+    async with System(Agent("a"), model=FunctionModel(echo), hooks=[hook(on_submit=on_submit)]) as system:
+        assert (await system.run("Go.")).ok
+        assert (await system.start("Go.").cancel()).status == "cancelled"
+
+
+async def test_a_handoff_that_passed_is_not_shown_again_when_a_hook_round_its_contract_waits(tmp_path):
+    shown = []
+
+    async def around_contract(ctx, contract, proceed):
+        output = await proceed()
+        if isinstance(output, Handoff):
+            await ctx.ask("Hand it over?")
+        return output
+
+    def opened():
+        group = Peers("group", [Agent("a"), Agent("b")], allowed_handoffs={"a": ["b"]})
+        policy = hook(around_contract=around_contract, before_handoff=lambda ctx, handoff: shown.append(handoff.target))
+        return System(group, model=model, hooks=[policy], journal=str(tmp_path / "j.db"))
+
+    model = ScriptedModel(a=[ToolCall("transfer_to_b", {"reason": "Yours."})], b=["Done."])
+    async with opened() as system:
+        question = only_question(await system.run("Go."))
+    async with opened() as system:
+        assert (await system.answer(question.id, text="Yes.")).output == "Done."
+    assert shown == ["b"]

@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel, Field
 from typing_extensions import Doc
 
-from remit import Agent, System, Worker, tool
+from remit import Agent, System, ToolError, Worker, tool
 from remit.testing import FunctionModel, ScriptedModel, ToolCall
 from remit.topologies import Edge, Peers
 
@@ -223,3 +223,23 @@ async def test_the_input_of_a_handoff_is_mapped():
     desk = Peers("desk", peers, allowed_handoffs={"a": {"b": Edge("Search.", input=Filter)}})
     async with System(desk, model=ScriptedModel()) as system:
         assert (await system.run("go")).output == 3
+
+
+def test_a_parameter_may_have_any_name_and_any_kind_of_default():
+    @tool
+    def search(
+        model_config: str,
+        _hidden: int = 1,
+        tags: list[str] = [],  # noqa: B006
+        limit: int = Field(default=5, gt=0),
+        seen: list[int] = Field(default_factory=list),  # noqa: B008
+        page: Annotated[int | None, Field(alias="other")] = None,
+    ) -> str: ...
+
+    defaults = {"model_config": "x", "_hidden": 1, "tags": [], "limit": 5, "seen": [], "page": None}
+    search.parse({"model_config": "x"})["tags"].append("changed")
+    assert search.parse({"model_config": "x"}) == defaults
+    assert search.parse({"model_config": "x", "page": 2})["page"] == 2
+    assert search.parameters["required"] == ["model_config"]
+    with pytest.raises(ToolError, match=r"(?=.*limit: Input should be greater than 0)(?=.*extra: Extra inputs)"):
+        search.parse({"model_config": "x", "limit": 0, "extra": 1})
