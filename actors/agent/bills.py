@@ -27,10 +27,11 @@ class Bills:
 
     def __init__(self, ctx: Context, step: Step) -> None:
         self._ctx, self._step, self.count, self._is_overdrawn = ctx, step, 0, False
+        self._drafts: tuple[r.ModelBilled, ...] = ()
 
     @property
     def may_write(self) -> bool:
-        return _may_write(self._ctx)
+        return not (self._ctx.task.closed or self._ctx.interrupted)
 
     def add(self, used: Reply) -> None:
         if not self.may_write:
@@ -54,70 +55,55 @@ class Bills:
             caveat = task.run.log.step(r.CAVEAT, f"{self._step.id}.y2", self._step.actor)
             caveat.once(r.CaveatNoted, "a model call used more than was foreseen, and went over the budget")
 
+    # A reply that its hooks hold is a draft. It is billed once a hook waits for anything, which most never do.
+
+    def add_drafts(self, replies: Sequence[Reply]) -> None:
+        """Those that are not billed yet."""
+        if self.may_write:
+            self._drafts += tuple(self._write(1, _usage_in(reply)) for reply in replies[len(self._drafts) :])
+
+    def take_over_draft(self) -> None:
+        """The hooks are being shown the reply that an earlier attempt billed."""
+        if (bill := self._step.last(r.ModelBilled)) is not None and bill.calls > 0:
+            self._drafts = (bill,)
+
+    def take_back_drafts(self) -> None:
+        """They are about to be recorded, with their usage."""
+        if self.may_write:
+            for bill in self._drafts:
+                self._write(-1, [amount and -amount for amount in _usage_in(bill)])
+            self._drafts = ()
+
+    def _write(self, calls: int, amounts: Sequence[Any]) -> r.ModelBilled:
+        self._ctx.task.replies.append(bill := self._step.write(r.ModelBilled, calls, *amounts))
+        return bill
+
 
 async def round_call(call: NewCall, complete: Complete, model: Model, request: Request) -> Reply:
     """Make the call inside the `around_model` hooks, which may drop its reply or ask for several."""
-    hooks, drafts, kept = call.task.hooks, Drafts(call), None
-    take = drafts.hold if hooks.may_withhold_call else drafts.replies.append
+    task, kept = call.task, None
+    drafts: list[Reply] = []
+    billing: list[asyncio.Handle] = []
+
+    def take(reply: Reply) -> None:
+        drafts.append(reply)
+        if task.hooks.may_withhold_call:
+            billing.append(task.run.services.loop.call_soon(call.bill_drafts, drafts))
+
     try:
         work = partial(complete, model, request)
-        kept = await round_step(call.step.id, hooks.around_model, work, (call.ctx, model, request), take)
+        kept = await round_step(call.step.id, task.hooks.around_model, work, (call.ctx, model, request), take)
         return kept  # type: ignore[no-any-return]
     finally:
-        drafts.take_back()
-        for reply in drafts.replies:
+        for scheduled in billing:
+            scheduled.cancel()
+        if call.has_bills:
+            call.bills.take_back_drafts()
+        for reply in drafts:
             if kept is not None and (reply is kept or _usage_in(reply) == _usage_in(kept)):
                 kept = None
             else:
                 call.bills.add(reply)
-
-
-class Drafts:
-    """The replies of a call that its hooks hold. They are billed as soon as a hook waits for anything.
-
-    Most hooks never do, and so cost no record.
-    """
-
-    __slots__ = ("_bills", "_call", "_soon", "replies")
-
-    def __init__(self, call: NewCall) -> None:
-        self._call = call
-        self.replies: list[Reply] = []
-        self._bills: tuple[r.ModelBilled, ...] = ()
-        self._soon: asyncio.Handle | None = None
-
-    def take_over(self) -> None:
-        """The hooks are being shown the reply that an earlier attempt billed."""
-        if (bill := self._call.step.last(r.ModelBilled)) is not None and bill.calls > 0:
-            self._bills = (bill,)
-
-    def hold(self, reply: Reply | None = None) -> None:
-        """Call before a hook may wait. If none does, the reply is recorded before this takes effect."""
-        if reply is not None:
-            self.replies.append(reply)
-        self._soon = self._soon or self._call.task.run.services.loop.call_soon(self.bill)
-
-    def bill(self) -> None:
-        self._soon = None
-        if _may_write(self._call.ctx):
-            self._bills += tuple(self._write(1, _usage_in(reply)) for reply in self.replies[len(self._bills) :])
-
-    def take_back(self) -> None:
-        """The replies are about to be recorded, with their usage."""
-        if self._soon is not None:
-            self._soon.cancel()
-        if self._bills and _may_write(self._call.ctx):
-            for bill in self._bills:
-                self._write(-1, [amount and -amount for amount in _usage_in(bill)])
-            self._bills = ()
-
-    def _write(self, calls: int, amounts: Sequence[Any]) -> r.ModelBilled:
-        self._call.task.replies.append(bill := self._call.step.write(r.ModelBilled, calls, *amounts))
-        return bill
-
-
-def _may_write(ctx: Context) -> bool:
-    return not (ctx.task.closed or ctx.interrupted)
 
 
 def with_own_fees(reply: Reply, hosted: Sequence[Block]) -> Reply:

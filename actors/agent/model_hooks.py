@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import asyncio
 import copy
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from remit.actors.agent.bills import Drafts
 from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, REVISE, TRUNCATED, answer_in, is_answer
 from remit.actors.agent.transcript import THINKING, Transcript
@@ -43,27 +43,26 @@ async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
         after += answer_hooks(task) if task.answers_for else hooks.after_contract
     if log.is_replay and (earlier := last_shown(step.id, after)) is not None:
         first, (fields, call.rest) = earlier
-        reply, drafts = Reply(*fields), Drafts(call)
-        drafts.take_over()
+        reply, bill = Reply(*fields), partial(call.bill_drafts, ())
+        call.bills.take_over_draft()
     else:
         first, reply = 0, await call.get_reply(is_aside or hooks.holds_stream)
-        drafts = Drafts(call)
-        drafts.replies.append(reply)
+        bill = partial(call.bill_drafts, (reply,))
 
     try:
         try:
             if not task.may_start():
-                drafts.hold()
+                bill()
                 await wait_to_call_hooks(step.id)
             for method in after[first:]:
                 shown = reply, call.rest
                 if method in hooks.after_model:
-                    if (given := await call_hook(step.id, method, (ctx, reply), shown, drafts.hold)) is not None:
+                    if (given := await call_hook(step.id, method, (ctx, reply), shown, bill)) is not None:
                         reply = _replaced(method, reply, given)
                 elif is_answer(reply.stop_reason, reply.content):
                     reply, output = (reply, text_of(reply.content)) if task.expected is None else _typed(task, reply)
                     mark = None if task.expected is None else mark_of(output)
-                    given = await call_hook(step.id, method, (ctx, output), shown, drafts.hold)
+                    given = await call_hook(step.id, method, (ctx, output), shown, bill)
                     if given is not None or (mark is not None and mark_of(output) != mark):
                         vetted = output_check(task.expected)(method, output, output if given is None else given)
                         reply = _with_text(reply, as_text(vetted))
@@ -74,24 +73,25 @@ async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
             reply = reply._replace(content=[], stop_reason=reason, detail=str(refusal))
         except asyncio.CancelledError:
             if not ctx.interrupted:  # What the call used is counted all the same.
-                _record(call, reply._replace(content=[], stop_reason=HOOK_FAILED, detail="cancelled"), drafts, is_aside)
+                _record(call, reply._replace(content=[], stop_reason=HOOK_FAILED, detail="cancelled"), is_aside)
             raise
         if log.is_replay:
             log.require_asked(f"{step.id}.g", "after_")
-        return _record(call, reply, drafts, is_aside)
+        return _record(call, reply, is_aside)
     except Exception:
-        drafts.bill()
+        bill()
         raise
     finally:
         if call.stream is not None:
             call.stream.call.close()
 
 
-def _record(call: NewCall, reply: Reply, drafts: Drafts, is_aside: bool) -> r.ModelReplied:
+def _record(call: NewCall, reply: Reply, is_aside: bool) -> r.ModelReplied:
     """Under `after_contract` only an answer is streamed, and only in the outermost contract that the hook binds."""
     task = call.task
     is_withheld = task.hooks.holds_output and (task.is_held_above or not is_answer(reply.stop_reason, reply.content))
-    drafts.take_back()
+    if call.has_bills:
+        call.bills.take_back_drafts()
     return call.record(reply, is_aside or is_withheld)
 
 

@@ -33,7 +33,8 @@ class NewCall:
 
     rest: tuple[float, int, str]
     """The fields of the record that follow those of the reply."""
-    _bills: Bills | None
+    has_bills = False
+    _bills: Bills
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class NewCall:
             if not task.may_start():
                 await wait_to_start(task, step)
             held = await self._reserve(model)
-            self._bills = self.stream = reply = None
+            self.has_bills, self.stream, reply = False, None, None
             tokens, cost = self.guess
             try:
                 prompt = prompt_of(run, step.id, self.remembered, self.offer.sent)
@@ -191,12 +192,15 @@ class NewCall:
     @property
     def bills(self) -> Bills:
         """Those of the current try. Most have none."""
-        if self._bills is None:
-            self._bills = _bills().Bills(self.ctx, self.step)
+        if not self.has_bills:
+            self.has_bills, self._bills = True, _bills().Bills(self.ctx, self.step)
         return self._bills
 
     def _add_bill(self, used: Reply) -> None:
         self.bills.add(used)
+
+    def bill_drafts(self, drafts: Sequence[Reply]) -> None:
+        self.bills.add_drafts(drafts)
 
 
 def _without_markup(reply: Reply) -> Reply:

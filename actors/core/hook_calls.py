@@ -6,9 +6,10 @@ All that hooks do round the step `ID` is numbered under `ID.g`, since a replay s
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from contextvars import ContextVar
 from inspect import isawaitable, iscoroutine
+from types import coroutine
 from typing import Any
 
 from remit.actors.core.effects import snapshot
@@ -72,7 +73,7 @@ async def call_hook(
     method: HookMethod,
     arguments: tuple[Any, ...],
     shown: Any = None,
-    if_async: Callable[[], None] | None = None,
+    if_it_waits: Callable[[], None] | None = None,
 ) -> Any:
     """Call one hook for the step `id`. What it delegates to is not bound by it."""
     caller = SCOPE.get()
@@ -82,9 +83,15 @@ async def call_hook(
         if value is None or not (is_awaited := isawaitable(value)):
             return value
         caller.begin_call()
-        if if_async is not None:
-            if_async()
-        return await value
+        if if_it_waits is None:
+            return await value
+        steps: Any = value.__await__() if hasattr(value, "__await__") else value
+        try:
+            awaited = steps.send(None)
+        except StopIteration as done:
+            return done.value
+        if_it_waits()
+        return await _go_on(steps, awaited)
     except (Blocked, Revise, Escalate, Crash):
         raise
     except Exception as error:
@@ -95,6 +102,21 @@ async def call_hook(
                 own.never_wait_again()
             caller.end_call()
         SCOPE.reset(token)
+
+
+@coroutine
+def _go_on(steps: Any, awaited: Any) -> Generator[Any, Any, Any]:
+    """Await the rest of a coroutine that has come to its first wait."""
+    while True:
+        try:
+            yield awaited
+        except BaseException as error:
+            try:
+                awaited = steps.throw(error)
+            except StopIteration as done:
+                return done.value
+        else:
+            return (yield from steps)
 
 
 async def wait_to_call_hooks(id: str) -> None:

@@ -474,3 +474,16 @@ async def test_a_handoff_that_passed_is_not_shown_again_when_a_hook_round_its_co
     async with opened() as system:
         assert (await system.answer(question.id, text="Yes.")).output == "Done."
     assert shown == ["b"]
+
+
+async def test_an_after_model_hook_may_catch_its_own_timeout_and_wait_again():
+    async def after_model(ctx, reply):
+        try:
+            async with asyncio.timeout(0):
+                await asyncio.Event().wait()
+        except TimeoutError:
+            return await asyncio.to_thread(reply.text.upper)
+
+    async with System(Agent("a"), model=FunctionModel(echo), hooks=[hook(after_model=after_model)]) as system:
+        outcome = await system.run("go")
+    assert (outcome.output, outcome.usage.model_calls) == ("GO", 1)
