@@ -44,9 +44,14 @@ class RaftCompactor:
         if not await self._wait_for_followers(stream):
             return
         filler = os.urandom(wire.chunk_bytes)  # The server compresses what it can.
+        previous = 0
         try:
             for _ in range(0, _FILLER_BYTES, len(filler)):
-                await wire.retry(partial(wire.js.publish, subject, filler))
+                sequence = (await wire.retry(partial(wire.js.publish, subject, filler))).seq
+                # One behind, since the server shrinks a file only at a removal that follows the start of the next file.
+                if previous:
+                    await wire.remove(stream, previous)
+                previous = sequence
         finally:
             await wire.clear(stream, subject)
         await self._wait_for_followers(stream)

@@ -25,6 +25,8 @@ TIMED = "(due IS NOT NULL OR status = 'running')"
 _SLEEPING = "asleep"
 # A little more than the WAL needs between two checkpoints. Otherwise it would keep the size of the largest commit.
 _WAL_BYTES = 5 * 2**20
+# A quarter of SQLite's default. The kernel has the same pages, and most are written once and not read again.
+_CACHE_KB = 512
 # Every commit looks whether the WAL is there. That it is the same file is checked this often, and for each new log.
 _WAL_STAT_SECONDS = 0.02
 
@@ -269,6 +271,7 @@ class Database:
     def _prepare(self, deadline: float) -> None:
         self.sql.execute("PRAGMA synchronous = FULL")
         self.sql.execute("PRAGMA secure_delete = ON")
+        self.sql.execute(f"PRAGMA cache_size = -{_CACHE_KB}")
         self.sql.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
         self.sql.execute("SELECT count(*) FROM sqlite_master").fetchall()  # Rolls back a creation that was killed.
         if not self._path.stat().st_size:
