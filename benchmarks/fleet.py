@@ -3,7 +3,8 @@
 python -m benchmarks.fleet [--store sqlite|postgres|nats] [--deploys 50]
 
 Each deploy is a `kill -9` of one process, which comes back with other code. Meanwhile processes are frozen, the store's
-server is killed and restarted, and the model provider goes down. The exit status is 1 if a check fails.
+server is killed and restarted, and the model provider goes down. The exit status is 1 if a check fails,
+such as that a run goes on within 15 s of each fault that strikes it.
 """
 
 import argparse

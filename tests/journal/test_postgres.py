@@ -653,8 +653,8 @@ async def test_erased_text_leaves_the_write_ahead_log_once_the_server_is_set_up_
         assert "stays in the server's write-ahead log" in caplog.text
         server.sql("SELECT pg_switch_wal(); CHECKPOINT")  # That segment is kept for reuse, with the text in it.
         server.sql("ALTER SYSTEM SET wal_recycle = off")
-        await asyncio.to_thread(server.stop)
-        await asyncio.to_thread(server.start)
+        server.sql("SELECT pg_reload_conf()")
+        await until(lambda: server.sql("SHOW wal_recycle") == "off")
         assert await write_and_delete() == [True, True]
         server.sql("GRANT pg_checkpoint TO app; GRANT EXECUTE ON FUNCTION pg_switch_wal, pg_ls_waldir TO app")
         assert await write_and_delete() == [False, False, False]

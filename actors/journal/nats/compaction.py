@@ -67,5 +67,5 @@ class RaftCompactor:
             if not (behind := [each for each in followers if each.name not in caught_up]):
                 return bool(followers)
             if now() > deadline or any(each.offline or (each.active or 0) > _SILENT_NANOSECONDS for each in behind):
-                raise JournalError(f"the server {behind[0].name} is down or behind. Bring it back within two minutes.")
+                raise JournalError(f"the server {behind[0].name} is down or behind. The manual says how to clear it.")
             await asyncio.sleep(0.01)
