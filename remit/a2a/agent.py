@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from urllib.parse import urlsplit
 
 from remit import Context, Contract, Definition, Options
-from remit.protocol.errors import missing_extra
-from remit.protocol.generics import Out
-from remit.protocol.options import PositiveSeconds, checked_except
+from remit.extending import Out, PositiveSeconds, checked_except, missing_extra
 
 if TYPE_CHECKING:
     from remit.a2a.link import RemoteLink

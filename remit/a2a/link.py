@@ -16,7 +16,7 @@ from a2a.utils.errors import A2AError, InternalError, InvalidAgentResponseError
 
 from remit import RemitError
 from remit.a2a.wire import EXTENSION, JSON
-from remit.protocol.framing import inert
+from remit.extending import inert
 
 logger = logging.getLogger("remit")
 HeadersSource = Callable[[], Awaitable[dict[str, str]]]

@@ -15,7 +15,6 @@ from remit.a2a.exchange import SOURCE, RemoteExchange
 from remit.a2a.link import RemoteError
 from remit.a2a.remote_task import TaskStanding
 from remit.a2a.wire import EXTENSION, file_part, text_part, value_part
-from remit.protocol.framing import as_json, prompt
 
 _CANCEL_SECONDS = 3.0
 _LONGEST_SLEEP = 900
@@ -89,11 +88,12 @@ class RemoteContract:
             message.context_id = self._turns[-1]["remote_context"]
         elif earlier := self._earlier_notes():
             contract = contract.model_copy(update={"context": (*earlier, *contract.context)})
-        text = prompt(contract)
+        text = contract.as_prompt()
         if contract.output_schema is not None:
             text += f"\n\nGive your final answer as JSON alone, fitting this schema:\n{as_text(contract.output_schema)}"
         if contract.input is not None and takes_data and text == contract.goal:
-            message.parts.append(value_part(from_json(as_json(contract.input))))
+            is_text = isinstance(contract.input, str)
+            message.parts.append(value_part(contract.input if is_text else from_json(as_text(contract.input))))
         else:
             message.parts.append(text_part(text))
         message.parts.extend(map(file_part, contract.attachments))

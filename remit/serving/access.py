@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from starlette.datastructures import Headers
 
-from remit.protocol.errors import DefinitionError
+from remit import DefinitionError
 
 _TOKEN = re.compile(r"[!-~]{16,}")
 _PORT = re.compile(r":[0-9]+$")

@@ -8,7 +8,7 @@ from typing import Any, Self
 import uvicorn
 from starlette.types import ASGIApp
 
-from remit.protocol.errors import RemitError
+from remit import RemitError
 from remit.serving.access import is_loopback
 
 _SHUTDOWN_SECONDS = 5

@@ -5,10 +5,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from remit import Outcome, Question, Status, Transfer, Usage
 from remit.console.answers import expiry
-from remit.protocol.budget import Usage
-from remit.protocol.messages import Outcome, Question, Status, Transfer
-from remit.protocol.plain import plain
+from remit.extending import plain
 from remit.text import harmless
 
 

@@ -3,14 +3,16 @@
 import asyncio
 import json
 import os
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import ANY
 
 import pytest
 
-from remit import Agent, Hook, System
+from remit import Agent, Hook, SqliteStore, System
 from remit.testing import ScriptedModel
+from tests.web import shop
 from tests.web.clients import chat, events_in, run
 
 PIXEL = "R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7"
@@ -181,3 +183,25 @@ async def test_an_attachment_is_taken_as_data_and_never_fetched(site):
     assert (await site.ann.post("/ag-ui", json=picture(type="url", value=site.url))).status_code == 422
     sent = await site.ann.post("/ag-ui", json=picture(type="data", value=PIXEL, mimeType="image/gif"))
     assert events_in(sent)[-1]["result"] == "image | recall"
+
+
+async def test_a_reload_reads_each_turn_once_and_shows_those_that_were_pruned(serve, tmp_path):
+    class Counting(SqliteStore):
+        async def read(self, shelf, id):
+            reads[shelf, id] += 1
+            return await super().read(shelf, id)
+
+    async def reloaded():
+        events = events_in(await site.ann.post("/ag-ui", json=chat()))
+        return [each["content"] for each in events[1]["messages"]]
+
+    reads, earlier = Counter(), [{"role": "user", "content": "before"}, {"role": "assistant", "content": "yes"}]
+    site = await serve(System(shop.clerk, journal=Counting(tmp_path / "counted.db")))
+    await site.system.run("one", conversation="t", principal="acme", history=earlier)
+    await site.ann.post("/ag-ui", json=chat("two"))
+    reads.clear()
+    said = await reloaded()
+    assert said == ["before", "yes", "one", "echo: one", "two", "echo: two"]
+    assert [count for (shelf, _), count in reads.items() if shelf == "run"] == [1, 1]
+    assert await site.system.journal.prune(0) == 2
+    assert await reloaded() == said

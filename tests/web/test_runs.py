@@ -165,7 +165,7 @@ async def test_bad_input_is_refused_and_starts_nothing(site):
         ({"goal": "hi", "to": "refunds"}, "is served"),
         ({"goal": "hi", "principal": "bolt"}, "principal"),
         ({"goal": "hi", "run_id": "a/events"}, "slash"),
-        ({"goal": "hi", "run_id": "a-result-2"}, "-result"),
+        ({"goal": "hi", "run_id": "b" * 16 + "-result-2"}, "-result"),
         ({"goal": "hi", "conversation": "\ud800"}, "conversation"),
         ({"goal": "hi", "at": "9999-01-01T00:00:00Z"}, "at"),
         ("{", "JSON"),

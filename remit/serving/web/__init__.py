@@ -1,7 +1,7 @@
 """One ASGI app in front of a system. A group of routes is an `APIRouter` whose routes take a `Visiting`."""
 
 from remit import DefinitionError
-from remit.protocol.errors import missing_extra
+from remit.extending import missing_extra
 
 try:
     import ag_ui  # noqa: F401

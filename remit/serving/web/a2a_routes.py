@@ -6,7 +6,7 @@ from fastapi import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from remit.protocol.errors import missing_extra
+from remit.extending import missing_extra
 from remit.serving.web.visits import Served
 
 PATH = "/a2a"

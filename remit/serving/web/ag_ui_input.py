@@ -8,9 +8,9 @@ from ag_ui import core as ui
 from pydantic import ValidationError
 
 from remit import DefinitionError, Media, Question
-from remit.serving.record import needs_a_person, sendable
+from remit.serving.record import sendable
 from remit.serving.web.ag_ui_turn import whole_text
-from remit.serving.web.callers import Caller
+from remit.serving.web.callers import Caller, may_resolve
 from remit.serving.web.runs import NewAnswer
 from remit.serving.web.shown import as_json
 
@@ -41,7 +41,6 @@ def interrupt_for(question: Question, subagent: str | None, caller: Caller) -> u
             schema = NewAnswer.model_json_schema() | (
                 {} if question.kind == "unknown_effect" else {"required": ["approve"]}
             )
-    may_resolve = (caller.may_approve or not needs_a_person(question)) if question.needs_person else caller.may_signal
     return ui.Interrupt(
         id=question.id,
         reason=question.kind,
@@ -50,7 +49,7 @@ def interrupt_for(question: Question, subagent: str | None, caller: Caller) -> u
         response_schema=sendable(schema),
         expires_at=expires,
         subagent_run_id=subagent,
-        metadata=sendable({"question": question, "may_resolve": may_resolve}),
+        metadata=sendable({"question": question, "may_resolve": may_resolve(caller, question)}),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ag_ui import core as ui
 
 from remit import Event, Outcome, as_text
-from remit.protocol import events as e
+from remit import events as e
 from remit.serving.record import sendable
 from remit.serving.web.shown import as_json
 

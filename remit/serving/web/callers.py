@@ -7,7 +7,9 @@ from pydantic import ConfigDict
 from pydantic.dataclasses import dataclass
 from starlette.requests import Request
 
+from remit import Question
 from remit.serving.access import Tokens
+from remit.serving.record import needs_a_person
 
 
 @dataclass(frozen=True, config=ConfigDict(strict=True, extra="forbid"))
@@ -29,6 +31,13 @@ class Caller:
 
 OPERATOR = Caller(None, name="operator", may_approve=True, is_operator=True)
 Authenticate = Callable[[Request], Caller | str | Awaitable[Caller | str | None] | None]
+
+
+def may_resolve(caller: Caller, question: Question) -> bool:
+    """Whether the caller may give what a run waits for: any answer, or its signal. To decline may take less."""
+    if not question.needs_person:
+        return caller.may_signal
+    return caller.may_approve or not needs_a_person(question)
 
 
 def bearer_tokens(tokens: Mapping[str, str], *, may_approve: bool = False) -> Authenticate:

@@ -9,14 +9,12 @@ from urllib.parse import quote
 from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, field_validator
 
-from remit import Closed, Event, Media, NotFound, Question, Run
-from remit.actors.journal.summary import outcome_in, submission_in
-from remit.actors.runs.reports import report_id_of
+from remit import Closed, Event, Media, NotFound, Question, Run, work_reported_by
 from remit.serving.web.refusals import refusal_for
 from remit.serving.web.run_lists import ListedRun, RunList
 from remit.serving.web.shown import RunResult, RunStatus, as_json, event_json, shown_outcome
 from remit.serving.web.streams import READ_EVERY, EventStream, until_disconnected
-from remit.serving.web.visits import ANY_REPORT, REPORT, Visit, Visiting, visit_of
+from remit.serving.web.visits import Visit, Visiting, visit_of
 
 router = APIRouter(generate_unique_id_function=lambda route: route.name)
 _STREAM: dict[int | str, dict[str, Any]] = {
@@ -49,8 +47,8 @@ class NewRun(RequestBody):
     @field_validator("run_id")
     @classmethod
     def _fits_a_path(cls, id: str | None) -> str | None:
-        if id is not None and ("/" in id or id in (".", "..") or ANY_REPORT.search(id)):
-            raise ValueError(f"it must have no slash, be more than dots, and not end in {REPORT} or {REPORT}-NUMBER")
+        if id is not None and ("/" in id or id in (".", "..") or work_reported_by(id)):
+            raise ValueError("it must have no slash, be more than dots, and not be another run's id with -result")
         return id
 
 
@@ -134,9 +132,9 @@ async def follow(
     try:
         outcome = await visit.system.journal.outcome(run_id)
     except NotFound:
-        if not await _is_coming(visit, run_id):
+        if (work := work_reported_by(run_id)) is None or not await _will_report(visit, work, run_id):
             raise
-        return _stream(visit, _report_events(visit, run_id, after, through_waits))
+        return _stream(visit, _report_events(visit, work, run_id, after, through_waits))
     events = visit.system.watch(run_id, after=after, through_waits=through_waits, every=READ_EVERY)
     if outcome is None or (through_waits and outcome.status == "waiting"):
         return _stream(visit, events)
@@ -241,8 +239,8 @@ async def _wait_for(run: Run, seconds: float, request: Request) -> None:
 
 
 async def _details(visit: Visit, run_id: str) -> dict[str, Any]:
-    records = await visit.system.journal.records(run_id)
-    sent, outcome = submission_in(records), outcome_in(records)
+    log = await visit.system.journal.log(run_id)
+    sent, outcome = log.submission, log.outcome
     if outcome is not None:
         standing = shown_outcome(outcome, visit.caller)
     else:
@@ -253,20 +251,19 @@ async def _details(visit: Visit, run_id: str) -> dict[str, Any]:
         "actor": sent.to,
         "conversation": sent.reports_to,
         "spawned_by": sent.origin and sent.origin.run_id,
-        "reported_by": report_id_of(records),
+        "reported_by": log.report_id,
     }
 
 
-async def _is_coming(visit: Visit, run_id: str) -> bool:
+async def _will_report(visit: Visit, work: str, run_id: str) -> bool:
     """Whether this is the turn that will report background work which has not ended, or has only just."""
-    if (work := ANY_REPORT.sub("", run_id)) != run_id:
-        with suppress(NotFound):
-            return report_id_of(await visit.system.journal.records(work)) == run_id
+    with suppress(NotFound):
+        return (await visit.system.journal.log(work)).report_id == run_id
     return False
 
 
-async def _report_events(visit: Visit, run_id: str, after: int, through_waits: bool) -> AsyncIterator[Event]:
-    await visit.system.result(ANY_REPORT.sub("", run_id))
+async def _report_events(visit: Visit, work: str, run_id: str, after: int, through_waits: bool) -> AsyncIterator[Event]:
+    await visit.system.result(work)
     pause, longest = _REPORT_POLL_SECONDS
     # The turn is sent as the work ends, perhaps by another process. If it never shows, `watch` says so.
     while pause < longest:

@@ -1,6 +1,5 @@
 """One request's way into the system. Whatever a route does, it does through its `Visit`."""
 
-import re
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -9,15 +8,11 @@ from typing import Annotated, Any
 from fastapi import Depends, HTTPException, Request
 
 from remit import Closed, DefinitionError, Model, NotFound, Outcome, PrincipalView, Question, Run, System, suggest
-from remit.serving.record import anyone_may_decline, needs_a_person
-from remit.serving.web.callers import Caller
+from remit.serving.record import anyone_may_decline
+from remit.serving.web.callers import Caller, may_resolve
 from remit.serving.web.limits import Limits, OpenStreams
 from remit.serving.web.shown import RunResult, shown_outcome
 
-REPORT = "-result"
-"""A spawned run's outcome reaches its conversation as the run with this after its id."""
-ANY_REPORT = re.compile(rf"{REPORT}(-[0-9]+)?\Z")
-"""After a retry it reports again, with a number after that."""
 VISIT = "remit.visit"
 """Where the guard leaves the `Visit` in a request's scope."""
 
@@ -96,7 +91,7 @@ class Visit:
 
     def require_right(self, question: Question, approve: bool | None) -> None:
         """Anyone may answer in words, or decline what has not begun."""
-        if self.caller.may_approve or not (question.needs_person and needs_a_person(question)):
+        if not question.needs_person or may_resolve(self.caller, question):
             return
         if not anyone_may_decline(question):
             raise HTTPException(403, "Only a caller with the right to approve may say what became of this call.")

@@ -1,32 +1,24 @@
 """A run, as the task that a caller is shown."""
 
-import hashlib
 import json
 import re
-from collections.abc import Sequence
 from math import inf
 from typing import Any
 
 from a2a.helpers import new_data_part
 from a2a.types import Artifact, Message, Part, Role, Task, TaskState, TaskStatus
 
-from remit import Event, Outcome, Question
+from remit import Event, Outcome, Question, RunLog, id_from
 from remit.a2a.wire import JSON, text_part, value_part
-from remit.actors.journal.events import events_in
-from remit.actors.journal.new_ids import ID_CHARACTER, in_letters
-from remit.actors.journal.origins import spawned_by
-from remit.actors.journal.records import Record
-from remit.actors.journal.summary import submission_in
-from remit.actors.runs.reports import report_after
-from remit.serving.record import anyone_may_decline, details, needs_a_person, sendable
-from remit.serving.web.callers import Caller
+from remit.serving.record import anyone_may_decline, details, sendable
+from remit.serving.web.callers import Caller, may_resolve
 from remit.serving.web.shown import shown_outcome
 from remit.serving.web.visits import Visit
 
 ANSWER = "answer"
 """The id of the artifact that has a run's output."""
 _PLAIN_ID = re.compile(r"[\w-]{1,100}", re.ASCII)
-_RUN_ID = re.compile(rf"a2a-{ID_CHARACTER}{{16}}-(.+)")
+_RUN_ID = re.compile(r"a2a-[a-z]{16}-(.+)")
 STATES = {
     "completed": TaskState.TASK_STATE_COMPLETED,
     "failed": TaskState.TASK_STATE_FAILED,
@@ -42,7 +34,7 @@ def run_id_for(principal: str | None, message_id: str) -> str:
 
 
 def digest(text: str | None) -> str:
-    return in_letters(hashlib.sha256(json.dumps(text).encode()).digest())
+    return id_from(json.dumps(text).encode(), 32)
 
 
 def awaited(outcome: Outcome) -> list[Question]:
@@ -51,14 +43,14 @@ def awaited(outcome: Outcome) -> list[Question]:
 
 
 class RunAsTask:
-    """The run as its records have it, up to the event whose seq is `until`."""
+    """The run as its log has it, up to the event whose seq is `until`."""
 
-    def __init__(self, records: Sequence[Record], caller: Caller, until: float) -> None:
-        self._sent = sent = submission_in(records)
-        self.events = [each for each in events_in(records) if each.seq <= until]
+    def __init__(self, log: RunLog, caller: Caller, until: float) -> None:
+        self._sent = sent = log.submission
+        self.events = [each for each in log.events if each.seq <= until]
         self.last, self._caller, self.goal = self.events[-1], caller, sent.goal
         self.id, self.context = sent.run_id, sent.reports_to or sent.run_id
-        self._later = {"background": spawned_by(records), "reported_by": report_after(records)}
+        self._later = {"background": log.spawned, "reported_by": log.report_id if log.has_ended else None}
         self.outcome = self.last.outcome if self.last.kind == "run_finished" else None
         self.has_ended = self.outcome is not None and self.outcome.status != "waiting"
 
@@ -95,7 +87,7 @@ class RunAsTask:
 
 async def read_run(visit: Visit, id: str, until: float = inf) -> RunAsTask:
     """The run as it is, or as it was at the event whose seq is `until`."""
-    return RunAsTask(await visit.system.journal.records(id), visit.caller, until)
+    return RunAsTask(await visit.system.journal.log(id), visit.caller, until)
 
 
 def state_of(outcome: Outcome) -> TaskState:
@@ -129,7 +121,7 @@ def told_of(outcome: Outcome, caller: Caller, later: dict[str, Any]) -> list[Par
 
 
 def _may_answer(question: Question, caller: Caller) -> bool:
-    return question.needs_person and (caller.may_approve or not needs_a_person(question))
+    return question.needs_person and may_resolve(caller, question)
 
 
 def _asking(question: Question, caller: Caller) -> str:
