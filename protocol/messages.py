@@ -161,6 +161,11 @@ class Question(Message):
         return self.kind not in ("timer", "signal")
 
     @property
+    def takes_edits(self) -> bool:
+        """Whether an answer may have `arguments` in place of its own."""
+        return self.kind == "approval" and (self.tool is not None or self.parameters is not None)
+
+    @property
     def run_id(self) -> str:
         """The id of the run that asks."""
         return self.id.rpartition(":")[0]
@@ -193,6 +198,8 @@ class Answer(Message):
     """What came with a signal."""
     key: str | None = None
     """The sender's own name for it. A run takes one answer under each key."""
+    on_behalf_of: str | None = None
+    """Whom the one who answered claims to speak for. Nothing has checked it."""
 
 
 class Failure(Message):

@@ -85,6 +85,8 @@ class ScopeCalls:
         *,
         kind: Literal["question", "approval", "review"] = "question",
         answer_schema: dict[str, Any] | None = None,
+        arguments: dict[str, Any] | None = None,
+        parameters: dict[str, Any] | None = None,
         fingerprint: Any = ...,
         reenter: bool = False,
         key: str | None = None,
@@ -94,10 +96,14 @@ class ScopeCalls:
         The answer is for this prompt alone. Give a `fingerprint` to compare in its place, if its wording may change.
         In a tool or step, `reenter` says that it has done nothing yet that may not be done twice. If the process is
         restarted meanwhile, it is then entered again from its start, with no `unknown_effect` question.
+        `arguments` are shown with the prompt. With their JSON schema as `parameters`, an approval may edit them.
         """
         scope, id = SCOPE.get(), self._numbered_in_order() if key is None else keyed_id(key)
-        inputs = (kind, prompt, answer_schema) if fingerprint is ... else {"kind": kind, "chosen": fingerprint}
-        return await _wait(scope, id, inputs, reenter, kind=kind, prompt=prompt, answer_schema=answer_schema)
+        shown: dict[str, Any] = {"kind": kind, "prompt": prompt, "answer_schema": answer_schema}
+        if arguments is not None or parameters is not None:
+            shown |= {"arguments": snapshot(arguments), "parameters": snapshot(parameters)}
+        inputs = tuple(shown.values()) if fingerprint is ... else {"kind": kind, "chosen": fingerprint}
+        return await _wait(scope, id, inputs, reenter, **shown)
 
     async def sleep(self, duration: float | timedelta, *, reenter: bool = False) -> None:
         """Wait this long, through any restart. Meanwhile the run is `waiting`. `reenter` is as for `ask`."""

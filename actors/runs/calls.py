@@ -158,16 +158,19 @@ class RunCalls(ABC, Generic[Out]):
         approve: bool | None = None,
         text: str | None = None,
         by: str | None = None,
+        on_behalf_of: str | None = None,
         arguments: dict[str, Any] | None = None,
         key: str | None = None,
         deps: Any = None,
     ) -> Outcome[Out]:
         """Answer one of `outcome.waiting`, and go on with its run.
 
-        `by` says who answered. `arguments` replace those of the tool call that is approved. A second answer with
-        the same `key`, to any question of the run, is `AlreadyAnswered`.
+        `by` says who answered, and `on_behalf_of` whom they claim to speak for. `arguments` replace those of the tool
+        call that is approved. A second answer with the same `key`, to any question of the run, is `AlreadyAnswered`.
         """
-        run = await self.start_answer(id, approve=approve, text=text, by=by, arguments=arguments, key=key, deps=deps)
+        run = await self.start_answer(
+            id, approve=approve, text=text, by=by, on_behalf_of=on_behalf_of, arguments=arguments, key=key, deps=deps
+        )
         return await run
 
     @checked
@@ -178,19 +181,24 @@ class RunCalls(ABC, Generic[Out]):
         approve: bool | None = None,
         text: str | None = None,
         by: str | None = None,
+        on_behalf_of: str | None = None,
         arguments: dict[str, Any] | None = None,
         key: str | None = None,
         deps: Any = None,
     ) -> Run[Out]:
         """Like `answer`, but gives the `Run` as soon as the answer is in the journal."""
-        opened, answer = self._open(), Answer(approve=approve, text=text, by=by, arguments=arguments, key=key)
+        opened = self._open()
+        answer = Answer(approve=approve, text=text, by=by, on_behalf_of=on_behalf_of, arguments=arguments, key=key)
         return await opened.services.bridge(self._dispatcher(opened).answer(id, answer, deps))
 
     @checked
-    async def signal(self, run_id: str, name: str, data: Any = None) -> None:
-        """Give `data` to the run's `ctx.wait_for(name)`, now or when it next asks. Returns once that is on disk."""
+    async def signal(self, run_id: str, name: str, data: Any = None, *, key: str | None = None) -> None:
+        """Give `data` to the run's `ctx.wait_for(name)`, now or when it next asks. Returns once that is on disk.
+
+        The same signal again with the same `key` does nothing. Another one with that key is a `Conflict`.
+        """
         opened, name, data = self._open(), signal_name(name), snapshot(data)
-        await opened.services.bridge(self._dispatcher(opened).signal(run_id, name, data))
+        await opened.services.bridge(self._dispatcher(opened).signal(run_id, name, data, key))
 
     @checked
     async def steer(self, run_id: str, text: str) -> None:

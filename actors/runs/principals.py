@@ -98,9 +98,9 @@ class _ConfinedDispatcher:
         await self._require_own(run_id)
         return await self._all.cancel(run_id)
 
-    async def signal(self, run_id: str, name: str, data: Any) -> None:
+    async def signal(self, run_id: str, name: str, data: Any, key: str | None = None) -> None:
         await self._require_own(run_id)
-        await self._all.signal(run_id, name, data)
+        await self._all.signal(run_id, name, data, key)
 
     async def until_sent(self, run_id: str) -> None:
         await self._all.until_sent(run_id)

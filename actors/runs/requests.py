@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from remit.actors.core.endings import CANCELLED
 from remit.actors.core.run_state import RunState
 from remit.actors.core.waiting import EXPIRED, TIME_UP
+from remit.actors.journal.fingerprints import fingerprint_of
 from remit.actors.journal.records import (
     ROOT,
     AnswerGiven,
@@ -29,6 +30,7 @@ from remit.protocol.messages import Answer, Failure, Question, Status, Submissio
 REQUESTS: dict[str, type[RunRequest]] = {}
 DUE = "due"
 """The topic of the hint that a run has become due."""
+_KEY_BYTES = 8
 
 
 class Receipt(NamedTuple):
@@ -59,7 +61,7 @@ class RunRequest(ABC):
     """Whether an earlier try may have recorded it. That record then has its `key`."""
 
     def __init__(self, *fields: Any) -> None:
-        self.fields, self.key = list(fields), os.urandom(8)
+        self.fields, self.key = list(fields), os.urandom(_KEY_BYTES)
 
     def __init_subclass__(cls) -> None:
         REQUESTS[cls.__name__] = cls
@@ -123,8 +125,21 @@ class SteerRequest(RunRequest):
 
 
 class SignalRequest(RunRequest):
+    def __init__(self, name: str, data: Any, key: bytes | None = None) -> None:
+        super().__init__(name, data)
+        if key is not None:
+            self.key, self.is_repeat = key, True
+
+    @staticmethod
+    def key_for(key: str, name: str, data: Any) -> bytes:
+        """The first half stands for the sender's own `key`, and the second for what was sent under it."""
+        return fingerprint_of(key) + fingerprint_of([key, name, data])[:_KEY_BYTES]
+
     def record_for(self, attempt: RunState, has_ended: bool) -> Record:
         run, [name, data] = attempt.log.summary, self.fields
+        earlier = attempt.log.stored.records if self.is_repeat else ()
+        if any(isinstance(each, SignalSent) and each.key.startswith(self.key[:_KEY_BYTES]) for each in earlier):
+            raise Conflict(f"run {run.submission.run_id} has taken another signal under this key. Choose a new key.")
         if has_ended or run.stop is not None:
             raise Closed(f"run {run.submission.run_id} has ended, so the signal {name!r} was not taken.")
         attempt.log.stored.check(signal := SignalSent(ROOT, run.owner, attempt.services.now(), name, data, self.key))
@@ -187,10 +202,9 @@ def _check_arguments(question: Question, answer: Answer, parse: Callable[[dict[s
     """`parse` is the tool's own check, which is at hand only where the run's handlers are."""
     from remit.actors.core.output import SchemaOutput
 
-    if question.kind == "approval" and question.tool is None:
+    if question.kind == "approval" and not question.takes_edits:
         raise DefinitionError(
-            f"{question.id}: arguments= is for a tool call of this run, and this approval is for something else, "
-            "such as a remote agent's call. Approve or deny it as it stands."
+            f"{question.id}: this approval of {question.actor!r} takes no arguments=. Approve or deny it as it stands."
         )
     if question.kind != "approval" or not answer.approve:
         raise DefinitionError(
@@ -201,7 +215,9 @@ def _check_arguments(question: Question, answer: Answer, parse: Callable[[dict[s
         if parse is not None:
             parse(answer.arguments or {})
     except Exception as error:
-        raise DefinitionError(f"{question.id}: these arguments do not fit {question.tool}: {error}") from error
+        raise DefinitionError(
+            f"{question.id}: these arguments do not fit {question.tool or 'the call'}: {error}"
+        ) from error
 
 
 def expired_in(attempt: RunState) -> list[str]:

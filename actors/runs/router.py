@@ -107,10 +107,12 @@ class RunRouter:
             raise DefinitionError("there is nothing to steer with: the text is empty")
         await self.deliver(run_id, SteerRequest(await self._vetted(run_id, text)))
 
-    async def signal(self, run_id: str, name: str, data: Any) -> None:
+    async def signal(self, run_id: str, name: str, data: Any, key: str | None = None) -> None:
+        # The key is made first, since a hook may not give the same data twice.
+        request_key = None if key is None else SignalRequest.key_for(key, name, data)
         if self._runs.root_hooks.has_on_submit:
             data = await self._vetted(run_id, data)
-        await self.deliver(run_id, SignalRequest(name, data))
+        await self.deliver(run_id, SignalRequest(name, data, request_key))
 
     async def _vetted(self, run_id: str, sent: Any) -> Any:
         """What is sent to a run that has begun, once each text in it has passed that run's `on_submit` hooks."""

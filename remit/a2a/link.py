@@ -12,7 +12,7 @@ import httpx
 from a2a.client import A2ACardResolver, Client, ClientCallContext, ClientConfig, ClientFactory
 from a2a.client.errors import A2AClientError
 from a2a.types import AgentCard
-from a2a.utils.errors import A2AError, InternalError, InvalidAgentResponseError
+from a2a.utils.errors import A2AError, InternalError, InvalidAgentResponseError, InvalidParamsError
 
 from remit import RemitError
 from remit.a2a.wire import EXTENSION, JSON
@@ -34,6 +34,10 @@ class RemoteError(RemitError):
     def __init__(self, message: str, *, may_pass: bool = False, is_in_doubt: bool = False) -> None:
         super().__init__(message)
         self.may_pass, self.is_in_doubt = may_pass, is_in_doubt
+
+
+class InvalidMessage(RemoteError):
+    """The agent has found fault with what it was sent."""
 
 
 class Reached(NamedTuple):
@@ -149,7 +153,8 @@ class RemoteLink:
         if isinstance(error, InternalError | InvalidAgentResponseError):
             return RemoteError(f"{agent} failed: {said}")
         if isinstance(error, A2AError) and not isinstance(error, A2AClientError):
-            return RemoteError(f"{agent} refused: {said}")
+            kind = InvalidMessage if isinstance(error, InvalidParamsError) else RemoteError
+            return kind(f"{agent} refused: {said}")
         return RemoteError(f"{agent} gave no valid A2A reply: {said}", is_in_doubt=True)
 
 

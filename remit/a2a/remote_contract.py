@@ -1,6 +1,7 @@
 """One contract of a remote agent, as recorded steps: send a message, follow the task, ask its questions, and again."""
 
 import asyncio
+import json
 from collections.abc import Sequence
 from itertools import count
 from time import time
@@ -12,9 +13,10 @@ from pydantic_core import from_json
 
 from remit import Context, Contract, HandoffSupervisor, LimitReached, Note, RemitError, as_text
 from remit.a2a.exchange import SOURCE, RemoteExchange
-from remit.a2a.link import RemoteError
+from remit.a2a.link import InvalidMessage, RemoteError
 from remit.a2a.remote_task import TaskStanding
-from remit.a2a.wire import EXTENSION, file_part, text_part, value_part
+from remit.a2a.wire import EXTENSION, LONGEST_NAME, file_part, text_part, value_part
+from remit.extending import plain
 
 _CANCEL_SECONDS = 3.0
 _LONGEST_SLEEP = 900
@@ -60,8 +62,10 @@ class RemoteContract:
         message, asked = self._opening(is_remit, takes_data), None
         for turn in count():
             standing = await self._deliver(turn, message, asked)
-            if standing["state"] == "overtaken":
+            refusal = standing["words"] if standing["state"] == "refused" else ""
+            if standing["state"] in ("overtaken", "refused"):
                 self._exchange.answered = ""
+            if standing["state"] == "overtaken":
                 ctx.caveat("an answer was not passed on, since the remote agent had stopped asking for it")
             if standing["state"] != "completed":
                 standing = await self._follow()
@@ -72,7 +76,7 @@ class RemoteContract:
                 standing, seconds = await self._follow(), min(2 * seconds, _LONGEST_SLEEP)
             if standing["state"] != "asking":
                 break
-            asked, parts = standing, await self._answers_to(standing)
+            asked, parts = standing, await self._answers_to(standing, refusal)
             self._exchange.answered = asked["stamp"]
             message = Message(role=Role.ROLE_USER, task_id=self._task.id, context_id=self._task.context, parts=parts)
         return standing
@@ -146,7 +150,13 @@ class RemoteContract:
             # After a crash, it may be this very answer that has closed the question.
             if not _still_asks(exchange.standing(), asked):
                 return exchange.standing() | {"state": "working" if is_repeat else "overtaken"}
-        await exchange.send(message, may_repeat=self._may_repeat)
+        try:
+            await exchange.send(message, may_repeat=self._may_repeat)
+        except InvalidMessage as error:
+            if asked is None or not _answerable(asked):
+                raise
+            # Only the remote tool can say that an edit does not suit it. Its question is then still open.
+            return exchange.standing() | {"state": "refused", "words": str(error)}
         if self._task.id:
             return exchange.standing() | {"state": "working", "output": None, "files": []}
         reply = exchange.standing()
@@ -174,28 +184,39 @@ class RemoteContract:
 
     # Questions, and the end.
 
-    async def _answers_to(self, standing: TaskStanding) -> Sequence[Part]:
+    async def _answers_to(self, standing: TaskStanding, refusal: str) -> Sequence[Part]:
         ctx = self._ctx
         if questions := _answerable(standing):
-            return [value_part({"answers": await ctx.gather(map(self._answer_to, questions))})]
+            answers = await ctx.gather(self._answer_to(question, refusal) for question in questions)
+            return [value_part({"answers": answers})]
         words = standing["words"]
         answer = await ctx.ask(words or "It needs more input, and has not said what.", fingerprint=words)
         return [text_part(f"{_DECLINED} {answer.text or ''}".strip() if answer.approve is False else answer.text or "")]
 
-    async def _answer_to(self, question: dict[str, Any]) -> dict[str, Any]:
+    async def _answer_to(self, question: dict[str, Any], refusal: str) -> dict[str, Any]:
         """An effect that is in doubt over there is approved or denied here."""
         kind: Any = question["kind"] if question["kind"] in ("question", "review") else "approval"
-        shown = "\n".join(filter(None, [question["prompt"], question.get("details")]))
+        call = json.loads(question.get("editable", "{}"))
+        again = refusal and f"This is asked again, since {refusal}"
         answer = await self._ctx.ask(
-            shown, kind=kind, answer_schema=question.get("answer_schema"), fingerprint=question
+            "\n".join(filter(None, [again, question["prompt"], None if call else question.get("details")])),
+            kind=kind,
+            answer_schema=question.get("answer_schema"),
+            arguments=call.get("arguments"),
+            parameters=call.get("parameters"),
+            fingerprint=question,
         )
         text = None if question["kind"] == "unknown_effect" and answer.approve else answer.text
-        return {"id": question["id"], "approve": answer.approve, "text": text}
+        given = {"approve": answer.approve, "text": text, "arguments": answer.arguments}
+        return {"id": question["id"], **plain(given), "on_behalf_of": answer.by and answer.by[:LONGEST_NAME]}
 
     def _take_ending(self, standing: TaskStanding) -> None:
         ctx, details = self._ctx, standing["details"]
         for caveat in details.get("caveats", ()):
             ctx.caveat(str(caveat))
+        if work := details.get("background"):
+            tasks = ", ".join(map(str, work))
+            ctx.caveat(f"the remote agent began background work, whose result is not passed on: {tasks}", key="later")
         if reason := details.get("escalated"):
             # The runtime's own reasons, such as a budget, would be taken for this run's.
             raise LimitReached(f"{standing['words']} ({reason})", reason="remote")

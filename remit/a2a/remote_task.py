@@ -13,16 +13,17 @@ _BETWEEN_ARTIFACTS = "\n\n"
 class TaskStanding(TypedDict):
     """How a task stood at the end of a step. It is journaled, so it is plain data."""
 
-    state: Literal["working", "overtaken", "asking", "completed", "failed"]
-    """`overtaken` says that an answer was not sent, since its question was no longer open."""
+    state: Literal["working", "overtaken", "refused", "asking", "completed", "failed"]
+    """`overtaken` says that an answer was not sent, since its question was no longer open. `refused` says that the
+    agent would not take it."""
     task: str
     context: str
     words: str
-    """The question, or why it failed."""
+    """The question, or why it failed or refused."""
     stamp: str
     """Tells one status from a later one with the same words."""
     details: dict[str, Any]
-    """What a Remit server adds: questions, caveats and the reason for an escalation."""
+    """What a Remit server adds: questions, caveats, background work and the reason for an escalation."""
     output: Any
     files: list[Media]
 

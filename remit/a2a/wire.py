@@ -1,6 +1,8 @@
 """What Remit's client and server agree on, and how values are written as parts."""
 
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from a2a.helpers import new_data_part
@@ -12,6 +14,8 @@ from remit import Media, as_text
 EXTENSION = "urn:remit:a2a:1"
 """A card that lists it promises what docs/a2a.md says: each message id is taken once, and questions have ids."""
 JSON = "application/json"
+LONGEST_NAME = 200
+"""That of the person for whom an answer is given."""
 ASKING = (TaskState.TASK_STATE_INPUT_REQUIRED, TaskState.TASK_STATE_AUTH_REQUIRED)
 ENDED = (
     TaskState.TASK_STATE_COMPLETED,
@@ -32,6 +36,16 @@ def value_part(data: Any) -> Part:
         return text_part(data)
     part = new_data_part(data, JSON)
     return part if data_of(part) == data else Part(text=as_text(data), media_type=JSON)
+
+
+def value_in(part: Part) -> Any:
+    """The data that `value_part` has written in either of its ways, or else the part's text."""
+    if part.HasField("data"):
+        return data_of(part)
+    if part.media_type == JSON:
+        with suppress(ValueError, RecursionError):
+            return json.loads(part.text)
+    return part.text
 
 
 def file_part(file: Media) -> Part:

@@ -103,7 +103,7 @@ def _way_on(args: argparse.Namespace, question: Question) -> str:
         if question.signal
         else ["answer", args.target, question.id]
     )
-    ways = _ANSWERS["call" if question.kind == "approval" and question.tool else question.kind]
+    ways = _ANSWERS["call" if question.takes_edits else question.kind]
     return f"{shlex.join(['remit', *words, *options])} {ways}"
 
 

@@ -229,6 +229,7 @@ class Renderer:
 
     def _print_answer(self, answer: Answer, step: str) -> None:
         by = f" by {one_line(answer.by)}" if answer.by else ""
+        by += f", who claims to speak for {one_line(answer.on_behalf_of)}" if answer.on_behalf_of else ""
         edit = "" if answer.arguments is None else ", with edited arguments"
         if edit:
             self._approved.discard(step.rpartition(".")[0])  # The diff that was shown is not the one that runs.

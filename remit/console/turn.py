@@ -94,7 +94,7 @@ class Conductor:
     async def _answered(self, question: Question) -> Run:
         assert self.ask is not None
         answer = partial(self.system.start_answer, question.id, by=os_user())
-        edit = self.edit if question.kind == "approval" and question.tool else None
+        edit = self.edit if question.takes_edits else None
         can_stand = self.standing is not None and may_stand(question, locator(self.system, question.actor))
         if can_stand and (given := next((each for each in self.standing or () if each.covers(question)), None)):
             self._say(f"You have approved {given}.", "dim")

@@ -2,12 +2,14 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from typing import Annotated
 from uuid import uuid4
 
 import httpx
 from a2a.client import ClientConfig, create_client
 from a2a.helpers import new_data_part, new_text_part
 from a2a.types import Message, Part, Role, SendMessageRequest, TaskState
+from pydantic import AfterValidator
 
 from remit import Agent, Escalate, System, tool, workflow
 from remit.serving import Caller, app
@@ -25,6 +27,13 @@ def headers_of(caller):
     return {"Authorization": f"Bearer {caller}"}
 
 
+def not_thirteen(cents):
+    """A rule that no schema shows."""
+    if cents == 13:
+        raise ValueError("that is unlucky")
+    return cents
+
+
 class Desk:
     """A message's first word says what its run does."""
 
@@ -33,7 +42,7 @@ class Desk:
         self.working, self.go_on = asyncio.Event(), asyncio.Event()
 
         @tool(approval=True)
-        async def refund(cents: int) -> str:
+        async def refund(cents: Annotated[int, AfterValidator(not_thirteen)]) -> str:
             self.refunds.append(cents)
             return f"Refunded {cents}."
 

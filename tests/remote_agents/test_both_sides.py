@@ -5,9 +5,10 @@ from datetime import timedelta
 
 import pytest
 
-from remit import Budget, RemoteAgent, System, Worker
+from remit import Budget, DefinitionError, RemoteAgent, System, Worker, workflow
 from remit.testing import advance
 from tests.remote_agents.desk import Desk, headers_of, serving
+from tests.web import shop
 
 
 @pytest.fixture
@@ -42,12 +43,59 @@ async def test_questions_keep_their_kinds_through_restarts(desk, tmp_path):
     async with caller(desk, "boss", journal=tmp_path / "j.db") as system:
         [approval] = (await system.run("refund")).waiting
         name, town = (await system.run("both")).waiting
-    assert approval.kind == "approval" and '"cents": 900' in approval.prompt
+    assert (approval.kind, approval.prompt, approval.arguments) == ("approval", "Run refund?", {"cents": 900})
     async with caller(desk, "boss", journal=tmp_path / "j.db") as system:
         assert (await system.answer(approval.id, approve=True)).output == "So: Refunded 900."
         await system.answer(town.id, text="Ghent")
     async with caller(desk, "boss", journal=tmp_path / "j.db") as system:
         assert (await system.answer(name.id, text="Ada")).output == ["Ada", "Ghent"]
+
+
+@pytest.mark.parametrize("cents", [450, 2**60 + 1])
+async def test_an_edit_crosses_and_who_made_it_is_only_a_claim(desk, cents):
+    async with caller(desk, "boss") as system:
+        [approval] = (await system.run("refund")).waiting
+        with pytest.raises(DefinitionError, match="cents"):
+            await system.answer(approval.id, approve=True, arguments={"cents": "all"})
+        assert (await system.answer(approval.id, approve=True, by="omar", arguments={"cents": cents})).ok
+    [run] = await desk.system.journal.runs()
+    [answer] = [each.answer for each in await desk.system.journal.events(run.id) if each.kind == "question_answered"]
+    assert (desk.refunds, answer.by, answer.on_behalf_of) == ([cents], "dana", "omar")
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+@pytest.mark.parametrize("transport", ["JSONRPC", "HTTP+JSON"])
+async def test_an_edit_that_the_remote_tool_refuses_is_asked_again(desk, tmp_path, transport, streaming):
+    remote = RemoteAgent("remote", desk.url, headers=headers_of("boss"), transport=transport, streaming=streaming)
+    async with System(remote, journal=tmp_path / "j.db") as system:
+        [first] = (await system.run("refund")).waiting
+        [again] = (await system.answer(first.id, approve=True, arguments={"cents": 13})).waiting
+    assert "that is unlucky" in again.prompt and (again.arguments, desk.refunds) == ({"cents": 900}, [])
+    async with System(remote, journal=tmp_path / "j.db") as system:
+        assert (await system.answer(again.id, approve=True, arguments={"cents": 14})).ok
+    assert desk.refunds == [14]
+
+
+async def test_an_approval_that_takes_no_edit_refuses_one_and_stays_open():
+    @workflow
+    async def gate(ctx, contract):
+        return (await ctx.ask("Go?", kind="approval", arguments={"cents": 900})).approve
+
+    async with serving(gate) as (_, url), System(RemoteAgent("remote", url, headers=headers_of("boss"))) as system:
+        [approval] = (await system.run("go")).waiting
+        assert '"cents": 900' in approval.prompt
+        with pytest.raises(DefinitionError, match="'remote' takes no arguments="):
+            await system.answer(approval.id, approve=True, arguments={"cents": 1})
+        assert (await system.answer(approval.id, approve=True)).output is True
+
+
+async def test_a_caveat_names_background_work_that_the_remote_agent_began():
+    async with serving(shop.clerk) as (remote, url):
+        async with System(RemoteAgent("remote", url, headers=headers_of("boss"))) as system:
+            [caveat] = (await system.run("ship {}")).caveats
+        await remote.until_idle()
+        [question] = await remote.journal.questions()
+    assert caveat.endswith(f"whose result is not passed on: {question.run_id}")
 
 
 async def test_an_approval_that_it_may_not_give_is_waited_for(desk):

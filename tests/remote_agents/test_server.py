@@ -282,6 +282,23 @@ async def test_limits_are_those_of_the_app():
         desk.go_on.set()
 
 
+@pytest.mark.parametrize("path", ["/a2a", "/a2a/message:stream"])
+async def test_a_silent_stream_is_kept_alive_as_the_limits_say(path):
+    desk, headers = Desk(), headers_of("acme") | {"A2A-Version": "1.0"}
+    body = {"message": {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": "slow"}]}}
+    if path == "/a2a":
+        body = {"jsonrpc": "2.0", "id": 1, "method": "SendStreamingMessage", "params": body}
+    async with (
+        serving(desk.root, limits=Limits(keep_alive=0.01)) as (_, url),
+        httpx.AsyncClient(base_url=url, headers=headers, timeout=10) as http,  # The SDK's own pause is 15 seconds.
+        http.stream("POST", path, json=body) as response,
+    ):
+        async for line in response.aiter_lines():
+            if line.startswith(":"):
+                desk.go_on.set()
+    assert desk.go_on.is_set()
+
+
 async def test_the_card_is_guarded_cached_and_knows_where_it_is_mounted():
     async with System(Desk().root) as system:
         mounts = [

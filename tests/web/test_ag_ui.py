@@ -10,7 +10,7 @@ from unittest.mock import ANY
 
 import pytest
 
-from remit import Agent, Hook, SqliteStore, System
+from remit import Agent, Hook, SqliteStore, System, workflow
 from remit.testing import ScriptedModel
 from tests.web import shop
 from tests.web.clients import chat, events_in, run
@@ -127,6 +127,18 @@ async def test_a_short_timer_is_waited_for_and_a_signal_is_an_interrupt(send):
     assert (await send(resume=resolved(asked, 49))).said[-2:] == [("user", "bill"), ("assistant", "paid 49")]
 
 
+async def test_a_resume_that_is_sent_again_is_no_second_signal(serve):
+    @workflow
+    async def till(ctx, contract):
+        return [await ctx.wait_for("paid"), await ctx.wait_for("paid")]
+
+    site = await serve(System(till))
+    [interrupt] = events_in(await site.ann.post("/ag-ui", json=chat("go")))[-1]["outcome"]["interrupts"]
+    resume = chat(resume=[{"interruptId": interrupt["id"], "status": "resolved", "payload": 1}])
+    first, again = [events_in(await site.ann.post("/ag-ui", json=resume))[-1]["outcome"] for _ in range(2)]
+    assert again == first and first["type"] == "interrupt"
+
+
 async def test_background_work_is_in_the_state_and_its_result_is_a_later_turn(send, site):
     first = await send("ship {}")
     [work] = first.state["background"]
@@ -196,12 +208,12 @@ async def test_a_reload_reads_each_turn_once_and_shows_those_that_were_pruned(se
         return [each["content"] for each in events[1]["messages"]]
 
     reads, earlier = Counter(), [{"role": "user", "content": "before"}, {"role": "assistant", "content": "yes"}]
-    site = await serve(System(shop.clerk, journal=Counting(tmp_path / "counted.db")))
+    site = await serve(System(shop.clerk, journal=Counting(tmp_path / "counted.db")), actors=())
     await site.system.run("one", conversation="t", principal="acme", history=earlier)
-    await site.ann.post("/ag-ui", json=chat("two"))
+    await site.ann.post("/ag-ui", json=chat("more"))
     reads.clear()
     said = await reloaded()
-    assert said == ["before", "yes", "one", "echo: one", "two", "echo: two"]
+    assert said == ["before", "yes", "one", "echo: one", "more", "echo: more"]
     assert [count for (shelf, _), count in reads.items() if shelf == "run"] == [1, 1]
     assert await site.system.journal.prune(0) == 2
     assert await reloaded() == said

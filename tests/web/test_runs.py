@@ -93,6 +93,31 @@ async def test_a_signal_reaches_a_stream_that_stays_open_through_the_wait(serve)
     assert (await two.ann.post("/runs/r/signal", json=paid)).status_code == 409
 
 
+async def test_a_signal_is_taken_once_under_its_key_by_any_process_and_after_a_restart(serve, tmp_path):
+    @workflow
+    async def till(ctx, contract):
+        return [await ctx.wait_for("paid") for _ in range(3)]
+
+    async def pay(client, data, key):
+        body, headers = {"name": "paid", "data": data}, {"Idempotency-Key": key}
+        return (await client.post("/runs/r/signal", json=body, headers=headers)).status_code
+
+    def system():
+        return System(till, journal=tmp_path / "till.db")
+
+    async with system() as first:
+        await first.run("go", run_id="r", principal="acme")
+        await first.signal("r", "paid", {"cents": 1}, key="a")
+    one, two = await serve(system()), await serve(system())
+    assert (await pay(one.ann, {"cents": 1}, "a"), await pay(two.ann, {"cents": 9}, "a")) == (204, 409)
+    assert set(await asyncio.gather(*(pay(site.ann, 2, "b") for site in [one, two] * 3))) == {204}
+    assert (await pay(two.omar, 2, "b"), await pay(two.ann, 2, "")) == (404, 422)
+    assert await pay(two.ann, 2, "c") == 204
+    assert (await one.system.result("r")).output == [{"cents": 1}, 2, 2]
+    assert (await pay(one.ann, 2, "c"), await pay(one.ann, 2, "d")) == (204, 409)
+    assert [each.kind for each in await one.system.journal.events("r")].count("signalled") == 3
+
+
 async def test_a_run_outlives_its_connection_and_is_steered_and_cancelled_from_elsewhere(serve):
     one, two = await serve(), await serve()
     async with one.ann.stream("POST", "/runs", json={"goal": "hang {}", "run_id": "r"}, headers=EVENTS) as response:

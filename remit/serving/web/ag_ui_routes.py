@@ -108,7 +108,7 @@ class AgUiExchange:
     async def _reply(self, question: Question, entry: ui.ResumeEntry, answer: NewAnswer | None) -> None:
         if answer is None:
             if question.signal is not None and entry.status == "resolved":
-                await self._visit.signal(question.run_id, question.signal, entry.payload)
+                await self._visit.signal(question.run_id, question.signal, entry.payload, key=question.id)
             return
         try:
             await self._visit.answer(question, **dict(answer))

@@ -26,6 +26,9 @@ _STREAM: dict[int | str, dict[str, Any]] = {
 _MOST_LISTED = 1_000
 _REPORT_POLL_SECONDS = 0.05, 2.0
 Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for the run to end, or to wait itself.")]
+SignalKey = Annotated[
+    str | None, Header(min_length=1, max_length=255, description="The same signal again with this key does nothing.")
+]
 Listed = Annotated[int, Query(ge=1, le=_MOST_LISTED)]
 
 
@@ -150,9 +153,9 @@ async def read(visit: Visiting, run_id: str) -> Response:
 
 
 @router.post("/runs/{run_id:path}/signal", status_code=204)
-async def signal(visit: Visiting, run_id: str, new: NewSignal) -> None:
+async def signal(visit: Visiting, run_id: str, new: NewSignal, idempotency_key: SignalKey = None) -> None:
     """Give `data` to the run's `ctx.wait_for(name)`, now or when it next asks."""
-    await visit.signal(run_id, new.name, new.data)
+    await visit.signal(run_id, new.name, new.data, key=idempotency_key)
 
 
 @router.post("/runs/{run_id:path}/steer", status_code=204)

@@ -106,22 +106,23 @@ class Visit:
         text: str | None = None,
         arguments: dict[str, Any] | None = None,
         key: str | None = None,
+        on_behalf_of: str | None = None,
     ) -> Run:
         """Answer in the caller's name, and return once that is in the journal."""
         self.require_right(question, approve)
         by = self.caller.name or self.caller.principal
         return await self.system.start_answer(
-            question.id, approve=approve, text=text, arguments=arguments, by=by, key=key
+            question.id, approve=approve, text=text, arguments=arguments, by=by, on_behalf_of=on_behalf_of, key=key
         )
 
     def require_right_to_signal(self) -> None:
         if not self.caller.may_signal:
             raise HTTPException(403, "You may not send signals.")
 
-    async def signal(self, run_id: str, name: str, data: Any) -> None:
+    async def signal(self, run_id: str, name: str, data: Any, *, key: str | None = None) -> None:
         self.require_right_to_signal()
         async with self.unless_ended(run_id):
-            await self.system.signal(run_id, name, data)
+            await self.system.signal(run_id, name, data, key=key)
 
     @asynccontextmanager
     async def unless_ended(self, run_id: str) -> AsyncIterator[None]:

@@ -13,12 +13,14 @@ from a2a.server.routes import (
     create_jsonrpc_routes,
     create_rest_routes,
 )
+from sse_starlette import EventSourceResponse
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 
 from remit.a2a.wire import EXTENSION, JSON
 from remit.serving.web.a2a.handler import REFUSAL, SCOPE, JournalHandler
+from remit.serving.web.limits import Limits
 from remit.serving.web.visits import Served
 
 _CACHE_CONTROL = "private, max-age=300"
@@ -45,14 +47,14 @@ def router_for(served: Served, has_authentication: bool, path: str) -> Router:
     ]
     # What is not a plain route is for tenants that are named in the path. Here the credentials say who is calling.
     routes = [
-        Route(each.path, partial(_respond, each.endpoint), methods=each.methods)
+        Route(each.path, partial(_respond, each.endpoint, served.limits), methods=each.methods)
         for each in of_sdk
         if isinstance(each, Route)
     ]
     return Router([Route("/.well-known/agent-card.json", card), *routes])
 
 
-async def _respond(endpoint: Callable[[Request], Awaitable[Response]], request: Request) -> Response:
+async def _respond(endpoint: Callable[[Request], Awaitable[Response]], limits: Limits, request: Request) -> Response:
     """The SDK knows no HTTP status for overload, and would go on waiting for a run after its client had left."""
     await request.body()
     responding, leaving = asyncio.ensure_future(endpoint(request)), asyncio.ensure_future(request.receive())
@@ -63,7 +65,10 @@ async def _respond(endpoint: Callable[[Request], Awaitable[Response]], request: 
     finally:
         responding.cancel()
         leaving.cancel()
-    return refusal.response() if (refusal := request.scope.get(REFUSAL)) else responding.result()
+    response: Response = refusal.response() if (refusal := request.scope.get(REFUSAL)) else responding.result()
+    if isinstance(response, EventSourceResponse):
+        response.ping_interval = limits.keep_alive
+    return response
 
 
 def _card(served: Served, has_authentication: bool, url: str) -> types.AgentCard:

@@ -9,7 +9,7 @@ from google.protobuf.json_format import MessageToDict
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from remit import AlreadyAnswered, Answer, Budget, Question, Run
-from remit.a2a.wire import EXTENSION, data_of, files_in, words_in
+from remit.a2a.wire import EXTENSION, LONGEST_NAME, data_of, files_in, value_in, words_in
 from remit.serving.web.a2a.tasks import RunAsTask, awaited, digest, run_id_for
 from remit.serving.web.visits import Visit
 
@@ -24,6 +24,7 @@ class GivenAnswer(BaseModel):
     approve: bool | None = None
     text: str | None = None
     arguments: dict[str, Any] | None = None
+    on_behalf_of: str | None = Field(default=None, max_length=LONGEST_NAME)
 
 
 class GivenAnswers(BaseModel):
@@ -87,7 +88,7 @@ async def answer_run(visit: Visit, message: Message, run: RunAsTask) -> None:
 
 async def _give(visit: Visit, question: Question, answer: GivenAnswer, key: str) -> None:
     try:
-        await visit.answer(question, approve=answer.approve, text=answer.text, arguments=answer.arguments, key=key)
+        await visit.answer(question, key=key, **answer.model_dump(exclude={"id"}))
     except AlreadyAnswered:
         # The same message may have reached another process at the same time.
         events = await visit.system.journal.events(question.run_id)
@@ -100,7 +101,7 @@ def _answers_in(message: Message) -> list[GivenAnswer]:
     if files_in(message.parts):
         raise ContentTypeNotSupportedError("An answer cannot have a file.")
     for part in message.parts:
-        if part.HasField("data") and isinstance(data := data_of(part), dict) and "answers" in data:
+        if isinstance(data := value_in(part), dict) and "answers" in data:
             return _read(GivenAnswers, data).answers
     if verdict := _VERDICT.fullmatch(words_in(message.parts).strip()):
         return [GivenAnswer(id=verdict[2], approve=verdict[1].lower() == "approve", text=verdict[3] or None)]

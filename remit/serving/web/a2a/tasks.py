@@ -136,6 +136,9 @@ def _asking(question: Question, caller: Caller) -> str:
 
 
 def _as_data(question: Question, caller: Caller) -> dict[str, Any]:
-    """`details` has the arguments as text, since a data part would round a long number."""
+    """`details` and `editable` have the arguments as text, since a data part would round a long number."""
     shown = question.model_dump(exclude_none=True, exclude={"parameters", "call_id"})
+    if question.takes_edits and _may_answer(question, caller):
+        call = {"arguments": question.arguments or {}, "parameters": question.parameters or {}}
+        shown["editable"] = json.dumps(sendable(call))
     return shown | {"details": details(question), "may_answer": _may_answer(question, caller)}
