@@ -231,7 +231,7 @@ WORKLOADS = {
     **chat(
         "chat-handoff", "Chat with a handoff in each turn, OpenAI", "handoff", "openai", "agno langgraph openai_agents"
     ),
-    **chat("chat-http", "Chat served over AG-UI, Anthropic", "app", "anthropic", "agno pydantic_ai"),
+    **chat("chat-http", "Chat served over AG-UI, Anthropic", "app", "anthropic", "agno pydantic_ai floor"),
     "chain": Workload("Chain of 10 agents, CPU µs a step", "chain", cpu_us_a_call, 10, f"{ENGINES} openai_agents", 3.5),
     "bare-chain": Workload(
         "Chain, peers in a bare loop, CPU µs a step", "chain", cpu_us_a_call, 10, BARE, 1, bare=True

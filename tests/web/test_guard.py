@@ -14,7 +14,7 @@ from starlette.routing import Mount
 from remit import DefinitionError, System, serving
 from remit.cli import main
 from remit.serving import Limits, Visiting
-from remit.serving.web.application import ROUTERS
+from remit.serving.web.application import ROUTES
 from tests.web import shop
 from tests.web.clients import EVENTS, chat, events_in, listening, read_until, run, who
 
@@ -49,9 +49,7 @@ async def replies_to(client, requests):
 @pytest.mark.parametrize("goal", ['refund {"cents": 5}', "hang {}", "hello"])
 async def test_to_a_second_principal_the_first_does_not_exist(site, goal):
     requests = requests_for("r", "c", "r:0.2.a")
-    assert set(requests) == {
-        f"{way} {route.path}" for each in ROUTERS for route in each.routes for way in route.methods
-    }
+    assert set(requests) == {f"{way} {route.path}" for route in ROUTES for way in route.methods}
     before = [(each.status_code, each.text) for each in await replies_to(site.omar, requests)]
     [question] = (await run(site.ann, 'refund {"cents": 9}', conversation="c"))["waiting"]
     await site.dana.post(f"/questions/{question['id']}/answer?wait=60", json={"approve": True})
@@ -154,6 +152,21 @@ async def test_a_large_body_is_refused(serve):
         for content in (body, chunks()):
             refused = await site.ann.post(path, content=content, headers={"Content-Type": "application/json"})
             assert refused.status_code == 413
+
+
+@pytest.mark.parametrize(("path", "body"), [("/runs", {"goal": "hi"}), ("/ag-ui", chat("hi"))])
+async def test_a_message_must_be_json_and_say_so(site, path, body):
+    async def sent(content, media_type="application/json", query=""):
+        return await site.ann.post(path + query, content=content, headers={"Content-Type": media_type})
+
+    text = json.dumps(body)
+    wrong = [await sent(text, each) for each in ("", "text/plain", "text/plain; x=application/json")]
+    wrong += [await sent(each) for each in ("", text[:-1], b"\xff", "[" * 100_000, "[]", "{}")]
+    assert {(each.status_code, each.json()["error"][:4]) for each in wrong} == {(422, "body")}
+    for wait in ("-1", "301", "nan", "soon") if path == "/runs" else ():
+        assert (await sent(text, query=f"?wait={wait}")).json()["error"].startswith("query.wait: ")
+    assert await site.system.journal.runs() == []
+    assert (await sent(text, "Application/JSON; charset=utf-8")).is_success
 
 
 async def test_streams_past_the_limits_are_refused_and_start_nothing(serve):

@@ -61,7 +61,7 @@ async def test_a_client_that_does_not_read_holds_the_source_back_and_misses_noth
     assert len(made) == 1_000 and text == b"".join(made)
 
 
-async def test_the_source_is_ended_when_the_client_leaves():
+async def test_the_source_is_ended_when_the_client_leaves(clock):
     ended = asyncio.Event()
 
     async def frames():
@@ -75,7 +75,18 @@ async def test_the_source_is_ended_when_the_client_leaves():
     await client.bodies.get()
     client.left.set()
     await serving
-    assert ended.is_set() and client.bodies.empty()
+    assert ended.is_set() and client.bodies.empty() and clock() <= 1
+
+
+async def test_an_error_of_the_source_is_raised_after_what_came_before_it():
+    async def frames():
+        yield b"x"
+        raise KeyError("broken")
+
+    client = Client()
+    with pytest.raises(KeyError, match="broken"):
+        await client.open(frames())
+    assert client.bodies.get_nowait() == (b"x", False)
 
 
 @pytest.mark.parametrize("way", ["events", "watch"])

@@ -1,4 +1,4 @@
-"""One ASGI app in front of a system. A group of routes is an `APIRouter` whose routes take a `Visiting`."""
+"""One ASGI app in front of a system. A route reaches it through its request's `Visit`."""
 
 from remit import DefinitionError
 from remit.extending import missing_extra

@@ -6,39 +6,42 @@ from time import time
 from typing import Any
 
 from ag_ui import core as ui
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic_core import from_json, to_json
+from starlette.routing import Route
 
 from remit import AlreadyAnswered, Event, NotFound, Outcome, Question, Run
 from remit.serving.record import sendable
 from remit.serving.web.ag_ui_input import answer_in, goal_in, interrupt_for
 from remit.serving.web.ag_ui_thread import ChatThread
 from remit.serving.web.ag_ui_turn import TurnTeller, whole_text
+from remit.serving.web.bodies import body_of
 from remit.serving.web.refusals import refusal_for
 from remit.serving.web.runs import NewAnswer
 from remit.serving.web.shown import as_json, shown_event, shown_outcome
 from remit.serving.web.streams import READ_EVERY, EventStream
 from remit.serving.web.visits import Visit, visit_of
 
-router = APIRouter()
 _SHORT_WAIT_SECONDS = 60
 Sent = AsyncIterator[ui.BaseEvent]
 
 
-@router.post("/ag-ui", include_in_schema=False)
-async def ag_ui(request: Request, given: ui.RunAgentInput) -> Response:
-    visit = await visit_of(request)
+async def ag_ui(request: Request) -> Response:
+    visit, given = await visit_of(request), await body_of(request, ui.RunAgentInput)
     visit.reserve_stream()
     exchange = AgUiExchange(visit, given, request.query_params.get("to"))
-    await exchange.begin()
+    await exchange.begin(given)
     return EventStream(exchange.frames(), visit.limits.keep_alive)
+
+
+routes = [Route("/ag-ui", ag_ui, methods=["POST"])]
 
 
 class AgUiExchange:
     """One request and its stream. What can be refused is done in `begin`, so that the refusal has an HTTP status."""
 
     def __init__(self, visit: Visit, given: ui.RunAgentInput, to: str | None) -> None:
-        self._visit, self._given, self._to = visit, given, to
+        self._visit, self._to = visit, to
         self._thread = ChatThread(visit, given.thread_id)
         self._ids: dict[str, Any] = {"thread_id": whole_text(given.thread_id), "run_id": whole_text(given.run_id)}
         self._teller: TurnTeller | None = None
@@ -49,15 +52,15 @@ class AgUiExchange:
         """Whether the client is given the history, and then the run from its first message."""
         self._next_message: ui.UserMessage | None = None
 
-    async def begin(self) -> None:
-        thread, messages = self._thread, self._given.messages
+    async def begin(self, given: ui.RunAgentInput) -> None:
+        thread, messages = self._thread, given.messages
         await thread.look({message.id for message in messages})
         last = messages[-1] if messages else None
         # These are the ids that this server gives to messages which came by another way.
         is_ours = last is not None and last.id.partition("/")[0] in thread.listed
         message = last if isinstance(last, ui.UserMessage) and not is_ours else None
-        if self._given.resume:
-            await self._resume(self._given.resume)
+        if given.resume:
+            await self._resume(given.resume)
             if message is not None and thread.run_id_for(message.id) not in thread.listed:
                 self._next_message = message
         elif message is not None:
@@ -141,7 +144,8 @@ class AgUiExchange:
             self._next_message = None
             self._thread.forget_history()
             await self._send(message)
-        await self._thread.look()
+        if teller is not None:  # The turn may have begun background work.
+            await self._thread.look()
         yield await self._state("idle")
         yield self._last_event()
 

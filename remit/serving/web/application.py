@@ -4,10 +4,11 @@ import re
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 
-from fastapi import APIRouter, FastAPI
+from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import BaseRoute
 
 from remit import Definition, DefinitionError, Model, RemitError, System, suggest
 from remit.serving.web import ag_ui_routes, runs
@@ -15,10 +16,10 @@ from remit.serving.web.a2a_routes import A2aRoutes
 from remit.serving.web.callers import Authenticate
 from remit.serving.web.guard import WebGuard
 from remit.serving.web.limits import Limits, OpenStreams
-from remit.serving.web.refusals import Problem, refuse
+from remit.serving.web.refusals import REFUSALS, refuse
 from remit.serving.web.visits import Served
 
-ROUTERS: list[APIRouter] = [runs.router, ag_ui_routes.router]
+ROUTES: list[BaseRoute] = [*ag_ui_routes.routes, *runs.router.routes]
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/*\s]+")
 
 
@@ -64,7 +65,7 @@ def app(
         docs_url=None,  # Those pages load their scripts from another site.
         redoc_url=None,
         max_body_size=limits.body_bytes,
-        responses={"4XX": {"model": Problem}, "5XX": {"model": Problem}},
+        responses=REFUSALS,
         exception_handlers=dict.fromkeys([HTTPException, RequestValidationError, RemitError, Exception], refuse),
     )
     web.add_middleware(WebGuard, served, authenticate, hosts, origins, open_paths)
@@ -77,9 +78,8 @@ def app(
             allow_credentials=True,
             expose_headers=["Retry-After", "Location"],
         )
-    for router in ROUTERS:
-        web.include_router(router)
-    web.router.routes += A2aRoutes(served, authenticate is not None).routes
+    # An included router would be one more layer for each request to pass.
+    web.router.routes += [*ROUTES, *A2aRoutes(served, authenticate is not None).routes]
     return web
 
 

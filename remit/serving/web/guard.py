@@ -1,7 +1,6 @@
 """What every request passes before it reaches a route, including routes that are added later."""
 
 import inspect
-from collections import deque
 from collections.abc import Collection
 
 from starlette.datastructures import Headers
@@ -42,14 +41,14 @@ class WebGuard:
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close"})
         # What `authenticate` reads of the body, as for a signature, the route reads again.
-        read: deque[Message] = deque()
+        read: list[Message] = []
 
         async def receive_and_keep() -> Message:
             read.append(message := await receive())
             return message
 
         async def receive_again() -> Message:
-            return read.popleft() if read else await receive()
+            return read.pop(0) if read else await receive()
 
         try:
             visit = await self._admit(Request(scope, receive_and_keep))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
@@ -36,6 +36,10 @@ class Problem(BaseModel):
     """The body of a refusal."""
 
     error: str
+
+
+REFUSALS: dict[int | str, dict[str, Any]] = {"4XX": {"model": Problem}, "5XX": {"model": Problem}}
+"""As OpenAPI is told of them."""
 
 
 class HttpRefusal(NamedTuple):

@@ -1,22 +1,24 @@
 """`/runs`, with the inbox and the conversations that runs belong to."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, field_validator
+from fastapi.routing import APIRoute
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
 
 from remit import Closed, Event, Media, NotFound, Question, Run, work_reported_by
-from remit.serving.web.refusals import refusal_for
+from remit.serving.web.bodies import body_of, invalid
+from remit.serving.web.refusals import REFUSALS, refusal_for
 from remit.serving.web.run_lists import ListedRun, RunList
 from remit.serving.web.shown import RunResult, RunStatus, as_json, event_json, shown_outcome
 from remit.serving.web.streams import READ_EVERY, EventStream, until_disconnected
 from remit.serving.web.visits import Visit, Visiting, visit_of
 
-router = APIRouter(generate_unique_id_function=lambda route: route.name)
+router = APIRouter(generate_unique_id_function=lambda route: route.name, responses=REFUSALS)
 _STREAM: dict[int | str, dict[str, Any]] = {
     200: {
         "description": "Server-sent events. Each has its `seq` as `id`, its `kind` as `event`, and JSON as `data`.",
@@ -26,6 +28,7 @@ _STREAM: dict[int | str, dict[str, Any]] = {
 _MOST_LISTED = 1_000
 _REPORT_POLL_SECONDS = 0.05, 2.0
 Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for the run to end, or to wait itself.")]
+_WAIT: TypeAdapter[float] = TypeAdapter(Wait)
 SignalKey = Annotated[
     str | None, Header(min_length=1, max_length=255, description="The same signal again with this key does nothing.")
 ]
@@ -89,15 +92,39 @@ class ConversationSoFar(BaseModel):
     next_owner: str
 
 
-@router.post("/runs", status_code=202, response_model=RunDetails, responses=_STREAM)
 async def submit(request: Request, new: NewRun, wait: Wait = 0) -> Response:
     """Start a run. Once this has answered, no crash can lose it. `Accept: text/event-stream` gives its events."""
     visit = await visit_of(request)
     if wait or _wants_events(request):
         visit.reserve_stream()
-    options = dict(new)
+    options = dict(vars(new))
     run = await visit.start(options.pop("goal"), **options)
     return await _reply(request, visit, run, wait, joined=not run.started)
+
+
+class _SubmitRoute(APIRoute):
+    """FastAPI describes it, and leaves the reading of its request to `body_of`."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        async def handle(request: Request) -> Response:
+            try:
+                wait = _WAIT.validate_python(request.query_params.get("wait", 0))
+            except ValidationError as error:
+                raise invalid(error, "query", "wait") from None
+            return await submit(request, await body_of(request, NewRun), wait)
+
+        return handle
+
+
+router.add_api_route(
+    "/runs",
+    submit,
+    methods=["POST"],
+    status_code=202,
+    response_model=RunDetails,
+    responses=_STREAM,
+    route_class_override=_SubmitRoute,
+)
 
 
 @router.get("/runs", response_model=list[ListedRun])
@@ -220,7 +247,7 @@ async def _reply(request: Request, visit: Visit, run: Run, wait: float, *, joine
         if wait:
             await _wait_for(run, wait, request)
         response = _json(await _details(visit, run.id), 202)
-    response.headers["Location"] = f"{_runs_path(request)}/{quote(run.id, safe='')}"
+    response.raw_headers.append((b"location", f"{_runs_path(request)}/{quote(run.id, safe='')}".encode()))
     return response
 
 

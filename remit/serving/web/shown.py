@@ -93,7 +93,7 @@ def shown_event(event: Event, caller: Caller) -> Event:
 
 def event_json(event: Event, caller: Caller) -> bytes:
     if event.kind == "run_finished":
-        return as_json(dict(event) | {"outcome": shown_outcome(event.outcome, caller)})
+        return as_json(vars(event) | {"outcome": shown_outcome(event.outcome, caller)})
     return as_json(shown_event(event, caller))
 
 

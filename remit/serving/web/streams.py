@@ -2,15 +2,21 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import suppress
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-READ_EVERY = 0.08
+READ_EVERY = 0.1
 """A write costs more than all else that is done for a delta, so those that come within this many seconds share one."""
+_UNWATCHED_SECONDS = 1.0
+"""To watch for a client's leaving takes a task, which a stream that ends sooner than this can do without."""
 _MOST_BYTES_HELD = 65_536
 _KEEP_ALIVE = b": keep-alive\n\n"
+_HEADERS = [
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+]
 
 
 class EventStream(Response):
@@ -19,71 +25,71 @@ class EventStream(Response):
     They are read in a task of their own, so that those which come together are sent in one write.
     """
 
-    media_type = "text/event-stream"
-
     def __init__(self, frames: AsyncIterator[bytes], keep_alive: float) -> None:
-        self.status_code, self.background = 200, None
-        self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
+        self.status_code, self.background, self.raw_headers = 200, None, [*_HEADERS]
         self._frames, self._keep_alive, self._loop = frames, keep_alive, asyncio.get_running_loop()
-        self._held, self._has_news, self._has_room = bytearray(), asyncio.Event(), asyncio.Event()
-        self._last_written, self._is_over = self._loop.time(), False
+        self._held, self._last_written = bytearray(), self._loop.time()
+        self._news: asyncio.Future[None] | None = None
+        self._room: asyncio.Future[None] | None = None
+        self._watching: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        reading, leaving = asyncio.create_task(self._read()), asyncio.create_task(self._watch_client(receive))
-        self._timer = self._loop.call_later(self._keep_alive, self._break_silence)
+        reading = self._loop.create_task(self._read())
+        self._timer = self._loop.call_later(min(_UNWATCHED_SECONDS, self._keep_alive), self._look_after, receive)
         try:
-            with suppress(OSError):  # Some servers say in this way that the client has gone.
-                await self._write(send, leaving)
+            await self._write(send, reading)
+        except OSError:
+            pass  # Some servers say in this way that the client has gone.
         finally:
-            for each in (self._timer, reading, leaving):
-                each.cancel()
-        for result in await asyncio.gather(reading, leaving, return_exceptions=True):
-            if isinstance(result, Exception):
-                raise result
+            self._timer.cancel()
+            tasks = [reading, self._watching] if self._watching else [reading]
+            unfinished = [task for task in tasks if task.cancel()]
+        if unfinished:
+            await asyncio.wait(unfinished)
+        for task in tasks:
+            if not task.cancelled():
+                task.result()
 
     async def _read(self) -> None:
         try:
             async for frame in self._frames:
                 self._held += frame
-                self._has_news.set()
+                _wake(self._news)
                 if len(self._held) >= _MOST_BYTES_HELD:
-                    self._has_room.clear()
-                    await self._has_room.wait()
+                    self._room = self._loop.create_future()
+                    await self._room
         finally:
-            self._end()
+            _wake(self._news)
 
-    async def _watch_client(self, receive: Receive) -> None:
-        try:
-            await until_disconnected(receive)
-        finally:
-            self._end()
-
-    def _end(self) -> None:
-        self._is_over = True
-        self._has_news.set()
-
-    async def _write(self, send: Send, leaving: asyncio.Task[None]) -> None:
-        is_last = False
-        while not is_last:
-            await self._has_news.wait()
-            if leaving.done():
-                return
-            body, is_last, self._last_written = bytes(self._held), self._is_over, self._loop.time()
+    async def _write(self, send: Send, reading: asyncio.Task[None]) -> None:
+        while not (self._watching and self._watching.done()):
+            if not ((is_last := reading.done()) or self._held):
+                self._news = self._loop.create_future()
+                await self._news
+                continue
+            body, self._last_written = bytes(self._held), self._loop.time()
             self._held.clear()
-            self._has_news.clear()
-            self._has_room.set()
+            _wake(self._room)
             await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+            if is_last:
+                return
 
-    def _break_silence(self) -> None:
-        """The timer is set again here, which is cheaper than at each write."""
+    def _look_after(self, receive: Receive) -> None:
+        """Watch the client, and break a silence. The timer is set again here, which is cheaper than at each write."""
+        if self._watching is None:
+            self._watching = self._loop.create_task(until_disconnected(receive))
+            self._watching.add_done_callback(lambda _: _wake(self._news))
         now, due = self._loop.time(), self._last_written + self._keep_alive
         if due <= now:
-            due = now + self._keep_alive
-            if not self._held:
-                self._held += _KEEP_ALIVE
-                self._has_news.set()
-        self._timer = self._loop.call_at(due, self._break_silence)
+            due, self._held = now + self._keep_alive, self._held or bytearray(_KEEP_ALIVE)
+            _wake(self._news)
+        self._timer = self._loop.call_at(due, self._look_after, receive)
+
+
+def _wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter is not None and not waiter.done():
+        waiter.set_result(None)
 
 
 async def until_disconnected(receive: Receive) -> None:

@@ -2,7 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 
 import aiohttp
 
@@ -11,7 +12,11 @@ from benchmarks.compare.chat.script import INSTRUCTION, Chat, Turn, lookup
 SCHEMA = {"type": "object", "properties": {"order": {"type": "string"}}}
 
 
+Write = Callable[[str], Awaitable[None]]
+
+
 async def agent(chat: Chat) -> Turn:
+    """Its turn may also be given a function that takes each delta of Anthropic's."""
     session = aiohttp.ClientSession(chat.url, connector=aiohttp.TCPConnector(limit=0), raise_for_status=True)
     http, histories = await chat.stack.enter_async_context(session), defaultdict(list)
 
@@ -23,11 +28,13 @@ async def agent(chat: Chat) -> Turn:
                 for frame in frames:
                     yield json.loads(frame.partition(b"data: ")[2].decode())
 
-    async def call_messages(history: list) -> str | None:
+    async def call_messages(history: list, write: Write | None) -> str | None:
         pieces, tools = [], [{"name": "lookup", "input_schema": SCHEMA}]
         async for event in events("/v1/messages", system=INSTRUCTION, tools=tools, messages=history):
             if event["type"] == "content_block_delta":
                 pieces.append(event["delta"].get("text") or event["delta"]["partial_json"])
+                if write and "text" in event["delta"]:
+                    await write(pieces[-1])
             elif event["type"] == "content_block_start":
                 block = event["content_block"]
         if block["type"] == "text":
@@ -50,11 +57,41 @@ async def agent(chat: Chat) -> Turn:
         output = await lookup(**json.loads(item["arguments"]))
         history.append({"type": "function_call_output", "call_id": item["call_id"], "output": output})
 
-    async def turn(conversation: str, question: str) -> str:
-        history, call = histories[conversation], call_messages if chat.vendor == "anthropic" else call_responses
+    async def turn(conversation: str, question: str, write: Write | None = None) -> str:
+        history = histories[conversation]
+        call = partial(call_messages, write=write) if chat.vendor == "anthropic" else call_responses
         history.append({"role": "user", "content": question})
         while (answer := await call(history)) is None:
             pass
         return answer
 
     return turn
+
+
+async def app(chat: Chat):
+    """A bare ASGI handler, which writes each delta as an event. What it adds to `agent` is uvicorn's share."""
+    turn = await agent(chat)
+
+    async def question_in(receive) -> tuple[str, str]:
+        body, has_more = b"", True
+        while has_more:
+            message = await receive()
+            body, has_more = body + message["body"], message["more_body"]
+        given = json.loads(body)
+        return given["threadId"], given["messages"][-1]["content"]
+
+    async def serve(scope, receive, send) -> None:
+        if scope["type"] != "http":
+            return
+
+        async def tell(kind: str, **fields) -> None:
+            frame = f"data: {json.dumps({'type': kind, 'messageId': 'reply', **fields})}\n\n".encode()
+            await send({"type": "http.response.body", "body": frame, "more_body": kind != "TEXT_MESSAGE_END"})
+
+        conversation, question = await question_in(receive)
+        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
+        await tell("TEXT_MESSAGE_START")
+        await turn(conversation, question, lambda text: tell("TEXT_MESSAGE_CONTENT", delta=text))
+        await tell("TEXT_MESSAGE_END")
+
+    return serve

@@ -39,7 +39,7 @@ async def handoff(chat: Chat) -> Turn:
 
 
 async def app(chat: Chat):
-    """It joins the deltas of each 80 ms into one event, while the peers send an event for each."""
+    """It joins the deltas of each 100 ms into one event, while the peers send an event for each."""
     from remit import serving
 
     return serving.app(system_of(orders(), chat), authenticate=lambda request: "customer")
