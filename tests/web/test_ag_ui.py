@@ -155,6 +155,17 @@ async def test_background_work_is_in_the_state_and_its_result_is_a_later_turn(se
     assert later.state["background"] == [] and "MESSAGES_SNAPSHOT" not in (await send("bye")).types
 
 
+@pytest.mark.parametrize("on_disk", [True, False])
+async def test_work_that_a_workflow_spawns_is_in_the_last_state_of_its_turn(serve, tmp_path, on_disk):
+    @workflow(members=[shop.invoice])
+    async def biller(ctx, contract):
+        return await ctx.spawn(shop.invoice, "bill")
+
+    site = await serve(System(biller, **{"journal": tmp_path / "bills.db"} if on_disk else {}))
+    *_, state, end = events_in(await site.ann.post("/ag-ui", json=chat("go")))
+    assert [work["run_id"] for work in state["snapshot"]["background"]] == [end["result"]]
+
+
 async def test_text_that_is_replaced_is_taken_back(send, serve):
     class Polite(Hook):
         holds_stream = False

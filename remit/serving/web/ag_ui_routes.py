@@ -10,7 +10,8 @@ from fastapi import Request, Response
 from pydantic_core import from_json, to_json
 from starlette.routing import Route
 
-from remit import AlreadyAnswered, Event, NotFound, Outcome, Question, Run
+from remit import AlreadyAnswered, Event, NotFound, Outcome, Question, Run, RunLog
+from remit.records import RecordsDropped
 from remit.serving.record import sendable
 from remit.serving.web.ag_ui_input import answer_in, goal_in, interrupt_for
 from remit.serving.web.ag_ui_thread import ChatThread
@@ -134,17 +135,19 @@ class AgUiExchange:
             yield ui.MessagesSnapshotEvent(
                 messages=await self._thread.history(but=self._teller.run_id if self._teller else None)
             )
+        may_have_work = bool(self._thread.background or self._thread.unfinished)
         while (teller := self._teller) is not None:
             if teller.owner is not None:
                 yield await self._state("running")
             async for event in self._follow(teller):
                 yield event
+            may_have_work = may_have_work or await _may_have_spawned(self._run)
             if (message := self._next_message) is None:
                 break
             self._next_message = None
             self._thread.forget_history()
             await self._send(message)
-        if teller is not None:  # The turn may have begun background work.
+        if teller is not None and may_have_work:
             await self._thread.look()
         yield await self._state("idle")
         yield self._last_event()
@@ -221,6 +224,14 @@ class AgUiExchange:
         if outcome.status == "cancelled":
             return ui.RunFinishedEvent(**self._ids, outcome=ui.RunFinishedCancelledOutcome())
         return ui.RunErrorEvent(message=whole_text(shown_outcome(outcome, caller)["error"] or ""), code=outcome.status)
+
+
+async def _may_have_spawned(run: Run | None) -> bool:
+    """A handle that began its run has its records at hand, which saves a trip to the store."""
+    if run is None or not run.started:
+        return True
+    records = [record async for batch in run.record_batches() for _, record in batch]
+    return bool(RunLog(records).spawned) or RecordsDropped in map(type, records)
 
 
 def _asks(outcome: Outcome, ids: Collection[str]) -> bool:
