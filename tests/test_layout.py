@@ -22,7 +22,10 @@ MAX_FILES_IN_A_CYCLE = 5
 ON_PUBLIC_CONTEXT = ["topologies", "actors/tools", "actors/mcp", "actors/agent/agent_tools.py", "remit/smart"]
 # A user could have written these, and so also whatever else of remit/ they import.
 ON_PUBLIC_NAMES = [
+    "remit/a2a",
     "remit/report",
+    "remit/serving/listening.py",
+    "remit/serving/web",
     "remit/testing/evals.py",
     "remit/testing/reruns",
 ]

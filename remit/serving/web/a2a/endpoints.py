@@ -19,7 +19,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 
 from remit.a2a.wire import EXTENSION, JSON
-from remit.serving.web.a2a.handler import REFUSAL, SCOPE, JournalHandler
+from remit.serving.web.a2a.handler import REFUSAL, REQUEST_SCOPE, JournalHandler
 from remit.serving.web.limits import Limits
 from remit.serving.web.visits import Served
 
@@ -29,7 +29,7 @@ _CACHE_CONTROL = "private, max-age=300"
 class _WithScope(DefaultServerCallContextBuilder):
     def build(self, request: Request) -> ServerCallContext:
         context = super().build(request)
-        context.state[SCOPE] = request.scope
+        context.state[REQUEST_SCOPE] = request.scope
         return context
 
 

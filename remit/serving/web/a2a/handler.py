@@ -18,7 +18,7 @@ from remit.serving.web.a2a.updates import Update, is_settled, updates_of
 from remit.serving.web.refusals import refusal_for
 from remit.serving.web.visits import VISIT, Visit
 
-SCOPE = "remit.scope"
+REQUEST_SCOPE = "remit.scope"
 """Where a call's context has the scope of its request."""
 REFUSAL = "remit.refusal"
 """Where that scope gets a refusal that A2A leaves to HTTP."""
@@ -32,7 +32,7 @@ _ERRORS: dict[int, type[errors.A2AError]] = {
 @contextmanager
 def _visiting(context: ServerCallContext) -> Iterator[Visit]:
     """The SDK would tell the caller the text of any exception."""
-    scope = context.state[SCOPE]
+    scope = context.state[REQUEST_SCOPE]
     try:
         yield scope[VISIT]
     except errors.A2AError:
