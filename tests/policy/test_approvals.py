@@ -10,7 +10,7 @@ from typing import Annotated
 import pytest
 from pydantic import AfterValidator
 
-from remit import Agent, AlreadyAnswered, Blocked, DefinitionError, System, tool
+from remit import Agent, AlreadyAnswered, Blocked, DefinitionError, ReplayError, System, tool, workflow
 from remit.testing import ToolCall
 from tests.durability.helpers import ticks
 from tests.policy.helpers import hook
@@ -186,3 +186,21 @@ async def test_waiting_for_an_expiry_keeps_nothing_of_a_cold_run_in_memory(tmp_p
 def test_bad_options_are_refused_by_name(options, problem):
     with pytest.raises(DefinitionError, match=problem):
         clerk([], **options)
+
+
+async def test_a_handlers_own_approval_takes_an_edit_and_holds_only_for_the_arguments_shown(tmp_path):
+    def paying(cents):
+        @workflow
+        async def pay(ctx, contract):
+            schema = {"type": "object", "properties": {"cents": {"type": "integer"}}}
+            return (await ctx.ask("Pay?", kind="approval", arguments={"cents": cents}, parameters=schema)).arguments
+
+        return System(pay, journal=tmp_path / "pay.db")
+
+    async with paying(5) as system:
+        [question] = (await system.run("go")).waiting
+    async with paying(500) as system:
+        with pytest.raises(ReplayError):
+            await system.answer(question.id, approve=True)
+    async with paying(5) as system:
+        assert (await system.answer(question.id, approve=True, arguments={"cents": 4})).output == {"cents": 4}
