@@ -207,7 +207,7 @@ class PostgresWriter:
         self.logs: dict[bytes, PostgresLog] = {}
         self.changed: dict[PostgresLog, None] = {}
         # Runs that go on together wait for one commit together. In slices, some work while the server stores the rest.
-        self._pacer, self._is_due = Pacer(self.loop, crowd=64, at_a_time=32), asyncio.Event()
+        self._pacer, self._is_due = Pacer(self.loop, crowd=96, at_a_time=96), asyncio.Event()
         self._lingering = Deadline(self.hurry)
         self._ended: JournalError | None = None
 
