@@ -23,6 +23,7 @@ ON_PUBLIC_CONTEXT = ["topologies", "actors/tools", "actors/mcp", "actors/agent/a
 # A user could have written these, and so also whatever else of remit/ they import.
 ON_PUBLIC_NAMES = [
     "remit/a2a",
+    "remit/inspector",
     "remit/report",
     "remit/serving/listening.py",
     "remit/serving/web",

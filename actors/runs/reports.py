@@ -1,13 +1,9 @@
 """The turn in which a spawned run's outcome reaches its conversation."""
 
-from collections.abc import Sequence
-
 from remit.actors.core.budgets import less, spent_in
 from remit.actors.core.doubts import doubts_added_by
 from remit.actors.core.run_state import RunState
 from remit.actors.journal.new_ids import report_id
-from remit.actors.journal.records import Ended, Record
-from remit.actors.journal.summary import RunSummary, submission_in
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Note, Outcome, Submission
 
@@ -15,18 +11,6 @@ _GOAL = (
     "This is no message from the user. The background work {id} has {ending}. What it gave is in the note. "
     "Tell the user what they need to know of it."
 )
-
-
-def report_id_of(records: Sequence[Record]) -> str | None:
-    """The id of the turn that reports this run, if it has one. Each retry is reported by a turn of its own."""
-    if (origin := (sent := submission_in(records)).origin) is None or origin.conversation is None:
-        return None
-    return report_id(sent.run_id, RunSummary(records).retries)
-
-
-def report_after(records: Sequence[Record]) -> str | None:
-    """The same, once the run has ended."""
-    return report_id_of(records) if isinstance(records[-1], Ended) else None
 
 
 def report_of(run: RunState, outcome: Outcome) -> Submission:

@@ -9,15 +9,12 @@ from collections.abc import Iterator, Sequence
 from time import time
 from typing import get_args
 
-from remit.actors.journal.journal import Journal
-from remit.actors.journal.store import LogEntry
+from remit import Budget, DefinitionError, Journal, JournalError, NotFound, Status, Usage
 from remit.cli import ids, listings, targets
 from remit.cli.prune import age
 from remit.cli.status import COMPLETED, NOT_COMPARED, NOT_COMPLETED
 from remit.console import words
-from remit.protocol.budget import Budget, Usage
-from remit.protocol.errors import DefinitionError, JournalError, NotFound
-from remit.protocol.messages import Status
+from remit.stores import LogEntry
 from remit.testing.reruns.comparison import Comparison, Course
 from remit.testing.reruns.running import DEFAULT_BUDGET, Reruns
 from remit.text import count, one_line

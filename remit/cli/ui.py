@@ -5,11 +5,9 @@ import asyncio
 import sys
 from collections.abc import Sequence
 
-from remit.actors.core.worker import Worker
-from remit.actors.system import System
+from remit import DefinitionError, System, Worker
 from remit.cli import targets
 from remit.cli.status import COMPLETED
-from remit.protocol.errors import DefinitionError
 
 _NEED_A_TARGET = ("model", "deps", "to", "config", "no_journal")
 

@@ -5,14 +5,8 @@ from collections.abc import Collection, Iterable
 
 from rich.console import Console
 
-from remit.actors.journal.origins import spawned_by
-from remit.actors.journal.records import Record
-from remit.actors.journal.summary import outcome_in, submission_in
-from remit.actors.runs.reports import report_after
-from remit.actors.system import System
+from remit import NotFound, Outcome, Question, RemitError, RunLog, System
 from remit.console.render import Renderer, say
-from remit.protocol.errors import NotFound, RemitError
-from remit.protocol.messages import Outcome, Question
 from remit.text import one_line
 
 
@@ -31,25 +25,25 @@ async def finish_background(
         for id in queue:
             if id in done or id in open_runs:
                 continue
-            records = await _records_of(system, id)
-            if not records and id not in live:
+            log = await _log_of(system, id)
+            if log is None and id not in live:
                 continue  # It was deleted, or a crash kept it from being sent.
-            outcome = outcome_in(records) if records else None
-            queue += spawned_by(records)
-            if outcome is not None and (report := report_after(records)):
-                queue.append(report)
-            if outcome is not None and outcome.status != "waiting" and id not in live:
+            outcome = log.outcome if log else None
+            queue += log.spawned if log else ()
+            if log and log.has_ended and log.report_id:
+                queue.append(log.report_id)
+            if log and outcome is not None and outcome.status != "waiting" and id not in live:
                 done.add(id)
                 if id not in told:
-                    say(console, f"{_title(records)} has ended.", "dim")
+                    say(console, f"{_title(log)} has ended.", "dim")
                     Renderer(console, system=system).outcome(outcome)
                 continue
             open_runs[id] = None
             if outcome is None or id in live:
                 working.append(id)
-                if records and outcome is None and id not in announced:
+                if log and outcome is None and id not in announced:
                     announced.add(id)
-                    say(console, f"{_title(records)} is under way. Waiting for it; Ctrl-C leaves it cut off.", "dim")
+                    say(console, f"{_title(log)} is under way. Waiting for it; Ctrl-C leaves it cut off.", "dim")
             elif id not in told:
                 waiting += [question for question in outcome.waiting if question.run_id == id]
         if not working:
@@ -77,15 +71,15 @@ async def _resume_all(system: System, run_ids: list[str]) -> list[Outcome | Remi
     return await asyncio.gather(*map(resume, run_ids))
 
 
-async def _records_of(system: System, run_id: str) -> list[Record]:
+async def _log_of(system: System, run_id: str) -> RunLog | None:
     try:
-        return await system.journal.records(run_id)
+        return await system.journal.log(run_id)
     except NotFound:
-        return []
+        return None
 
 
-def _title(records: list[Record]) -> str:
-    sent = submission_in(records)
+def _title(log: RunLog) -> str:
+    sent = log.submission
     if sent.is_report:
         return f"The report {sent.run_id}"
     return f"{'Background work' if sent.origin else 'Run'} {sent.run_id}, {one_line(sent.goal, 60)},"
