@@ -30,8 +30,8 @@ def unseen_by(owner: Sequence[str], said: Said, request: Note) -> tuple[list[Not
     names = set(owner)
     entry: Any
     for entry in reversed(said):
-        if isinstance(entry, str):
-            if not names.isdisjoint(entry.split()):
+        if type(entry) is str:
+            if entry in names or (" " in entry and not names.isdisjoint(entry.split())):
                 break
         elif type(entry) is Media:
             files = (entry, *files)

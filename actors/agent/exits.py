@@ -32,10 +32,10 @@ class Exits:
             return self._role is not None and bool(self._role.escalates_when)
         if (seat := self._ctx.task.seat) is None or not name.startswith(TRANSFER):
             return False
-        if self._was_taken(id):
-            return True
         target = name.removeprefix(TRANSFER)
         if target in seat.rules.allowed.get(seat.state.owner, ()) and seat.rules.policies[seat.state.owner] != "finish":
+            return True
+        if self._was_taken(id):
             return True
         # Any other peer's name is a handoff to refuse, unless the agent has a tool of that name.
         agent: Any = self._ctx.definition
@@ -44,8 +44,7 @@ class Exits:
     def _was_taken(self, id: str) -> bool:
         """In a task that had completed, a call without a result is the handoff. It stands, whatever the rules."""
         task = self._ctx.task
-        step = task.run.log.recorded(id)
-        return task.ended_before and task.status is None and not (step and step.records)
+        return task.ended_before and task.status is None and not ((step := task.run.log.recorded(id)) and step.records)
 
     async def take(
         self, calls: list[Block], exits: list[int], ids: list[str], results: list[ToolResult]

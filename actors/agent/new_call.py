@@ -33,7 +33,6 @@ class NewCall:
 
     rest: tuple[float, int, str]
     """The fields of the record that follow those of the reply."""
-    has_bills = False
     _bills: Bills
 
     def __init__(
@@ -51,6 +50,7 @@ class NewCall:
         self.remembered = transcript
         """The agent's own, while `transcript` may be a hook's changed copy."""
         self.stream: Stream | None = None
+        self.has_bills = False
         self.guess = 0, 0.0
         """The tokens and dollars that a try counts for if it is cut off."""
 

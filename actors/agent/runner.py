@@ -103,7 +103,7 @@ class AgentRunner(Toolbox):
         targets = task.seat.targets if task.seat else _NO_TARGETS
         key: tuple[Any, ...] = (instruction, task.grant.permits, task.expected)
         if targets or len(sources) > 1:
-            key += (*targets.items(), *map(id, sources))
+            key += (*targets, *targets.values(), *map(id, sources))
         if (offer := self._offers.get(key)) is None:
             if len(self._offers) >= _KEPT_OFFERS:
                 del self._offers[next(iter(self._offers))]

@@ -105,7 +105,13 @@ class Ledger:
                 break
             ledger = ledger.above
         cost = (model.worst_cost(input_tokens, max_tokens) or 0.0) if self.is_metered else 0.0
-        self.add(1, tokens := input_tokens + max_tokens, cost, 1)
+        tokens, ledger = input_tokens + max_tokens, self
+        while ledger is not None:
+            ledger.calls += 1
+            ledger.tokens += tokens
+            ledger.cost += cost
+            ledger.in_flight += 1
+            ledger = ledger.above
         return Reservation(max_tokens, tokens, cost, lowered_by)
 
     def settle(self, held: Reservation, tokens: int, cost: float) -> None:
@@ -121,14 +127,12 @@ class Ledger:
             ledger = ledger.above
 
     def add(self, calls: int, tokens: int, cost: float, in_flight: int = 0) -> None:
-        """Change this ledger and those above it."""
-        ledger: Ledger | None = self
-        while ledger is not None:
+        """Count what was not reserved here, in this ledger and those above it."""
+        for ledger in self.chain():
             ledger.calls += calls
             ledger.tokens += tokens
             ledger.cost += cost
             ledger.in_flight += in_flight
-            ledger = ledger.above
 
     async def _wait_for_room(self, caller: Ledger, model: Priced, input_tokens: int, wanted: int) -> tuple[int, str]:
         """Calls in flight hold more than they will use. So a call that does not fit waits for their refunds first."""

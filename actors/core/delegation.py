@@ -246,7 +246,7 @@ def _open(task: Task, terms: Terms, failed: Task | None) -> None:
         task.ledger, task.retries_used = failed.ledger, failed.retries_used + 1
     elif budget is not None and (parent is not None or task.actor.definition.budget is not None):
         task.ledger = task.ledger.below(budget, task.path, log.model_records_under(task.path))
-    if budget is not None or "timeout" in terms or (parent is not None and parent.due is not None):
+    if (budget and budget.seconds is not None) or "timeout" in terms or (parent and parent.due is not None):
         _set_deadline(task, budget, terms.get("timeout"))
     task.open()
 

@@ -11,6 +11,7 @@ import copy
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from time import time
 from typing import Any
 
 from remit.actors.core.endings import CANCELLED, failure_of
@@ -22,7 +23,7 @@ from remit.actors.core.waiting import ask, question_at, wait_for_an_answer, wait
 from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step
 from remit.protocol.errors import CodecError, Overloaded, RemitError
-from remit.protocol.lifecycle import DROPPED
+from remit.protocol.lifecycle import DROPPED, WORKING
 from remit.protocol.messages import Answer, Failure
 
 UNDER_WAY = (r.EffectBegun, r.EffectContradicted)
@@ -89,7 +90,7 @@ class Effect(Scope):
             if not caller.may_start():
                 await wait_to_start(caller, self.step)
             attempt = self._write_intent()
-            if run.log.stored.is_slow or not caller.may_start():
+            if run.log.stored.is_slow or run.phase is not WORKING:
                 await self._until_intent_stands(caller)
             self.attempt = attempt
             self.in_effect = True
@@ -194,7 +195,8 @@ class Effect(Scope):
         step, attempt = self.step, self.attempt + 1
         if step.records and (earlier := step.last(r.EffectBegun)):
             attempt = max(attempt, earlier.attempt + 1)
-        step.write(r.EffectBegun, step.fingerprint, self.name, self.arguments, attempt, self.call_id)
+        name, arguments = self.name, self.arguments
+        step.add(r.EffectBegun(step.id, step.actor, time(), step.fingerprint, name, arguments, attempt, self.call_id))
         return attempt
 
     async def _until_intent_stands(self, scope: Scope) -> None:

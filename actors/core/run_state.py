@@ -248,7 +248,8 @@ class RunState:
 
     @property
     def has_unheard_steering(self) -> bool:
-        return len(self.log.summary.steering) > max(self._steering_heard.values(), default=0)
+        steering = self.log.summary.steering
+        return bool(steering) and len(steering) > max(self._steering_heard.values(), default=0)
 
     def close_unfinished_tasks(self, under: str, status: Status, failure: Failure | None) -> None:
         """Record an end for the tasks below `under` that an earlier attempt opened, and that will never be replayed."""

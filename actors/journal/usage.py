@@ -35,12 +35,13 @@ def usage_of(replies: Sequence[Paid], before: Usage | None = None) -> Usage:
         of_actor[reply.actor].append(reply)
     by_actor = dict(before.by_actor) if before else {}
     for actor, own in of_actor.items():
-        by_actor[actor] = _sum(own, by_actor.get(actor), {})
-    return _sum(replies, before, by_actor)
+        by_actor[actor] = _usage(_sum(own, amounts_of(by_actor[actor]) if actor in by_actor else NOTHING_SPENT), {})
+    parts = [*map(amounts_of, by_actor.values())]
+    return _usage(parts[0] if len(parts) == 1 else total(parts), by_actor)
 
 
-def _sum(replies: Sequence[Paid], before: Usage | None, by_actor: dict[str, Usage]) -> Usage:
-    calls, read, written, cache_read, cache_written, cost, unpriced = amounts_of(before) if before else NOTHING_SPENT
+def _sum(replies: Sequence[Paid], before: Spent) -> Spent:
+    calls, read, written, cache_read, cache_written, cost, unpriced = before
     for reply in replies:
         count = reply.calls if type(reply) is ModelBilled else 1
         calls += count
@@ -52,6 +53,11 @@ def _sum(replies: Sequence[Paid], before: Usage | None, by_actor: dict[str, Usag
             unpriced += count
         else:
             cost += reply.cost
+    return calls, read, written, cache_read, cache_written, cost, unpriced
+
+
+def _usage(spent: Spent, by_actor: dict[str, Usage]) -> Usage:
+    calls, read, written, cache_read, cache_written, cost, unpriced = spent
     fields = {
         "model_calls": calls,
         "input_tokens": read,

@@ -59,7 +59,7 @@ class Attempt(RunState):
     def _open_root(self, actor: Actor, failed: Task | None) -> None:
         sent = self.submission
         goal = sent.goal if sent.input is None else sent.input
-        terms = Terms(budget=sent.budget, attachments=sent.attachments)
+        terms: Terms = {"budget": sent.budget, "attachments": sent.attachments}
         if notes := (sent.context if self.conversation is None else [*untold_notes(self), *sent.context]):
             # These say how spawned runs have ended, so every role receives them.
             terms["context"] = [Note.assembled(vars(note) | {"kind": PatternKind(note.kind)}) for note in notes]

@@ -5,9 +5,8 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from remit.protocol.content import Block
@@ -87,8 +86,14 @@ class Tool:
     background: bool = False
     native: Block | None = None
     needs_thread: bool = False
+    real_names: dict[str, str] = field(init=False, repr=False)
+    """The parameters, at any depth, that a model knows by a stand-in, by that stand-in."""
 
     def __post_init__(self) -> None:
+        from remit.protocol.property_names import stand_ins
+
+        real_names = {stand_in: real for real, stand_in in stand_ins(fields_in(self.parameters)).items()}
+        object.__setattr__(self, "real_names", real_names)
         if self.native and self.approval:
             raise DefinitionError(
                 f"tool {self.name!r}: the provider runs it inside a model call, so it cannot wait for approval. "
@@ -104,13 +109,6 @@ class Tool:
             raise DefinitionError(
                 f"{self.name!r} cannot name a tool: use 1 to 128 ASCII letters, digits, '_' or '-', or pass name=."
             )
-
-    @cached_property
-    def real_names(self) -> dict[str, str]:
-        """The parameters, at any depth, that a model knows by a stand-in, by that stand-in."""
-        from remit.protocol.property_names import stand_ins
-
-        return {stand_in: real for real, stand_in in stand_ins(fields_in(self.parameters)).items()}
 
     @property
     def spec(self) -> Block:
