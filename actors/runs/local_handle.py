@@ -80,13 +80,16 @@ class LocalRun(Run):
                         raise
                     break
                 after, on_disk = batch[-1][0], end
-                yield batch
+                # The last records go with the end, so that a reader with a pace does not pause between the two.
+                if not is_over or driver.outcome is None:
+                    yield batch
+                    batch = []
             elif not is_over:
                 await feed.changed()
             if is_over:
                 outcome, last = await driver.result(), records[end - 1] if end else None
                 at = (last.step, last.actor, last.time) if isinstance(last, _RESTS) else (ROOT, driver.owner, time())
-                yield [(seq_at(end), Ended(*at, outcome))]
+                yield [*batch, (seq_at(end), Ended(*at, outcome))]
                 return
         assert driver.moved is not None
         async for batch in driver.moved.record_batches():
