@@ -16,15 +16,16 @@ def goal_blocks(contract: Contract) -> list[Block]:
 def result_blocks(calls: Sequence[Block], results: Sequence[ToolResult]) -> list[Block]:
     blocks: list[Block] = []
     after: list[Block] = []
-    for index, result in enumerate(results):
+    for result in results:
         text = inert(result.text) if result.text.strip() else "(no output)"
-        blocks.append(block := {"type": "tool_result", "tool_use_id": calls[index]["id"], "content": text})
+        blocks.append(block := {"type": "tool_result", "tool_use_id": calls[len(blocks)]["id"], "content": text})
         if result.is_error:
             block["is_error"] = True
             after += map(_media_block, result.media)  # An error result may hold only text.
         elif result.media:
             block["content"] = [{"type": "text", "text": text}, *map(_media_block, result.media)]
-    return blocks + after
+    blocks += after
+    return blocks
 
 
 def _media_block(item: Media) -> Block:

@@ -107,9 +107,12 @@ class Loop:
                     ending = await round.make(self.agent.max_parallel)
                 finally:
                     self._take_results(reply, round)
-                if isinstance(ending, Handoff):
+                if ending is None:
+                    result = _AGAIN
+                elif isinstance(ending, Handoff):
                     return ending
-                result = _AGAIN if ending is None else await self._finish_with_result(*ending)
+                else:
+                    result = await self._finish_with_result(*ending)
                 if runner.switched:  # The agent's model may have been changed meanwhile.
                     self.models, _ = runner.models_for(run)
                     await self.models[0].prepare()
@@ -313,10 +316,11 @@ class Loop:
     def _take_results(self, reply: r.ModelReplied, round: ToolRound) -> None:
         transcript, results, search = self.transcript, round.results, round.offer.search
         limit = self.agent.max_result_chars
-        for index, result in enumerate(results):
+        for result in results:
             if result.media:
                 transcript.has_media = True
             if limit and len(result.text) > limit:
+                index = results.index(result)
                 name = round.calls[index]["name"]
                 results[index] = shortened(self.ctx, transcript, round.ids[index], name, result, limit)
                 self._use_offer(self.usual_offer)

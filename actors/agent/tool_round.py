@@ -44,7 +44,8 @@ class ToolRound:
         task, exits = self._ctx.task, self._exits
         making: list[int] = []
         leaving: list[int] = []
-        for index, call in enumerate(self.calls):
+        for call in self.calls:
+            index = len(self.ids)
             self.ids.append(id := task.next_step())
             if INVALID_JSON in call["input"]:
                 self.results[index] = ToolResult(_NOT_JSON, True)

@@ -303,7 +303,7 @@ class Task(Scope):
 
     def accept(self, output: Any) -> Any:
         """What the handler returned, as the output that its contract asks for."""
-        if isinstance(output, _NOT_OUTPUTS):
+        if type(output) is not str and isinstance(output, _NOT_OUTPUTS):
             if not isinstance(output, Handoff):
                 output.close()
                 raise RemitError("it returned a coroutine. Put `await` before the call.")

@@ -104,8 +104,8 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
     is_async = inspect.iscoroutinefunction(fn)
 
     def run(ctx: Context, arguments: dict[str, Any]) -> Awaitable[Any]:
-        for parameter, wants_deps in given.items():
-            arguments[parameter] = ctx.deps if wants_deps else ctx
+        for parameter in given:
+            arguments[parameter] = ctx.deps if given[parameter] else ctx
         return fn(**arguments) if is_async else ctx.call(partial(fn, **arguments))
 
     settings: dict[str, Any] = {"name": name, "description": description, **options}
