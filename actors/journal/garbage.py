@@ -11,7 +11,7 @@ USUAL, WORKING, CROWDED = range(3)
 MANY = 64
 """From this many runs, or branches of one group, the load is `WORKING`."""
 # In a crowd most young objects survive, so each collection is kept to a few milliseconds.
-_THRESHOLDS = [(2_000 if sys.version_info >= (3, 13) else 700, 10, 10), (50_000, 5, 10), (5_000, 1, 250)]
+_THRESHOLDS = [(2_000 if sys.version_info >= (3, 13) else 700, 10, 10), (50_000, 20, 10), (5_000, 1, 250)]
 _loads: dict[object, int] = {}
 
 

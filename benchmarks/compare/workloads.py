@@ -229,7 +229,11 @@ WORKLOADS = {
     **chat("chat-openai", "Chat on OpenAI's Responses API", "agent", "openai", CHATS),
     "chat-openai-start-up": chat_start_up("openai", "OpenAI's Responses API"),
     **chat(
-        "chat-handoff", "Chat with a handoff in each turn, OpenAI", "handoff", "openai", "agno langgraph openai_agents"
+        "chat-handoff",
+        "Chat with a handoff in each turn, OpenAI",
+        "handoff",
+        "openai",
+        "agno langgraph openai_agents floor",
     ),
     **chat("chat-http", "Chat served over AG-UI, Anthropic", "app", "anthropic", "agno pydantic_ai floor"),
     "chain": Workload("Chain of 10 agents, CPU µs a step", "chain", cpu_us_a_call, 10, f"{ENGINES} openai_agents", 3.5),

@@ -195,7 +195,7 @@ async def test_garbage_is_collected_less_often_while_many_runs_are_live_unless_t
             assert gc.get_threshold() == (own or usual)
     finally:
         gc.set_threshold(*usual)
-    assert seen == {own} if own else (50_000, 5, 10) in seen
+    assert seen == {own} if own else (50_000, 20, 10) in seen
 
 
 async def test_a_crowd_is_left_and_recovered_a_few_at_a_time(tmp_path):
@@ -295,4 +295,4 @@ async def test_garbage_is_collected_less_often_while_a_wide_group_of_branches_ru
         return [(await ctx.gather(thresholds() for _ in range(width)))[-1] for width in (10, 100, 10)]
 
     async with System(spread) as system:
-        assert (await system.run("go")).output == [usual, (50_000, 5, 10), usual]
+        assert (await system.run("go")).output == [usual, (50_000, 20, 10), usual]

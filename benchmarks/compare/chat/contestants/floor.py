@@ -7,7 +7,7 @@ from functools import partial
 
 import aiohttp
 
-from benchmarks.compare.chat.script import INSTRUCTION, Chat, Turn, lookup
+from benchmarks.compare.chat.script import FRONT_INSTRUCTION, INSTRUCTION, Chat, Turn, lookup
 
 SCHEMA = {"type": "object", "properties": {"order": {"type": "string"}}}
 
@@ -15,7 +15,7 @@ SCHEMA = {"type": "object", "properties": {"order": {"type": "string"}}}
 Write = Callable[[str], Awaitable[None]]
 
 
-async def agent(chat: Chat) -> Turn:
+async def agent(chat: Chat, hands_off: bool = False) -> Turn:
     """Its turn may also be given a function that takes each delta of Anthropic's."""
     session = aiohttp.ClientSession(chat.url, connector=aiohttp.TCPConnector(limit=0), raise_for_status=True)
     http, histories = await chat.stack.enter_async_context(session), defaultdict(list)
@@ -57,15 +57,29 @@ async def agent(chat: Chat) -> Turn:
         output = await lookup(**json.loads(item["arguments"]))
         history.append({"type": "function_call_output", "call_id": item["call_id"], "output": output})
 
+    async def hand_off(history: list) -> None:
+        tools = [{"type": "function", "name": "transfer_to_orders", "parameters": {"type": "object"}}]
+        async for event in events("/responses", instructions=FRONT_INSTRUCTION, tools=tools, input=history):
+            if event["type"] == "response.output_item.done":
+                item = event["item"]
+        history += item, {"type": "function_call_output", "call_id": item["call_id"], "output": "Passed on."}
+
     async def turn(conversation: str, question: str, write: Write | None = None) -> str:
         history = histories[conversation]
         call = partial(call_messages, write=write) if chat.vendor == "anthropic" else call_responses
         history.append({"role": "user", "content": question})
+        if hands_off:
+            await hand_off(history)
         while (answer := await call(history)) is None:
             pass
         return answer
 
     return turn
+
+
+async def handoff(chat: Chat) -> Turn:
+    """Both agents are sent the one history."""
+    return await agent(chat, hands_off=True)
 
 
 async def app(chat: Chat):
