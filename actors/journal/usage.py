@@ -36,8 +36,10 @@ def usage_of(replies: Sequence[Paid], before: Usage | None = None) -> Usage:
     by_actor = dict(before.by_actor) if before else {}
     for actor, own in of_actor.items():
         by_actor[actor] = _usage(_sum(own, amounts_of(by_actor[actor]) if actor in by_actor else NOTHING_SPENT), {})
-    parts = [*map(amounts_of, by_actor.values())]
-    return _usage(parts[0] if len(parts) == 1 else total(parts), by_actor)
+    if len(by_actor) == 1:
+        return _usage(amounts_of(*by_actor.values()), by_actor)
+    # In the order of the calls, as stored outcomes have it. Another order would round the cost otherwise.
+    return _usage(_sum(replies, amounts_of(before) if before else NOTHING_SPENT), by_actor)
 
 
 def _sum(replies: Sequence[Paid], before: Spent) -> Spent:
