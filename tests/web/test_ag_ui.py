@@ -109,6 +109,20 @@ async def test_two_interrupts_and_a_message_in_their_place(send):
     assert (await send("never mind", resume=cancelled(asked))).said[-1] == ("assistant", "echo: never mind")
 
 
+@pytest.mark.parametrize(
+    "bad", [{"approve": True, "arguments": {"cents": "all"}}, {"approve": False, "arguments": {"cents": 1}}]
+)
+async def test_a_resume_that_is_refused_for_an_edit_gives_none_of_its_answers(site, bad):
+    interrupts = events_in(await site.dana.post("/ag-ui", json=chat("two")))[-1]["outcome"]["interrupts"]
+    resume = [
+        {"interruptId": each["id"], "status": "resolved", "payload": payload}
+        for each, payload in zip(interrupts, [True, bad], strict=True)
+    ]
+    assert (await site.dana.post("/ag-ui", json=chat(resume=resume))).status_code == 422
+    events = await site.system.journal.events(interrupts[0]["id"].rpartition(":")[0])
+    assert "question_answered" not in [each.kind for each in events]
+
+
 async def test_a_reload_in_mid_run_follows_it_to_its_end(send, site):
     left = await send("hang {}", leaveAt="ACTIVITY_SNAPSHOT", ends=None)
     assert (await send(tab=2, leaveAt="ACTIVITY_SNAPSHOT", ends=None)).said[:2] == left.said[:2]

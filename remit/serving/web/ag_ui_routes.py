@@ -10,7 +10,7 @@ from fastapi import Request, Response
 from pydantic_core import from_json, to_json
 from starlette.routing import Route
 
-from remit import AlreadyAnswered, Event, NotFound, Outcome, Question, Run, RunLog
+from remit import AlreadyAnswered, Answer, Event, NotFound, Outcome, Question, Run, RunLog
 from remit.records import RecordsDropped
 from remit.serving.record import sendable
 from remit.serving.web.ag_ui_input import answer_in, goal_in, interrupt_for
@@ -94,6 +94,7 @@ class AgUiExchange:
             answer = answer_in(entry, question) if question.needs_person else None
             if answer is not None:
                 self._visit.require_right(question, answer.approve)
+                question.check(Answer(approve=answer.approve, text=answer.text))
             elif question.signal is not None and entry.status == "resolved":
                 self._visit.require_right_to_signal()
             replies[question.id] = entry, answer
@@ -103,7 +104,9 @@ class AgUiExchange:
         self._teller, self._goal, self._after = TurnTeller(run_id), first.goal, seen[-1].seq
         self._thread.catch_up(self._teller, seen)
         answered = {each.task_id: each.answer for each in events if each.kind == "question_answered"}
-        for id, (entry, answer) in replies.items():
+        # Only the run can check edited arguments, so those go first.
+        edited = {id: reply for id, reply in replies.items() if reply[1] and reply[1].arguments is not None}
+        for id, (entry, answer) in (edited | replies).items():
             earlier = answered.get(asked[id].step)
             is_repeat = earlier is not None and all(getattr(earlier, name) == value for name, value in answer or ())
             if not is_repeat:
