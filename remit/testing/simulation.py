@@ -64,9 +64,9 @@ class SimulatedCall:
 class Simulation(System[Any]):
     """A system that runs no tool, worker or step. Subclass it, and say in `result_of` what each gives.
 
-    Handlers, hooks and models work as ever, and MCP servers are started to list their tools. Its journal is in memory,
-    and its clock moves only by `advance`. `total` limits the calls, tokens and cost of all its runs together.
-    `options` are those of a `System`.
+    Handlers, hooks and models work as ever, and MCP servers are started to list their tools. Providers still run
+    hosted tools. The journal is in memory, and the clock moves only by `advance`. `total` limits the calls, tokens and
+    cost of all its runs together. `options` are those of a `System`.
     """
 
     TOTAL = "*"

@@ -293,6 +293,19 @@ async def test_no_provider_is_offered_a_tool_that_it_would_run(journal):
     assert "hosted tool web_search" in found.stopped and new.requests == []
 
 
+@pytest.mark.parametrize(("cents", "verdict"), [("5", "same"), ("5000", "stopped")])
+async def test_a_handlers_own_approval_is_given_again_only_for_the_same_arguments(journal, cents, verdict):
+    @workflow(members=[clerk := Agent("clerk")])
+    async def flow(ctx, contract):
+        arguments = {"cents": await ctx.delegate(clerk, "How much?")}
+        return (await ctx.ask("Pay?", kind="approval", arguments=arguments)).approve
+
+    async with System(flow, model=says("5"), journal=journal) as system:
+        await system.answer((await system.run("Go.", run_id="r1")).waiting[0].id, approve=True)
+    found = await rerun(flow, journal, "r1", model=says(cents))
+    assert found.verdict == verdict and (verdict == "same" or cents in found.stopped)
+
+
 async def test_steering_comes_when_it_came(journal, clerk):
     async def reply(request):
         if len(request.messages) == 1:

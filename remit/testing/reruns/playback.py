@@ -192,4 +192,5 @@ def _unanswered(question: Question) -> str:
 def _asked(question: Question) -> str:
     if question.tool is not None:
         return f"the approval of {question.tool}({one_line(as_text(question.arguments), 200)})"
-    return f"{question.actor}'s {question.kind} {one_line(question.signal or question.prompt, 200)!r}"
+    about = f" about {one_line(as_text(question.arguments), 200)}" if question.arguments else ""
+    return f"{question.actor}'s {question.kind} {one_line(question.signal or question.prompt, 200)!r}{about}"

@@ -116,7 +116,7 @@ class Recording:
         by_fingerprint = (
             [(self._name_of(question.actor), asked.fingerprint)] if isinstance(asked.fingerprint, bytes) else []
         )
-        return [(question.kind, question.prompt), *by_fingerprint]
+        return [(question.kind, question.prompt, r.fingerprint_of(question.arguments)), *by_fingerprint]
 
 
 def _shelf_of(call: EnteredCall) -> Hashable:
