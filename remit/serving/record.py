@@ -52,8 +52,8 @@ def anyone_may_decline(question: Question) -> bool:
 
 def details(question: Question) -> str:
     """All that a person must see beside the prompt, as JSON so that no argument can pose as another."""
-    shown = question.arguments or question.answer_schema
-    return harmless(json.dumps(sendable(shown), indent=2, ensure_ascii=False)) if shown else ""
+    shown = filter(None, [question.arguments, question.answer_schema])
+    return "\n".join(harmless(json.dumps(sendable(each), indent=2, ensure_ascii=False)) for each in shown)
 
 
 def asking(question: Question) -> str:

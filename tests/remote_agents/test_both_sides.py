@@ -89,6 +89,16 @@ async def test_an_approval_that_takes_no_edit_refuses_one_and_stays_open():
         assert (await system.answer(approval.id, approve=True)).output is True
 
 
+async def test_a_question_with_arguments_and_a_schema_is_shown_with_both():
+    @workflow
+    async def form(ctx, contract):
+        await ctx.ask("Where?", arguments={"order": "A-17"}, answer_schema={"required": ["depot"]})
+
+    async with serving(form) as (_, url), System(RemoteAgent("remote", url, headers=headers_of("boss"))) as system:
+        [question] = (await system.run("go")).waiting
+    assert "A-17" in question.prompt and "depot" in question.prompt
+
+
 async def test_a_caveat_names_background_work_that_the_remote_agent_began():
     async with serving(shop.clerk) as (remote, url):
         async with System(RemoteAgent("remote", url, headers=headers_of("boss"))) as system:
