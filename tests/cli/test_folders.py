@@ -72,6 +72,13 @@ def test_an_id_may_be_cut_short_and_show_takes_the_latest_run(cli):
     assert completed("abcd", ["abcd" * 4 + "-result", "abcd" * 4]) == "abcd" * 4
 
 
+def test_an_id_that_only_looks_like_a_report_is_a_rival(cli):
+    for id in ("exam", "exam-results"):
+        cli("a", "run", CLERK, "pay", "--run-id", id)
+    status, _, told = cli("a", "show", "exa")
+    assert status == 2 and "2 ids start with 'exa'" in told
+
+
 @pytest.mark.parametrize(
     "command", [("delete", "--conversation", "c"), ("prune", "--older-than=0s", "--conversations")]
 )
