@@ -14,7 +14,7 @@ from remit.console.answers import expiry
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import as_text
 from remit.protocol.plain import plain
-from remit.report.timeline import ANSWERED_BY, EDITED, EXPIRES, Timeline, dollars, duration
+from remit.report.timeline import ANSWERED_BY, EDITED, EXPIRES, SPEAKS_FOR, Timeline, dollars, duration
 from remit.text import count, harmless, one_line
 
 
@@ -66,7 +66,7 @@ def _lines(run: Timeline) -> Iterator[str]:
         took = duration(step.end - step.start) if step.end is not None and step.end > step.start else ""
         label = f"{'  ' * step.depth}{one_line(step.name, 40)}{status}  {one_line(step.summary, 60)}"
         yield f"{took:>9} {dollars(step.cost):>8}  {label}".rstrip()
-        for detail in (EXPIRES, ANSWERED_BY, EDITED):
+        for detail in (EXPIRES, ANSWERED_BY, SPEAKS_FOR, EDITED):
             if text := step.details.get(detail):
                 yield f"{'':20}{'  ' * (step.depth + 1)}{detail}: {one_line(text, 500)}"
     if (outcome := run.outcome) is not None:

@@ -10,7 +10,7 @@ from remit import records as r
 from remit.console.answers import moment, verdict_of
 from remit.records import Record, paths_above
 
-ANSWERED_BY, EDITED, EXPIRES = "Answered by", "Edited arguments", "Expires"
+ANSWERED_BY, SPEAKS_FOR, EDITED, EXPIRES = "Answered by", "Claims to speak for", "Edited arguments", "Expires"
 FAILED = ("failed", "escalated", "fail")
 
 
@@ -127,11 +127,16 @@ class Timeline:
                 step.details[EXPIRES] = "" if asked.expires is None else moment(asked.expires)
             case r.AnswerGiven(answer=answer):
                 edited = None if answer.arguments is None else as_text(answer.arguments)
-                details = {"Answer": answer.text, ANSWERED_BY: answer.by, EDITED: edited}
+                details = {
+                    "Answer": answer.text,
+                    ANSWERED_BY: answer.by,
+                    SPEAKS_FOR: answer.on_behalf_of,
+                    EDITED: edited,
+                }
                 self._end(record, "question", "question", verdict_of(answer), **details)
             case r.AnswerReturned():
                 (step := self._steps[record.step]).end = None
-                for label in ("Answer", ANSWERED_BY, EDITED):
+                for label in ("Answer", ANSWERED_BY, SPEAKS_FOR, EDITED):
                     step.details.pop(label, None)
             case r.QuestionDropped():
                 self._end(record, "question", "question", "cancelled")

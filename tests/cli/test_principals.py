@@ -6,10 +6,16 @@ import sys
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
+from remit import System, workflow
 from remit.cli import main
+from remit.console.render import Renderer
+from remit.console.turn import follow
 from tests.cli.shell import TENANTS, Terminal, remit, until_denied
 from tests.cli.team import HOSTILE
+
+GATE = str(Path(__file__).with_name("gate.py"))
 
 
 @pytest.fixture
@@ -128,6 +134,39 @@ def test_arguments_are_edited_at_the_prompt_until_they_fit(tmp_path):
         terminal.enter(APPROVE, "e")
         terminal.enter(EDIT + '{"cents": "all"}', '\x15{"cents": 7}', then="refunded 7 at the shop of None")
         terminal.see("approved by pat, with edited arguments")
+
+
+def test_a_handlers_own_approval_is_edited_at_the_prompt_only_if_it_has_parameters(tmp_path):
+    with Terminal(tmp_path, "chat", GATE) as terminal:
+        terminal.enter("gate> ", "open")
+        terminal.enter("e to edit, or " + APPROVE, "e")
+        terminal.enter(EDIT + '{"cents": 250}', '\x15{"cents": 7}', then="paid {'cents': 7}")
+        terminal.enter("gate> ", "fixed")
+        terminal.enter("[y/n, or " + APPROVE, "y", then="paid None")
+
+
+def test_a_handlers_own_approval_is_edited_by_the_command_only_if_it_has_parameters(cli):
+    for goal, takes_edits in (("open", True), ("fixed", False)):
+        assert ("[--arguments JSON]" in cli("run", GATE, goal, "--run-id", goal)[2]) == takes_edits
+        status, out, told = cli("answer", GATE, goal, "--approve", "--arguments", '{"cents": 7}')
+        assert (status, out) == ((0, "paid {'cents': 7}\n") if takes_edits else (2, ""))
+        assert ("takes no --arguments" in told) != takes_edits
+
+
+def test_whom_an_answer_is_claimed_for_is_shown_as_a_claim(cli, tmp_path):
+    @workflow
+    async def gate(ctx, contract):
+        await ctx.ask("Pay?", kind="approval")
+
+    console = Console(record=True, width=200)
+    with System(gate, journal=tmp_path / "journal.db") as system:
+        [question] = system.run_sync("Go.", run_id="r").waiting
+        run = system.wait(system.start_answer(question.id, approve=True, by="dana", on_behalf_of="omar\x1b"))
+        system.wait(follow(system, run, Renderer(console)))
+    assert "approved by dana, who claims to speak for omar\\x1b" in console.export_text()
+    assert "Claims to speak for: omar\\x1b" in cli("show", "r")[1]
+    cli("show", "r", "--html", "r.html")
+    assert "<dt>Claims to speak for</dt><dd>omar\\x1b</dd>" in Path("r.html").read_text()
 
 
 async def test_an_approval_that_expires_at_the_prompt_is_a_denial(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import html
+import json
 import re
 import sys
 from contextlib import asynccontextmanager
@@ -188,3 +189,31 @@ async def test_background_work_is_linked_and_its_report_is_not_shown_as_the_user
             assert f'href="/run?id={linked}"' in (await client.get("/run", params={"id": page})).text
         chat = (await client.get("/chat", params={"id": "c"})).text
         assert "It has shipped." in chat and "no message from the user" not in chat
+
+
+async def test_whom_an_answer_is_claimed_for_is_shown_as_a_claim_and_as_text():
+    async with inspector(system := System(shop.clerk)) as url, entered(url) as client:
+        [question] = (await system.run('refund {"cents": 5}', conversation="c", run_id="r")).waiting
+        await system.answer(question.id, approve=True, by="dana", on_behalf_of="<u>omar\x1b")
+        for path in ("/run?id=r", "/chat?id=c"):
+            assert "<dt>Claims to speak for</dt><dd>&lt;u&gt;omar\\x1b</dd>" in (await client.get(path)).text
+
+
+@pytest.mark.parametrize(
+    ("asked", "draft"),
+    [
+        ({"arguments": {"cents": 5}}, None),
+        ({"arguments": {"cents": 5}, "parameters": {"type": "object"}}, {"cents": 5}),
+        ({"parameters": {"properties": {"cents": {"type": "integer"}}}}, {}),
+        ({"arguments": {}, "parameters": {"properties": {}}}, None),
+    ],
+)
+async def test_the_inbox_offers_an_edit_only_where_one_can_be_made(asked, draft):
+    @workflow
+    async def gate(ctx, contract):
+        await ctx.ask("Pay?", kind="approval", **asked)
+
+    async with inspector(system := System(gate)) as url, entered(url) as client:
+        await system.run("Go.")
+        found = re.search(r'name="arguments".*?>(.*?)</textarea>', (await client.get("/inbox")).text, re.DOTALL)
+    assert (found and json.loads(html.unescape(found[1]))) == draft
