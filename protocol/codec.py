@@ -42,6 +42,7 @@ _MARKER = msgpack.ExtType(0, b"")
 _SEARCHED_ITEMS, _SEARCHED_DEPTH = 16, 8
 # Making a packer costs as much as using it. One that is taken from here is in no other thread's hands.
 _idle_packers: list[Any] = []
+_unpack = partial(msgpack.unpackb, strict_map_key=False, unicode_errors="surrogatepass")
 _amounts_of = attrgetter(*budget.AMOUNTS)
 _FACTORIES = {factory.__name__: factory for factory in (list, set, dict, int, float, str)}
 # Tag: the type, how to take it apart, how to build it. A subclass comes before its base.
@@ -160,7 +161,8 @@ class Decoder:
     def decode(self, data: bytes) -> Any:
         if len(data) > MAX_BYTES:
             raise _oversized(data)
-        _check_version(data)
+        if data[:1] != _VERSION_BYTE:
+            raise _not_this_version(data)
         try:
             return self._unpacked(memoryview(data)[1:])
         except CodecError:
@@ -171,13 +173,12 @@ class Decoder:
             raise CodecError(f"{problem} message: {error or type(error).__name__}") from error
 
     def _unpacked(self, body: memoryview) -> Any:
-        unpack = partial(msgpack.unpackb, list_hook=self._array, strict_map_key=False, unicode_errors="surrogatepass")
         try:
-            return unpack(body)
+            return _unpack(body, list_hook=self._array)
         except TypeError:
             # An object whose class is not loaded cannot come back as a dict if it was in a set, or was a key.
             self._needs_classes = True
-            return unpack(body)
+            return _unpack(body, list_hook=self._array)
         finally:
             self._needs_classes = False
 
@@ -223,15 +224,14 @@ def _oversized(data: bytes) -> CodecError:
     return CodecError(f"oversized message: {len(data):,} bytes, over the limit of {MAX_BYTES:,}. Pass a reference.")
 
 
-def _check_version(data: bytes) -> None:
+def _not_this_version(data: bytes) -> CodecError:
     if not data:
-        raise CodecError("truncated message: there are no bytes")
+        return CodecError("truncated message: there are no bytes")
     if data[0] > VERSION:
-        raise CodecError(
+        return CodecError(
             f"newer version: these bytes are format {data[0]}, and this Remit reads {VERSION}. Upgrade it."
         )
-    if data[0] != VERSION:
-        raise CodecError("malformed message: these bytes were not written by Remit")
+    return CodecError("malformed message: these bytes were not written by Remit")
 
 
 def _take_apart(value: Any) -> list[Any]:

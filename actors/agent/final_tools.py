@@ -17,6 +17,8 @@ def final_result(
     The choice is recorded, so that making a tool final, or no longer so, changes nothing that has happened.
     """
     log = task.run.log
+    if not (offer.final or log.recorded(f"{ids[0]}.z")):
+        return None
     step = log.step(VALUE, f"{ids[0]}.z", task.actor_name)
     if (kept := step.last(ValueKept)) is None:
         finals = (index for index, call in enumerate(calls) if call["name"] in offer.final)

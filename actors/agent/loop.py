@@ -213,7 +213,7 @@ class Loop:
 
     def _compacted_before(self, call: Step) -> list[int]:
         log = self.task.run.log
-        return [n for n in range(MAX_SQUEEZES + 1) if log.step(r.VALUE, f"{call.id}.k{n}", call.actor).records]
+        return [n for n in range(MAX_SQUEEZES + 1) if (step := log.recorded(f"{call.id}.k{n}")) and step.records]
 
     async def _make_room(self, call: Step, full: float, forced: bool) -> None:
         """Compact before this call as the journal says, or else if the history is nearly too long."""

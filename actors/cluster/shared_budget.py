@@ -45,10 +45,16 @@ class BorrowingLedger(Ledger):
         return BorrowingLedger(budget, owner, self, earlier, self._run, self._left)
 
     def remaining(self) -> Budget:
+        return super().remaining().within(self._of_sender().remaining())
+
+    def has_left(self, tokens: int, cost: float) -> bool:
+        return super().has_left(tokens, cost) and self._of_sender().has_left(tokens, cost)
+
+    def _of_sender(self) -> Ledger:
         """What others have spent since the contract was sent is not known here."""
         own, sent = self._run.ledger, Ledger(self._left, "", None)
         sent.add(own.calls, own.tokens, own.cost)
-        return super().remaining().within(sent.remaining())
+        return sent
 
     async def reserve(self, call: Step, model: Priced, input_tokens: int, max_tokens: int) -> Reservation:
         run, awaited = self._run, self._run.services.parts[Pools].awaited_room

@@ -83,8 +83,12 @@ class Ledger:
 
     def has_left(self, tokens: int, cost: float) -> bool:
         """Whether this much fits beside what is spent or held."""
-        left = self.remaining()
-        return (left.tokens is None or tokens <= left.tokens) and (left.cost is None or cost <= left.cost)
+        most_tokens, most_cost = self.budget.tokens, self.budget.cost
+        if most_tokens is not None and tokens > max(0, most_tokens - self.tokens):
+            return False
+        if most_cost is not None and cost > max(0, most_cost - self.cost):
+            return False
+        return self.above is None or self.above.has_left(tokens, cost)
 
     async def wait_for_refunds(self, is_enough: Callable[[], bool]) -> None:
         """Return once there is enough, or no call is in flight that could give tokens or money back."""
@@ -195,7 +199,8 @@ def spent_in(records: Sequence[Record]) -> tuple[int, int, float]:
         if isinstance(record, ModelCalled):
             started[record.step] = record
             calls, tokens, cost = calls + 1, tokens + record.tokens, cost + record.cost
-        elif isinstance(record, BudgetGiven):
+            continue
+        if isinstance(record, BudgetGiven):
             given = record.budget
             calls, tokens, cost = (
                 calls + (given.model_calls or 0),

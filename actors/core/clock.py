@@ -47,7 +47,7 @@ def seconds_worked(records: Iterable[Record]) -> float:
     seconds, last = 0.0, None
     for record in records:
         if not record.from_outside:
-            if last is not None and not isinstance(record, Resumed):
-                seconds += max(0.0, record.time - last)
-            last = None if isinstance(record, Parked) else record.time
+            if last is not None and record.time > last and type(record) is not Resumed:
+                seconds += record.time - last
+            last = None if type(record) is Parked else record.time
     return seconds

@@ -105,7 +105,9 @@ class LogCodec:
                 first, *items = self._unpack(block)
                 if first == _FORMAT_ITEM:
                     for data in items:
-                        records += _with_misfits([_record_of(*decoder.decode(data))], decoder)
+                        records.append(_record_of(decoder.decode(data)))
+                        if decoder.misfits:
+                            _note_misfits(records, decoder)
                 elif first[0] > FORMAT:
                     raise JournalError(f"it has format {first[0]}, and this Remit reads {FORMAT}. Upgrade Remit.")
                 else:
@@ -120,21 +122,22 @@ class LogCodec:
         reader = self._format_1 = self._format_1 or Format1Reader()
         decoder = reader.decoder(self._decoder, resolve)
         for data in items:
-            yield from _with_misfits(reader.upgrade(*decoder.decode(data)), decoder)
+            records = reader.upgrade(*decoder.decode(data))
+            _note_misfits(records, decoder)
+            yield from records
 
 
-def _record_of(kind: str, *fields: Any) -> Record:
-    if kind not in KINDS:
+def _record_of(fields: list[Any]) -> Record:
+    if (kind := fields.pop(0)) not in KINDS:
         raise JournalError(f"it has a record of the unknown kind {kind!r}. Upgrade Remit.")
     return KINDS[kind](*fields)
 
 
-def _with_misfits(records: list[Record], decoder: codec.Decoder) -> list[Record]:
+def _note_misfits(records: list[Record], decoder: codec.Decoder) -> None:
     if decoder.misfits and records:
         last = records[-1]
         records.append(Unreadable(last.step, last.actor, last.time, decoder.misfits[0]))
     decoder.misfits.clear()
-    return records
 
 
 def pack(encoded: Sequence[bytes]) -> bytes:

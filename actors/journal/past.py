@@ -68,17 +68,17 @@ class Past(Generic[S]):
         if sort == r.MODEL_CALL:
             for path in paths_above(_parent_of(id)):
                 self.model_records_under.setdefault(path, []).append(record)
-        elif isinstance(record, r.Asked):
+        elif type(record) is r.Asked:
             self._note_question(record)
-        elif isinstance(record, r.ValueNoted):
+        elif type(record) is r.ValueNoted:
             self.noted_by[_parent_of(id), record.site] = id
-        elif isinstance(record, r.TaskOpened):
+        elif type(record) is r.TaskOpened:
             self._unfinished[id] = step
             if (parent := record.parent_id) and id.removeprefix(parent).replace(".", "").isdigit():
                 self.contracts_of.setdefault(parent, []).append(step)
-        elif isinstance(record, r.BranchTaken):
+        elif type(record) is r.BranchTaken:
             self.taken.add(f"{_parent_of(id)}.{record.index + 1}")
-        elif isinstance(record, r.TaskClosed):
+        elif type(record) is r.TaskClosed:
             self._unfinished.pop(id, None)
 
     def _note_question(self, asked: r.Asked) -> None:

@@ -140,7 +140,7 @@ class StepLog:
         attempt may ask for again, and then gives what this attempt wrote.
         """
         today = None if inputs is None else fingerprint_of(inputs)
-        if self.is_replay and (passed_over := self._passed_over(id)):
+        if self.is_replay and id in self._past.keyed_questions_before and (passed_over := self._passed_over(id)):
             self.refuse(passed_over)
         if id not in self._steps:
             step = Step(self, sort, id, actor, today)

@@ -43,7 +43,8 @@ class RunSummary:
         self._usage: Usage | None = None
         self._new_replies: list[Paid] = []
         for record in records:
-            self.take(record)
+            if type(record) in SUMMED:
+                self.take(record)
 
     def take(self, record: Record) -> None:
         if type(record) in SUMMED:
