@@ -10,15 +10,22 @@ from benchmarks.compare.job import Job
 from benchmarks.compare.workloads import WORKLOADS, Trial
 
 
-def tiny(name, folder):
+def tiny(name, folder, contestant="remit"):
     workload = WORKLOADS[name]
     workload = workload._replace(size=min(workload.size, 3), runs=min(workload.runs, 3), seconds=0)
-    return Trial(workload, "remit", folder, time.time())
+    return Trial(workload, contestant, folder, time.time())
 
 
 @pytest.mark.parametrize("name", [name for name, workload in WORKLOADS.items() if not workload.vendor])
 async def test_remit_does_the_work(name, tmp_path):
     trial = tiny(name, tmp_path)
+    await trial.figure()
+    assert trial.job.calls >= trial.workload.size * trial.workload.runs
+
+
+@pytest.mark.parametrize("name", [name for name, workload in WORKLOADS.items() if "no_agent" in workload.peers])
+async def test_its_floor_does_the_same_work(name, tmp_path):
+    trial = tiny(name, tmp_path, "no_agent")
     await trial.figure()
     assert trial.job.calls >= trial.workload.size * trial.workload.runs
 
@@ -30,9 +37,10 @@ async def test_work_not_done_gives_no_figure(reply, complaint, tmp_path, monkeyp
         await tiny("start-up", tmp_path).figure()
 
 
+@pytest.mark.parametrize("contestant", ["remit", "floor", "sdk"])
 @pytest.mark.parametrize("name", ["chat", "chat-openai", "chat-handoff", "chat-http"])
-async def test_remit_holds_the_conversations(name, tmp_path):
-    trial = Trial(WORKLOADS[name]._replace(size=1, runs=2), "remit", tmp_path, time.time())
+async def test_remit_and_its_floors_hold_the_conversations(name, contestant, tmp_path):
+    trial = Trial(WORKLOADS[name]._replace(size=1, runs=2), contestant, tmp_path, time.time())
     figures = await trial.figure()
     assert figures.keys() == {name, f"{name}-memory"} and figures[name] > 0
 

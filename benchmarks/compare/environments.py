@@ -40,6 +40,8 @@ CONTESTANTS = {
     "openai_agents": Contestant("OpenAI Agents", ["openai-agents==0.30.0", OPENAI_SDK, "aiohttp"]),
     "pydantic_ai": Contestant("Pydantic AI", ["pydantic-ai-slim[anthropic,openai]==2.85.0", SDK, OPENAI_SDK, *WEB]),
     "floor": Contestant("aiohttp and `json.loads` alone", ["aiohttp", "httptools", "uvicorn"], is_peer=False),
+    "sdk": Contestant("the SDK's raw stream alone", [SDK, OPENAI_SDK, "httptools", "uvicorn"], is_peer=False),
+    "no_agent": Contestant("Remit with no agent", ["-r", str(ROOT / "pyproject.toml")], is_peer=False),
 }
 # Those of benchmarks/postgres.py.
 SERVER_CONTESTANTS = {

@@ -22,8 +22,8 @@ are taken once. The ratio is how many times better Remit is than the best peer.
 
 In the chat rows, 100 conversations of 5 turns go at once through the vendor's SDK to a server in another process. A
 turn is a tool call and then an answer of 150 deltas, 5 ms apart, all of which are read. Remit and LangGraph commit
-every step to SQLite, and the others keep history in memory only. The figure in brackets is for scale, and is no
-peer's.
+every step to SQLite, and the others keep history in memory only. A figure in brackets is a floor, and is no
+peer's. "Remit with no agent" has a plain handler in each agent's place.
 
 In the other rows the model is a function, except in the last. Durable rows use WAL with synchronous=FULL; they and
 the start with no SDK are wall-clock time. In the bare rows the peers' agents are called from plain asyncio, while
@@ -54,7 +54,8 @@ def row(name: str, figures: dict[str, list[float]]) -> list[str]:
     ranked = sorted(medians, key=medians.__getitem__, reverse=workload.more_is_better)
     failed = [peer for peer, samples in figures.items() if CONTESTANTS[peer].is_peer and not samples]
     peers = [f"{CONTESTANTS[peer].label} {cell(figures[peer])}" for peer in ranked + failed]
-    others = peers[1:] + ([f"({CONTESTANTS['floor'].label} {cell(figures['floor'])})"] if "floor" in figures else [])
+    floors = [each for each in figures if each != "remit" and not CONTESTANTS[each].is_peer]
+    others = peers[1:] + [f"({CONTESTANTS[floor].label} {cell(figures[floor])})" for floor in floors]
     ratio = goal = ""
     if ours and ranked and not failed:
         times = medians[ranked[0]] / median(ours)

@@ -217,10 +217,11 @@ def chat_start_up(vendor: str, api: str) -> Workload:
     return Workload(title, "agent", cpu_ms_to_first_streamed_answer, 1, CHATS, 1.4, vendor=vendor)
 
 
-CHATS = "agno pydantic_ai langgraph floor"
-ENGINES = "agent_framework agno fast_agent langgraph"
+FLOORS = "floor sdk"
+CHATS = f"agno pydantic_ai langgraph {FLOORS}"
+ENGINES = "agent_framework agno fast_agent langgraph no_agent"
 BARE = "agent_framework agno autogen"
-LOOPS = "agent_framework agno autogen langgraph"
+LOOPS = "agent_framework agno autogen langgraph no_agent"
 DURABLE = "dbos langgraph"
 
 WORKLOADS = {
@@ -233,9 +234,9 @@ WORKLOADS = {
         "Chat with a handoff in each turn, OpenAI",
         "handoff",
         "openai",
-        "agno langgraph openai_agents floor",
+        f"agno langgraph openai_agents {FLOORS}",
     ),
-    **chat("chat-http", "Chat served over AG-UI, Anthropic", "app", "anthropic", "agno pydantic_ai floor"),
+    **chat("chat-http", "Chat served over AG-UI, Anthropic", "app", "anthropic", f"agno pydantic_ai {FLOORS}"),
     "chain": Workload("Chain of 10 agents, CPU µs a step", "chain", cpu_us_a_call, 10, f"{ENGINES} openai_agents", 3.5),
     "bare-chain": Workload(
         "Chain, peers in a bare loop, CPU µs a step", "chain", cpu_us_a_call, 10, BARE, 1, bare=True
@@ -244,7 +245,9 @@ WORKLOADS = {
     "bare-fan-out": Workload(
         "Fan-out, peers in a bare loop, CPU ms", "fan_out", cpu_ms_a_run, 1000, BARE, 1, bare=True
     ),
-    "handoffs": Workload("8 handoffs, CPU µs each", "handoffs", cpu_us_a_handoff, 9, "langgraph openai_agents", 6),
+    "handoffs": Workload(
+        "8 handoffs, CPU µs each", "handoffs", cpu_us_a_handoff, 9, "langgraph openai_agents no_agent", 6
+    ),
     "loop-20": Workload("Tool loop of 20 turns, CPU µs a turn", "tool_loop", cpu_us_a_call, 20, LOOPS, None),
     "loop-200": Workload("Tool loop of 200 turns, CPU µs a turn", "tool_loop", cpu_us_a_call, 200, LOOPS, 5.5),
     "memory": Workload(
@@ -252,7 +255,7 @@ WORKLOADS = {
         "chain",
         kb_a_run,
         3,
-        "agno fast_agent langgraph",
+        "agno fast_agent langgraph no_agent",
         1.7,
         runs=2000,
         once=True,

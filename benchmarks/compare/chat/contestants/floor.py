@@ -16,17 +16,27 @@ Write = Callable[[str], Awaitable[None]]
 
 
 async def agent(chat: Chat, hands_off: bool = False) -> Turn:
-    """Its turn may also be given a function that takes each delta of Anthropic's."""
     session = aiohttp.ClientSession(chat.url, connector=aiohttp.TCPConnector(limit=0), raise_for_status=True)
-    http, histories = await chat.stack.enter_async_context(session), defaultdict(list)
+    http = await chat.stack.enter_async_context(session)
+
+    async def chunks(path: str, fields: dict) -> AsyncIterator[bytes]:
+        async with http.post(path, json=fields) as response:
+            async for chunk in response.content.iter_any():
+                yield chunk
+
+    return turns_on(chunks, chat, hands_off)
+
+
+def turns_on(chunks: Callable[[str, dict], AsyncIterator[bytes]], chat: Chat, hands_off: bool) -> Turn:
+    """A turn may also be given a function that takes each delta of Anthropic's."""
+    histories = defaultdict(list)
 
     async def events(path: str, **fields) -> AsyncIterator[dict]:
-        async with http.post(path, json={"model": chat.model, "stream": True, **fields}) as response:
-            rest = b""
-            async for chunk in response.content.iter_any():
-                *frames, rest = (rest + chunk).split(b"\n\n")
-                for frame in frames:
-                    yield json.loads(frame.partition(b"data: ")[2].decode())
+        rest = b""
+        async for chunk in chunks(path, {"model": chat.model, "stream": True, **fields}):
+            *frames, rest = (rest + chunk).split(b"\n\n")
+            for frame in frames:
+                yield json.loads(frame.partition(b"data: ")[2].decode())
 
     async def call_messages(history: list, write: Write | None) -> str | None:
         pieces, tools = [], [{"name": "lookup", "input_schema": SCHEMA}]
@@ -83,8 +93,11 @@ async def handoff(chat: Chat) -> Turn:
 
 
 async def app(chat: Chat):
+    return serving(await agent(chat))
+
+
+def serving(turn: Turn):
     """A bare ASGI handler, which writes each delta as an event. What it adds to `agent` is uvicorn's share."""
-    turn = await agent(chat)
 
     async def question_in(receive) -> tuple[str, str]:
         body, has_more = b"", True
