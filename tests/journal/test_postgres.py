@@ -244,6 +244,23 @@ async def test_a_journal_of_format_2_goes_on_beside_a_process_of_that_release(po
     await old.close()
 
 
+async def test_a_schema_is_made_whole_or_not_at_all(postgres, nodes):
+    postgres.sql(f"CREATE SCHEMA {nodes.schema} CREATE TABLE listing (line text)")
+    with pytest.raises(JournalError):
+        await nodes.open(postgres.url)
+    assert postgres.sql(f"SELECT tablename FROM pg_tables WHERE schemaname = '{nodes.schema}'") == "listing"
+
+
+async def test_a_database_that_publishes_all_its_tables_can_hold_a_journal(postgres, nodes):
+    postgres.sql(f"CREATE DATABASE {nodes.schema}")
+    owner = await asyncpg.connect(url := postgres.url.removesuffix("postgres") + nodes.schema)
+    await owner.execute("CREATE PUBLICATION everything FOR ALL TABLES")
+    await owner.close()
+    await write(store := await nodes.open(url), "a", 1)
+    await store.delete("run", ["a"])
+    assert await listed(store) == []
+
+
 async def test_a_missing_or_foreign_schema_is_left_alone(postgres, nodes):
     with pytest.raises(JournalError, match="does not exist"):
         await nodes.open(postgres.url, create=False)
@@ -662,6 +679,60 @@ async def test_erased_text_leaves_the_write_ahead_log_once_the_server_is_set_up_
         server.sql("SELECT pg_create_physical_replication_slot('standby', true)")
         assert await write_and_delete() == [False, False, False, True]
         assert "replication slot" in caplog.text
+        await store.close()
+
+
+async def test_a_superuser_forces_no_checkpoint_on_the_server_without_the_grant(postgres, nodes):
+    with PostgresServer(wal_recycle="off") as server:
+        store = await nodes.open(server.url)
+
+        async def checkpoints_of_an_erasure():
+            before = server.log().count("checkpoint starting")
+            await write(store, "a", 1)
+            await store.delete("run", ["a"])
+            return server.log().count("checkpoint starting") - before
+
+        assert await checkpoints_of_an_erasure() == 0
+        server.sql("GRANT pg_checkpoint TO remit")
+        assert await checkpoints_of_an_erasure() == 1
+        await store.close()
+
+
+async def test_a_prune_of_nothing_writes_the_tables_anew_only_if_an_erasure_could_not(postgres, nodes):
+    store, other, text = await nodes.open(postgres.url), await nodes.open(postgres.url), secret()
+    reader = await asyncpg.connect(postgres.url)
+    await write(store, "a", text)
+    await reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    await store.delete("run", ["a"])
+    await reader.close()
+    await store.close()
+    assert any(text.encode() in path.read_bytes() for path in postgres.table_files(nodes.schema))
+    await Journal(other).prune(3_600)
+    assert not any(text.encode() in path.read_bytes() for path in postgres.table_files(nodes.schema))
+    files = postgres.table_files(nodes.schema)
+    await Journal(other).prune(3_600)
+    assert postgres.table_files(nodes.schema) == files
+
+
+async def test_erasures_wait_for_one_long_transaction_only_once(postgres, nodes):
+    with PostgresServer(log_statement="all") as server:
+        store, reader = await nodes.open(server.url), await asyncpg.connect(server.url)
+
+        async def tries_to_erase(ids):
+            before = server.log().count('".scrub(')
+            await asyncio.gather(*(store.delete("run", [id]) for id in ids))
+            return server.log().count('".scrub(') - before
+
+        for id in "abcdefgh":
+            await write(store, id, 1)
+        await reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        assert await tries_to_erase("a") > 1
+        assert await tries_to_erase("b") == 1
+        assert await tries_to_erase("cdefg") <= 2
+        await reader.close()
+        await write(store, "h", text := secret())
+        await tries_to_erase("h")
+        assert not any(text.encode() in path.read_bytes() for path in server.table_files(nodes.schema))
         await store.close()
 
 

@@ -136,6 +136,7 @@ CREATE OR REPLACE FUNCTION empty(_keys bytea[]) RETURNS void WITH SETTINGS AS $$
 BEGIN
     WITH emptied AS (UPDATE logs SET edition = edition + 1 WHERE key = ANY (_keys) RETURNING number)
         DELETE FROM blocks WHERE log = ANY (ARRAY(SELECT number FROM emptied));
+    INSERT INTO erasures VALUES (pg_current_xact_id());
 END $$;
 
 -- Reading. OFFSET 0 makes a subquery run once for each outer row, through its index.
@@ -252,6 +253,11 @@ END $$;
 
 -- Erasure.
 
+CREATE OR REPLACE FUNCTION is_scrub_owed() RETURNS boolean WITH SETTINGS AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM erasures);
+END $$;
+
 -- The id of a transaction that is later than all that has been deleted so far.
 CREATE OR REPLACE FUNCTION mark() RETURNS text WITH SETTINGS AS $$
 BEGIN
@@ -265,6 +271,7 @@ SECURITY DEFINER SET lock_timeout = '100 ms' AS $$
 BEGIN
     IF pg_total_relation_size('logs') + pg_total_relation_size('blocks') > _most_bytes THEN
         TRUNCATE mail;
+        DELETE FROM erasures WHERE commit_id < _mark::xid8;
         RETURN 'large';
     END IF;
     -- The new file would get every row that an older transaction may still see.
@@ -280,6 +287,7 @@ BEGIN
     CLUSTER logs USING logs_pkey;
     CLUSTER blocks USING blocks_pkey;
     TRUNCATE mail;
+    DELETE FROM erasures WHERE commit_id < _mark::xid8;
     RETURN 'done';
 EXCEPTION WHEN lock_not_available THEN
     RETURN 'busy';
@@ -292,7 +300,11 @@ DECLARE
     _segment CONSTANT text := '^[0-9A-F]{24}$';
     _last text COLLATE "C";
 BEGIN
-    IF current_setting('wal_recycle')::boolean THEN
+    -- This burdens the whole server, so a superuser too needs the grant, as its owner's word.
+    IF current_setting('wal_recycle')::boolean OR current_setting('is_superuser')::boolean AND NOT EXISTS (
+        SELECT FROM pg_auth_members
+        WHERE roleid = to_regrole('pg_checkpoint') AND pg_get_userbyid(member) = current_user
+    ) THEN
         RETURN 'barred';
     END IF;
     -- Those after the current one may have been kept for reuse before the setting was changed.

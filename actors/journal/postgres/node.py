@@ -105,4 +105,5 @@ class PostgresNode:
                 await log.settled()
         for log in logs:
             log.raise_error()
-        await self._scrubber.scrub()
+        if logs or await self._scrubber.is_owed():
+            await self._scrubber.scrub()

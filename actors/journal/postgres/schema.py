@@ -8,7 +8,7 @@ from remit.actors.journal.postgres.link import Endpoint, PostgresLink
 from remit.protocol.errors import JournalError
 
 # The scripts that lead to each format from the one before. The first format in PostgreSQL is 2.
-MIGRATIONS = {2: ("tables.sql",), 3: ("types.sql", "functions.sql")}
+MIGRATIONS = {2: ("tables.sql",), 3: ("types.sql", "erasures.sql", "functions.sql")}
 # A session keeps its plans, and those made while the tables were small must not scan them once they are large.
 _SETTINGS = """LANGUAGE plpgsql SET search_path = "{schema}", pg_temp SET plan_cache_mode = force_generic_plan
     SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
@@ -26,6 +26,7 @@ DO $migrate$ BEGIN
     CREATE TABLE IF NOT EXISTS remit_format AS SELECT 0 AS number;
     IF (SELECT number FROM remit_format) < {format} THEN
         EXECUTE $script$ {script} $script$;
+        ALTER TABLE remit_format REPLICA IDENTITY FULL;  -- Or a publication of all tables would forbid the update.
         UPDATE remit_format SET number = {format};
     END IF;
 END $migrate$"""
@@ -41,12 +42,14 @@ async def prepare(server: Endpoint, create: bool) -> None:
         return await connection.fetchval(f'SELECT number FROM "{schema}".remit_format') if exists else 0
 
     async def migrate(connection: asyncpg.Connection) -> int:
+        steps = []
         for format, names in MIGRATIONS.items():
             if format > found:
                 script = "".join(files(__package__).joinpath(name).read_text() for name in names)
                 script = script.replace("OWN_SCHEMA", f'"{schema}"')
                 script = script.replace("WITH SETTINGS", _SETTINGS.format(schema=schema))
-                await connection.execute(_MIGRATE.format(schema=schema, format=format, script=script))
+                steps.append(_MIGRATE.format(schema=schema, format=format, script=script))
+        await connection.execute(";\n".join(steps))  # One transaction, since only the last script has the functions.
         return await read_format(connection)
 
     try:

@@ -9,7 +9,7 @@ from remit.actors.journal.postgres.link import LinkPool
 logger = logging.getLogger("remit")
 # Up to this size, an erasure writes the tables anew.
 SCRUBBED_BYTES = 32 * 2**20
-_PAUSES = (0.005, 0.02, 0.05, 0.1, 0.3, 0.5)
+_PAUSES = (0, 0.005, 0.02, 0.05, 0.1, 0.3, 0.5)
 
 
 class Scrubber:
@@ -19,14 +19,29 @@ class Scrubber:
         self._address, self._links = address, links
         self._one_at_a_time = asyncio.Lock()  # The statements of one scrub would keep another's rows alive.
         self._reported: set[str] = set()
+        self._asked = self._served = 0
+        self._blocked_mark: str | None = None
+
+    async def is_owed(self) -> bool:
+        """Whether any node has emptied a log and no scrub has followed."""
+        [(is_owed,)] = await self._links.call("is_scrub_owed")
+        return bool(is_owed)
 
     async def scrub(self) -> None:
+        """Calls that wait together share one."""
+        number = self._asked = self._asked + 1
         async with self._one_at_a_time:
-            if (obstacle := await self._write_tables_anew()) != "done":
-                tables = ", ".join(f'"{self._address.schema}".{table}' for table in ("logs", "blocks", "mail"))
-                way_out = f"To remove it, run: VACUUM FULL {tables}"
-                return self._report(f"files, since the tables are too {obstacle} to write anew now. {way_out}")
-            [(result,)] = await self._links.call("drop_wal")
+            if number > self._served:
+                asked = self._asked
+                await self._scrub()
+                self._served = asked
+
+    async def _scrub(self) -> None:
+        if (obstacle := await self._write_tables_anew()) != "done":
+            tables = ", ".join(f'"{self._address.schema}".{table}' for table in ("logs", "blocks", "mail"))
+            way_out = f"To remove it, run: VACUUM FULL {tables}"
+            return self._report(f"files, since the tables are too {obstacle} to write anew now. {way_out}")
+        [(result,)] = await self._links.call("drop_wal")
         if result == "kept":
             self._report("write-ahead log for as long as a replication slot, wal_keep_size or the archiver needs that.")
         elif result == "barred":  # As on most servers, so it is no warning.
@@ -34,12 +49,19 @@ class Scrubber:
             self._report(f"write-ahead log until that is overwritten. {way_out}", logging.INFO)
 
     async def _write_tables_anew(self) -> str:
+        # A transaction that has outlasted one wait, such as a backup, is not waited for again.
+        if self._blocked_mark and await self._try(self._blocked_mark) == "busy":
+            return "busy"
         [(mark,)] = await self._links.call("mark")
         for pause in _PAUSES:
-            [(result,)] = await self._links.call("scrub", mark, SCRUBBED_BYTES)
-            if result != "busy":
-                break
             await asyncio.sleep(pause)
+            if (result := await self._try(mark)) != "busy":
+                break
+        self._blocked_mark = mark if result == "busy" else None
+        return result
+
+    async def _try(self, mark: str) -> str:
+        [(result,)] = await self._links.call("scrub", mark, SCRUBBED_BYTES)
         return str(result)
 
     def _report(self, where: str, level: int = logging.WARNING) -> None:
