@@ -6,7 +6,7 @@ import os
 import pytest
 
 from benchmarks.nats_servers import Servers
-from remit import Journal, Media
+from remit import Journal, JournalError, Media
 from remit.actors.journal.nats import compaction
 from remit.actors.journal.nats.store import NatsStore
 from tests.journal.desks import Desk, exchange, once_free, say, secret
@@ -31,6 +31,10 @@ async def until(condition):
 
 def raft_logs_with(desk, data):
     return [path for path, content in desk.contents() if "$SYS" in path.parts and data in content]
+
+
+def account_with(room):
+    return f"accounts {{ A {{ jetstream {{ max_file: {room} }}, users: [{{user: a}}] }} }}\nno_auth_user: a"
 
 
 def crash(servers, *names):
@@ -98,3 +102,49 @@ async def test_a_crash_after_one_large_value_was_erased_loses_no_other(desk, sto
     for name in list(desk.servers.by_name):
         desk.servers.start(name)
     assert await values(store, "kept") == [kept]
+
+
+async def test_an_erasure_that_is_cancelled_in_its_filler_is_completed_by_the_next(desk, store):
+    await write(store, "a", text := secret(), status="completed")
+    fillers = await store.wire.nc.subscribe("remit.log.filler")
+    erasure = asyncio.create_task(store.delete("run", ["a"]))
+    await fillers.next_msg(20)
+    erasure.cancel()
+    await fillers.unsubscribe()
+    await asyncio.wait([erasure])
+    await Journal(store).prune(3_600)
+    await until(lambda: not desk.holds(text))
+    assert await store.wire.get(subject="remit.log.filler") is None
+
+
+@pytest.mark.parametrize("limits", ["max_payload: 65536", account_with("8MB")])
+async def test_the_filler_fits_a_server_with_limits(tmp_path, limits, caplog):
+    (config := tmp_path / "nats.conf").write_text(limits)
+    with Servers(tmp_path, 3, "-c", str(config)) as servers:
+        async with Journal(store := NatsStore(servers.url)):
+            await write(store, "a", text := secret(), status="completed")
+            await store.delete("run", ["a"])
+            await until(lambda: not Desk("nats", tmp_path, servers).holds(text))
+    assert not caplog.text
+
+
+async def test_a_value_that_the_account_has_no_room_for_leaves_nothing_behind(tmp_path):
+    (config := tmp_path / "nats.conf").write_text(account_with("2MB"))
+    with Servers(tmp_path, 1, "-c", str(config)) as servers:
+        async with Journal(store := NatsStore(servers.url)):
+            with pytest.raises(JournalError, match="limits"):
+                await write(store, "large", data := os.urandom(2**22))
+            await write(store, "fits", kept := os.urandom(2**20))
+            assert await values(store, "fits") == [kept]
+            assert not any(data[1_000:1_024] in file for _, file in Desk("nats", tmp_path, servers).contents())
+
+
+async def test_a_new_journal_waits_for_a_server_that_is_still_starting(desk):
+    crash(desk.servers, "n2")
+    async with Journal(watcher := NatsStore(desk.servers.url, namespace="watcher", replicas=1)):
+        replies = await watcher.wire.nc.subscribe("_INBOX.>")
+        opening = asyncio.create_task(desk.systems.enter_async_context(Journal(NatsStore(desk.servers.url))))
+        while b"no suitable peers" not in (await replies.next_msg(20)).data:
+            pass
+        desk.servers.start("n2")
+        assert await (await opening).runs() == []

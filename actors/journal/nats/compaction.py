@@ -34,8 +34,10 @@ class RaftCompactor:
                 erased_from.remove(stream)
                 try:
                     await self._compact(stream)
-                except JournalError as error:
+                except BaseException as error:
                     erased_from.add(stream)
+                    if not isinstance(error, JournalError):
+                        raise
                     logger.warning("What was erased from %s may stay in the files of NATS: %s", stream, error)
 
     async def _compact(self, stream: str) -> None:

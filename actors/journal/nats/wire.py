@@ -34,9 +34,11 @@ T = TypeVar("T")
 logger = logging.getLogger("remit")
 
 _REQUEST_SECONDS = 3.0
+_JOIN_SECONDS = 15.0
 _ROOM_FOR_HEADERS = 8_192
 _CHUNK_BYTES = 128 * 2**10
 _GROUP = 64
+_NO_PEERS = 10005
 _NO_MESSAGE = 10037
 _NOT_THERE = (_NO_MESSAGE, 10043, 10057)
 _INLINE, _OBJECT = b"i", b"o"
@@ -106,11 +108,23 @@ class Wire:
                 raise JournalError(
                     "JetStream is off on this NATS server or account. Start it with: nats-server -js"
                 ) from None
-        await self.retry(partial(self._stream, self.logs, "log", api.RetentionPolicy.LIMITS))
-        await self.retry(partial(self._stream, self.work, "work", api.RetentionPolicy.WORK_QUEUE))
-        await self.retry(partial(self._stream, self.timers, "timer", api.RetentionPolicy.LIMITS))
-        await self.retry(partial(self._stream, self.stubs, "held", api.RetentionPolicy.LIMITS))
-        self._objects: ObjectStore = await self.retry(self._bucket)
+        await self._place(partial(self._stream, self.logs, "log", api.RetentionPolicy.LIMITS))
+        await self._place(partial(self._stream, self.work, "work", api.RetentionPolicy.WORK_QUEUE))
+        await self._place(partial(self._stream, self.timers, "timer", api.RetentionPolicy.LIMITS))
+        await self._place(partial(self._stream, self.stubs, "held", api.RetentionPolicy.LIMITS))
+        self._objects: ObjectStore = await self._place(self._bucket)
+
+    async def _place(self, declare: Callable[[], Awaitable[T]]) -> T:
+        """A cluster that has just started may not know all its servers yet. One that has too few looks the same."""
+        now = asyncio.get_running_loop().time
+        deadline = now() + min(_JOIN_SECONDS, self.patience)
+        while True:
+            try:
+                return await self.retry(declare)
+            except JournalError as error:
+                if not refused_with(error, _NO_PEERS) or now() > deadline:
+                    raise
+            await asyncio.sleep(0.1)
 
     async def _stream(self, name: str, subjects: str, retention: api.RetentionPolicy) -> None:
         try:
@@ -224,7 +238,14 @@ class Wire:
         if self.fits(data, beside):
             return _INLINE + data
         name = os.urandom(16).hex()
-        await self._put(name, data)
+        try:
+            await self._put(name, data)
+        except Unavailable:
+            raise
+        except JournalError:
+            # No log leads to these chunks, so no erasure would find them, and they would keep a full account full.
+            await self.erase(self.chunks_of(name), stream=self.objects)
+            raise
         return _OBJECT + name.encode()
 
     @property
