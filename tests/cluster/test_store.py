@@ -51,6 +51,12 @@ class TestNatsStore(SharedStoreSuite):
     pass
 
 
+async def test_the_server_knows_that_a_node_has_gone_by_the_time_it_has_closed(store, stores):
+    for _ in range(100):
+        await (other := await stores()).close()
+        assert not await store.send(other.node, b"x")
+
+
 async def test_a_live_holder_keeps_its_log(store, stores):
     log, other = await store.claim("run", "a"), await stores(lease=2)
     with pytest.raises(Busy):

@@ -41,7 +41,8 @@ class Nodes:
         if self._mailbox is not None and self._wire.nc.is_connected:
             with suppress(nats.errors.Error):
                 await self._mailbox.unsubscribe()
-                await self._wire.nc.flush(1)
+                for _ in range(2):  # The client's first ping overtakes what it has yet to send.
+                    await self._wire.nc.flush(1)
 
     async def holds(self, node: str, address: str) -> bool:
         return address in self._held if node == self.node else await self._ask(node, address) == b"yes"
