@@ -1,6 +1,7 @@
 """The journal's SQLite file: its format and its statements. Everything here blocks, and runs on one thread."""
 
 import heapq
+import logging
 import os
 import sqlite3
 import time
@@ -27,6 +28,8 @@ _SLEEPING = "asleep"
 _WAL_BYTES = 5 * 2**20
 # A quarter of SQLite's default. The kernel has the same pages, and most are written once and not read again.
 _CACHE_KB = 512
+# To write a file anew holds up every commit, so an erasure does that only up to this size.
+_MOST_BYTES_WRITTEN_ANEW = 32 * 2**20
 # Every commit looks whether the WAL is there. That it is the same file is checked this often, and for each new log.
 _WAL_STAT_SECONDS = 0.02
 
@@ -74,6 +77,8 @@ _BLOCKS = """SELECT key, position, data FROM (VALUES {})
 _BLOCKS_FROM = """SELECT position, data FROM logs CROSS JOIN blocks ON log = number
     WHERE key = ? AND position >= ? ORDER BY position"""
 _DELETE_BLOCKS = "DELETE FROM blocks WHERE log IN (SELECT number FROM (VALUES {}) CROSS JOIN logs ON key = column1)"
+_BYTES_IN_USE = """SELECT (page_count - freelist_count) * page_size
+    FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
 _DELETE_LOGS = "DELETE FROM logs WHERE key IN (VALUES {})"
 
 _FOREIGN = "is not a Remit journal, and was left as it is. Choose another path"
@@ -108,7 +113,8 @@ def explain(path: Path, error: BaseException) -> JournalError:
 
 
 class Database:
-    _is_upgraded = False
+    _is_upgraded = _has_warned = False
+    _may_have_leftovers = True
     _next_wal_stat = 0.0
 
     def __init__(self, path: Path, lock_timeout: float) -> None:
@@ -156,6 +162,7 @@ class Database:
                 # Not when it is opened, so that a file that was only read still opens with the Remit that wrote it.
                 self._define(_UPGRADE)
             if emptied:
+                self._may_have_leftovers = True
                 self._for_rows(_DELETE_BLOCKS, [(key,) for key in emptied])
             if lines:
                 self._for_rows(_DESCRIBE, lines)
@@ -255,7 +262,28 @@ class Database:
         with self._transaction():
             self._for_rows(_DELETE_BLOCKS, rows)
             self._for_rows(_DELETE_LOGS, rows)
+        if rows or self._may_have_leftovers:
+            self._write_anew()
         self.clear_wal()
+
+    def _write_anew(self) -> None:
+        """SQLite overwrites a deleted row, but not the copies that it left behind when it moved the row earlier."""
+        [(size,)] = self.sql.execute(_BYTES_IN_USE).fetchall()
+        problem = f"it is larger than {_MOST_BYTES_WRITTEN_ANEW // 2**20} MB"
+        if size <= _MOST_BYTES_WRITTEN_ANEW:
+            try:
+                self.sql.execute("VACUUM")
+                self._may_have_leftovers = False
+                return
+            except sqlite3.OperationalError as error:  # A deletion must work on a full disk too.
+                problem = f"it could not be written anew ({error})"
+        self._may_have_leftovers = True
+        if not self._has_warned:
+            self._has_warned = True
+            advice = "To be sure that none is left, run VACUUM on it at a quiet time, and then prune with any age."
+            logging.getLogger("remit").warning(
+                "The journal %s may keep pieces of erased text, since %s. %s", self._path, problem, advice
+            )
 
     def clear_wal(self) -> None:
         """What was deleted is still in old pages, until the WAL has been folded into the file and emptied."""
