@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from datetime import timedelta
 from inspect import isawaitable
+from math import isnan
 from typing import Any
 
 from remit.actors.agent.repeats import arguments_as_taken, is_repeat
 from remit.actors.core.context import Context
-from remit.actors.core.effects import Effect
+from remit.actors.core.effects import Effect, snapshot
 from remit.actors.core.endings import failure_of
 from remit.actors.core.hook_calls import HookFailed
 from remit.actors.core.scope import numbered_apart
@@ -57,7 +58,10 @@ async def _is_needed(ctx: Context, effect: Effect, tool: Tool, call_id: str, par
     if not callable(condition := tool.approval):
         return condition
     # As the tool would get them, so that neither "9000" for a number nor a default gets round the condition.
-    call = ToolCall(tool.name, arguments_as_taken(parsed, effect.arguments or {}), call_id)
+    arguments = snapshot(parsed if isinstance(parsed, dict) else effect.arguments or {})
+    if _has_nan(arguments_as_taken(parsed, effect.arguments or {})):
+        raise ToolError(f"Invalid arguments for {tool.name}: NaN is not a number. Give a real one.")
+    call = ToolCall(tool.name, arguments, call_id)
     try:
         with numbered_apart(f"{effect.path}.g.approval"):
             is_needed = condition(call, ctx) if len(needed_by(condition)) > 1 else condition(call)
@@ -67,6 +71,13 @@ async def _is_needed(ctx: Context, effect: Effect, tool: Tool, call_id: str, par
     if is_needed is None:
         raise HookFailed(f"the approval condition of {tool.name} returned None. It must return True or False.")
     return bool(is_needed)
+
+
+def _has_nan(value: Any) -> bool:
+    """It is neither over a limit nor under one, so it would pass a condition either way."""
+    if isinstance(value, dict | list):
+        return any(map(_has_nan, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and isnan(value)
 
 
 def is_edit(effect: Effect, answer: Answer) -> bool:

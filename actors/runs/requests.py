@@ -210,6 +210,8 @@ def _check_arguments(question: Question, answer: Answer, parse: Callable[[dict[s
         raise DefinitionError(
             f"{question.id}: arguments= goes only with approve=True, for the approval of a tool call."
         )
+    if answer.arguments == question.arguments:
+        return  # A form may send back what it was shown, such as "5" for a number, which the tool has taken.
     try:
         SchemaOutput({"title": "call"} | (question.parameters or {})).check(answer.arguments)
         if parse is not None:
@@ -234,7 +236,7 @@ def run_of(question_id: str) -> str:
 
 
 def unknown_run(run_id: str) -> NotFound:
-    return NotFound(f"no run has the id {run_id!r}. `remit runs` or `system.journal.runs()` lists them.")
+    return NotFound(f"no run has the id {run_id!r}. Check it against the list of runs.")
 
 
 def not_failed(run_id: str, status: Status) -> Conflict:

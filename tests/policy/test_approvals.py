@@ -4,11 +4,13 @@ import asyncio
 import gc
 import time
 import weakref
-from datetime import timedelta
+from datetime import date, timedelta
+from decimal import Decimal
+from enum import Enum
 from typing import Annotated
 
 import pytest
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BaseModel
 
 from remit import Agent, AlreadyAnswered, Blocked, DefinitionError, ReplayError, System, tool, workflow
 from remit.testing import ToolCall
@@ -204,3 +206,48 @@ async def test_a_handlers_own_approval_takes_an_edit_and_holds_only_for_the_argu
             await system.answer(question.id, approve=True)
     async with paying(5) as system:
         assert (await system.answer(question.id, approve=True, arguments={"cents": 4})).output == {"cents": 4}
+
+
+class Kind(Enum):
+    WIRE = "wire"
+
+
+class Payee(BaseModel):
+    share: float = 1.0
+
+
+def wiring(paid, condition, **arguments):
+    @tool(approval=condition)
+    async def wire(kind: Kind, amount: Decimal, due: date, payee: Payee, rate: float = 1.0) -> str:
+        paid.append((amount, payee))
+        return "sent"
+
+    usual = {"kind": "wire", "amount": "5000", "due": "2030-01-02", "payee": {}}
+    return Agent("clerk", tools=[wire], model=calling("wire", **usual | arguments))
+
+
+async def test_a_condition_gets_real_types_and_cannot_change_them_for_the_tool():
+    def condition(call):
+        given = call.arguments
+        given["payee"].share = 0.0
+        return given["kind"] == Kind.WIRE and given["amount"] > 1_000 and given["due"] > date(2030, 1, 1)
+
+    async with System(wiring(paid := [], condition)) as system:
+        question = only_question(await system.run("go"))
+        assert (await system.answer(question.id, approve=True)).ok
+    assert paid == [(5_000, Payee())]
+
+
+@pytest.mark.parametrize("arguments", [{"rate": "NaN"}, {"payee": {"share": "nan"}}])
+async def test_a_nan_gets_past_no_limit(arguments):
+    agent = wiring(paid := [], lambda call: call.arguments["rate"] * call.arguments["payee"].share > 2, **arguments)
+    async with System(agent) as system:
+        outcome = await system.run("go")
+    assert not paid and "NaN is not a number" in outcome.output
+
+
+async def test_the_arguments_that_were_shown_can_be_sent_back():
+    async with System(clerk(paid := [], {"cents": "9000"})) as system:
+        question = only_question(await system.run("go"))
+        assert (await system.answer(question.id, approve=True, arguments=question.arguments)).ok
+    assert paid == [9_000]
