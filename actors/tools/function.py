@@ -77,11 +77,13 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
     _check(f"tool {name!r}", fn, options)
     try:
         description, notes = split(docstring_of(fn), inspect.signature(source).parameters)
-        fields, given = _read_signature(fn, notes)
+        fields, given = _read_signature(name, fn, notes)
         # Not a model, since a parameter may have a name that pydantic keeps for itself.
         shape = typing.cast(Any, typing_extensions.TypedDict)(name, fields)
         adapter = TypeAdapter(with_config(ConfigDict(extra="forbid"))(shape))
         schema = adapter.json_schema()
+    except DefinitionError:
+        raise
     except (PydanticUserError, NameError, TypeError, ValueError) as error:
         raise DefinitionError(
             f"tool {name!r} has no JSON schema: {str(error).splitlines()[0]} Annotate its parameters with plain types "
@@ -122,7 +124,9 @@ def _check(subject: str, fn: Any, options: ToolOptions) -> None:
     check_options(subject, ToolOptions, options)
 
 
-def _read_signature(fn: Callable[..., Any], notes: dict[str, Entry]) -> tuple[dict[str, Any], dict[str, bool]]:
+def _read_signature(
+    tool_name: str, fn: Callable[..., Any], notes: dict[str, Entry]
+) -> tuple[dict[str, Any], dict[str, bool]]:
     """The fields that the model fills, and the parameters that Remit does (`True` for `deps`)."""
     fields: dict[str, Any] = {}
     given: dict[str, bool] = {}
@@ -132,7 +136,8 @@ def _read_signature(fn: Callable[..., Any], notes: dict[str, Entry]) -> tuple[di
         if isinstance(fn, partial) and name in fn.keywords:
             continue
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise TypeError(f"{parameter} cannot be passed by name.")
+            advice = "A model passes each argument by its name, so give each a plain parameter, or take one dict."
+            raise DefinitionError(f"tool {tool_name!r} takes {parameter}, which cannot be passed by name. {advice}")
         annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
         if name in ("deps", "ctx") or _is_context(annotation):
             given[name] = name == "deps"

@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel, Field
 from typing_extensions import Doc
 
-from remit import Agent, System, ToolError, Worker, tool
+from remit import Agent, DefinitionError, System, ToolError, Worker, tool
 from remit.testing import FunctionModel, ScriptedModel, ToolCall
 from remit.topologies import Edge, Peers
 
@@ -243,3 +243,9 @@ def test_a_parameter_may_have_any_name_and_any_kind_of_default():
     assert search.parameters["required"] == ["model_config"]
     with pytest.raises(ToolError, match=r"(?=.*limit: Input should be greater than 0)(?=.*extra: Extra inputs)"):
         search.parse({"model_config": "x", "limit": 0, "extra": 1})
+
+
+@pytest.mark.parametrize("fn", [lambda a, /: a, lambda *a: a, lambda **a: a])
+def test_a_parameter_that_has_no_name_to_be_passed_by_is_refused(fn):
+    with pytest.raises(DefinitionError, match=r"tool 'odd' takes \**a, which cannot be passed by name\. A model"):
+        tool(fn, name="odd")
