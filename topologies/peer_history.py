@@ -30,7 +30,7 @@ def unseen_by(owner: Sequence[str], said: Said, request: Note) -> tuple[list[Not
     names = set(owner)
     entry: Any
     for entry in reversed(said):
-        if type(entry) is str:
+        if type(entry) is not Note and isinstance(entry, str):
             if entry in names or (" " in entry and not names.isdisjoint(entry.split())):
                 break
         elif type(entry) is Media:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import takewhile
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from remit.actors.core.around import round_step
 from remit.actors.core.context import Context
 from remit.actors.core.exceptions import NoRoomToRetry
-from remit.actors.core.hook_calls import round_step
 from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step
 from remit.actors.models.base import Model, Reply, Request
 from remit.protocol.content import Block
 
 if TYPE_CHECKING:
-    from remit.actors.agent.new_call import Complete, NewCall
+    from remit.actors.agent.new_call import NewCall
 
 _usage_in = attrgetter("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "cost")
 
@@ -62,10 +62,11 @@ class Bills:
         if self.may_write:
             self._drafts += tuple(self._write(1, _usage_in(reply)) for reply in replies[len(self._drafts) :])
 
-    def take_over_draft(self) -> None:
-        """The hooks are being shown the reply that an earlier attempt billed."""
-        if (bill := self._step.last(r.ModelBilled)) is not None and bill.calls > 0:
-            self._drafts = (bill,)
+    def take_over_draft(self, reply: Reply) -> None:
+        """The hooks are being shown a reply that an earlier attempt got, and may have billed."""
+        bills = [each for each in self._step.records if isinstance(each, r.ModelBilled)]
+        standing = [*takewhile(lambda bill: bill.calls > 0, reversed(bills))]
+        self._drafts += tuple(bill for bill in standing if _usage_in(bill) == _usage_in(reply))[:1]
 
     def take_back_drafts(self) -> None:
         """They are about to be recorded, with their usage."""
@@ -79,31 +80,46 @@ class Bills:
         return bill
 
 
-async def round_call(call: NewCall, complete: Complete, model: Model, request: Request) -> Reply:
-    """Make the call inside the `around_model` hooks, which may drop its reply or ask for several."""
-    task, kept = call.task, None
-    drafts: list[Reply] = []
-    billing: list[asyncio.Handle] = []
+class SpannedCall:
+    """One model's call inside the `around_model` hooks, which may drop its reply or ask for several."""
 
-    def take(reply: Reply) -> None:
-        drafts.append(reply)
-        if task.hooks.may_withhold_call:
-            billing.append(task.run.services.loop.call_soon(call.bill_drafts, drafts))
+    gives = Reply
 
-    try:
-        work = partial(complete, model, request)
-        kept = await round_step(call.step.id, task.hooks.around_model, work, (call.ctx, model, request), take)
-        return kept  # type: ignore[no-any-return]
-    finally:
-        for scheduled in billing:
-            scheduled.cancel()
-        if call.has_bills:
-            call.bills.take_back_drafts()
-        for reply in drafts:
-            if kept is not None and (reply is kept or _usage_in(reply) == _usage_in(kept)):
-                kept = None
-            else:
-                call.bills.add(reply)
+    def __init__(self, call: NewCall, work: Callable[[], Awaitable[Reply]]) -> None:
+        self._call, self.work, self._has_returned = call, work, False
+        self._drafts: list[Reply] = []
+        self._billing: list[asyncio.Handle] = []
+
+    async def get_reply(self, model: Model, request: Request) -> Reply:
+        call, kept = self._call, None
+        try:
+            kept = await round_step(call.step.id, call.task.hooks.around_model, self, (call.ctx, model, request))
+            return kept  # type: ignore[no-any-return]
+        finally:
+            self._has_returned = True
+            for scheduled in self._billing:
+                scheduled.cancel()
+            if call.has_bills:
+                call.bills.take_back_drafts()
+            for reply in self._drafts:
+                if kept is not None and (reply is kept or _usage_in(reply) == _usage_in(kept)):
+                    kept = None
+                else:
+                    call.bills.add(reply)
+
+    def take(self, reply: Reply) -> None:
+        call = self._call
+        if self._has_returned:  # A hook left this call behind.
+            call.bills.add(reply)
+            return
+        self._drafts.append(reply)
+        if call.task.hooks.may_withhold_call:
+            self._billing.append(call.task.run.services.loop.call_soon(call.bill_drafts, self._drafts))
+
+    async def take_over(self, reply: Reply) -> None:
+        self._call.bill_drafts(self._drafts)
+        self._call.bills.take_over_draft(reply)
+        self.take(reply)
 
 
 def with_own_fees(reply: Reply, hosted: Sequence[Block]) -> Reply:

@@ -44,7 +44,7 @@ async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
     if log.is_replay and (earlier := last_shown(step.id, after)) is not None:
         first, (fields, call.rest) = earlier
         reply, bill = Reply(*fields), partial(call.bill_drafts, ())
-        call.bills.take_over_draft()
+        call.bills.take_over_draft(reply)
     else:
         first, reply = 0, await call.get_reply(is_aside or hooks.holds_stream)
         bill = partial(call.bill_drafts, (reply,))

@@ -149,7 +149,8 @@ class NewCall:
 
             complete = partial(complete_with_media, complete, self.ctx, self.step, self.transcript)
         if self.task.hooks.around_model:
-            return _bills().round_call(self, complete, model, request)  # type: ignore[no-any-return]
+            spanned = _bills().SpannedCall(self, partial(complete, model, request))
+            return spanned.get_reply(model, request)  # type: ignore[no-any-return]
         return complete(model, request)
 
     def _accept(self, reply: Reply, held: Reservation) -> Reply:

@@ -11,13 +11,14 @@ from typing import Any
 from remit.actors.agent.approvals import approval_for, is_edit, refuse_other_meaning
 from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.repeats import has_timed_out_itself, is_repeat, may_repeat, note_in_doubt
-from remit.actors.agent.tool_hooks import after_tool, before_tool, call_of
+from remit.actors.agent.tool_hooks import SpannedTool, after_tool, before_tool
+from remit.actors.core.around import round_step
 from remit.actors.core.context import Context, keep_product
 from remit.actors.core.edits import with_notice_of_edit
 from remit.actors.core.effects import Effect, EffectTimedOut, NotRepeated
 from remit.actors.core.endings import failure_of
 from remit.actors.core.exceptions import Crash, Escalate
-from remit.actors.core.hook_calls import HookFailed, round_step
+from remit.actors.core.hook_calls import HookFailed
 from remit.actors.journal.records import (
     MODEL_CALL,
     QUESTION,
@@ -62,7 +63,8 @@ async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call_id: st
             work = partial(_result_of, ctx, effect, offer, tool, call_id, is_vetted)
             work = partial(after_tool, ctx, effect, tool, call_id, work) if hooks.after_tool else work
             if hooks.around_tool:
-                work = partial(round_step, effect.path, hooks.around_tool, work, (ctx, call_of(effect, call_id)))
+                spanned = SpannedTool(effect, tool, work)
+                work = partial(round_step, effect.path, hooks.around_tool, spanned, (ctx, spanned.call))
             try:
                 result = await work()
             except BaseException:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from typing import Any
 
+from remit.actors.agent.approvals import is_edit
 from remit.actors.agent.repeats import may_repeat
 from remit.actors.core.context import Context
 from remit.actors.core.effects import Effect
@@ -55,10 +56,7 @@ async def after_tool(
     methods, log = ctx.task.hooks.after_tool, effect.run.log
     if log.is_replay and (earlier := last_shown(effect.path, methods)) is not None:
         first, result = earlier[0], ToolResult(*earlier[1][0])
-        if (begun := effect.step.last(EffectBegun)) is not None:
-            effect.attempt = begun.attempt
-            if tool is not None and tool.replayed:
-                await work()  # For what it adds to histories.
+        await _take_over_call(effect, tool, work)
     else:
         first, result = 0, await work()
     call = call_of(effect, call_id)
@@ -83,6 +81,33 @@ async def after_tool(
     if log.is_replay:
         log.require_asked(f"{effect.path}.g", "after_")
     return result
+
+
+class SpannedTool:
+    """A tool call inside the `around_tool` hooks."""
+
+    gives = ToolResult
+
+    def __init__(self, effect: Effect, tool: Tool | None, work: Callable[[], Awaitable[ToolResult]]) -> None:
+        self._effect, self._tool, self.work = effect, tool, work
+        self._arguments, self.call = effect.arguments, call_of(effect, effect.call_id)
+
+    def take(self, result: ToolResult) -> None:
+        """Now the hooks see the arguments that the tool got, which another hook or a person may have changed."""
+        if self._effect.arguments is not self._arguments:
+            self.call.arguments = call_of(self._effect, "").arguments
+
+    async def take_over(self, result: ToolResult) -> None:
+        await _take_over_call(self._effect, self._tool, self.work)
+
+
+async def _take_over_call(effect: Effect, tool: Tool | None, work: Callable[[], Awaitable[ToolResult]]) -> None:
+    """An earlier attempt made the call, and its hooks had not done with the result."""
+    if (begun := effect.step.last(EffectBegun)) is not None:
+        approval = effect.run.log.summary.answers.get(f"{effect.path}.a")
+        effect.attempt, effect.is_edited = begun.attempt, approval is not None and is_edit(effect, approval)
+        if tool is not None and tool.replayed:
+            await work()  # For what it adds to histories.
 
 
 def _as_result(given: Any) -> ToolResult:

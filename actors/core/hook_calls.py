@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Generator, Sequence
-from contextvars import ContextVar
 from inspect import isawaitable, iscoroutine
 from types import coroutine
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 from remit.actors.core.effects import snapshot
 from remit.actors.core.endings import failure_of
 from remit.actors.core.exceptions import Crash, Escalate
-from remit.actors.core.hooks import Hook, HookMethod
+from remit.actors.core.hooks import HookMethod
 from remit.actors.core.scope import SCOPE, Scope
 from remit.actors.core.waiting import wait_to_start
 from remit.actors.journal.records import VALUE, ValueKept
@@ -23,8 +22,6 @@ from remit.actors.journal.steps import Step
 from remit.protocol.errors import Blocked, RemitError, Revise
 from remit.protocol.framing import as_json
 from remit.protocol.messages import Contract, Handoff
-
-Work = Callable[[], Awaitable[Any]]
 
 
 class HookFailed(RemitError):
@@ -35,24 +32,28 @@ def wrong_value(method: HookMethod, value: Any, wanted: str) -> HookFailed:
     return HookFailed(f"{method.label} must return None or {wanted}, not a {type(value).__name__}.")
 
 
-class _HookScope(Scope):
+class HookScope(Scope):
     """`shown` holds what a model or tool gave, as tuples of fields, which is not on record yet.
 
     It is recorded before the hook starts a step, since the hook must be shown the same after a crash or a wait.
     """
 
-    __slots__ = ("_made_of", "shown")
+    __slots__ = ("has_returned", "made_of", "shown")
+    has_returned: bool
+    """Set once the hook has. An asyncio task that it left behind must not park the run."""
 
     def __init__(self, caller: Scope, id: str, method: HookMethod, shown: Any) -> None:
-        self._made_of: tuple[Scope, str, HookMethod] | None = caller, id, method
+        self.made_of: tuple[Scope, str, HookMethod] | None = caller, id, method
         self.shown = shown
 
     def __getattr__(self, name: str) -> Any:
         """Most hooks only look at what they are shown, so the rest is set up when it is first needed."""
-        if self._made_of is not None:
-            (caller, id, method), self._made_of = self._made_of, None
+        if self.made_of is not None:
+            (caller, id, method), self.made_of = self.made_of, None
             Scope.__init__(self, caller.run, f"{id}.g.{method.key}", caller.actor_name, caller)
             self.hooks = caller.hooks.without(method.hook)
+            if hasattr(self, "has_returned"):
+                self.never_wait_again()
         return object.__getattribute__(self, name)
 
     @property
@@ -77,7 +78,7 @@ async def call_hook(
 ) -> Any:
     """Call one hook for the step `id`. What it delegates to is not bound by it."""
     caller = SCOPE.get()
-    token, is_awaited = SCOPE.set(own := _HookScope(caller, id, method, shown)), False
+    token, is_awaited = SCOPE.set(own := HookScope(caller, id, method, shown)), False
     try:
         value = method.call(*arguments)
         if value is None or not (is_awaited := isawaitable(value)):
@@ -87,7 +88,7 @@ async def call_hook(
             return await value
         steps: Any = value.__await__() if hasattr(value, "__await__") else value
         try:
-            awaited = steps.send(None)
+            awaited = next(steps)
         except StopIteration as done:
             return done.value
         if_it_waits()
@@ -97,9 +98,10 @@ async def call_hook(
     except Exception as error:
         raise HookFailed(f"{method.label} raised {failure_of(error).message}") from error
     finally:
+        own.has_returned = True
+        if own.made_of is None:
+            own.never_wait_again()
         if is_awaited:
-            if own._made_of is None:
-                own.never_wait_again()
             caller.end_call()
         SCOPE.reset(token)
 
@@ -196,57 +198,6 @@ def mark_of(value: Any) -> bytes | None:
 
 def _verdict_step(scope: Scope, id: str, seam: str) -> Step:
     return scope.run.log.step(VALUE, f"{id}.g.{seam}", scope.actor_name)
-
-
-async def round_step(
-    id: str, seam: Sequence[HookMethod], work: Work, arguments: Sequence[Any], take: Callable[[Any], None] | None = None
-) -> Any:
-    """Do `work` inside the `around_` methods of a seam, each of which is given `arguments`.
-
-    Its result is recorded at `id`, and its caller has nothing else under way. `take` is given each result of `work`.
-    """
-    caller = SCOPE.get()
-
-    async def proceed() -> Any:
-        token = SCOPE.set(caller)
-        try:
-            if len(seam) > 1:
-                return await round_step(id, seam[1:], work, arguments, take)
-            result = await work()
-            if take is not None:
-                take(result)
-            return result
-        finally:
-            SCOPE.reset(token)
-
-    token = SCOPE.set(own := _HookScope(caller, id, seam[0], None))
-    try:
-        return await seam[0].call(*arguments, proceed)
-    finally:
-        if own._made_of is None:
-            own.never_wait_again()
-        SCOPE.reset(token)
-
-
-ROUND_CONTRACT: ContextVar[tuple[Scope, Hook] | None] = ContextVar("remit_round_contract", default=None)
-"""The task and the hook, while the code that runs is an `around_contract`'s own."""
-
-
-async def round_contract(task: Scope, seam: Sequence[HookMethod], work: Work, *arguments: Any) -> Any:
-    """Like `round_step`. These hooks are replayed with the handler, so they share its scope."""
-
-    async def proceed() -> Any:
-        token = ROUND_CONTRACT.set(None)
-        try:
-            return await (round_contract(task, seam[1:], work, *arguments) if len(seam) > 1 else work())
-        finally:
-            ROUND_CONTRACT.reset(token)
-
-    token = ROUND_CONTRACT.set((task, seam[0].hook))
-    try:
-        return await seam[0].call(*arguments, proceed)
-    finally:
-        ROUND_CONTRACT.reset(token)
 
 
 async def through_submit_hooks(methods: Sequence[HookMethod], goal: Any, principal: str | None) -> Any:

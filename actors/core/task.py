@@ -14,6 +14,7 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from remit.actors.core.actor import Actor
+from remit.actors.core.around import ROUND_CONTRACT, round_contract
 from remit.actors.core.budgets import Ledger
 from remit.actors.core.contract_hooks import (
     answer_hooks,
@@ -24,7 +25,7 @@ from remit.actors.core.contract_hooks import (
 )
 from remit.actors.core.endings import CANCELLED, ending_for, first_of
 from remit.actors.core.exceptions import Crash, TaskFailed
-from remit.actors.core.hook_calls import ROUND_CONTRACT, mark_of, recorded_verdict, round_contract
+from remit.actors.core.hook_calls import mark_of, recorded_verdict
 from remit.actors.core.hooks import NO_HOOKS
 from remit.actors.core.output import InvalidOutput, Output
 from remit.actors.core.run_state import RunState

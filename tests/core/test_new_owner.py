@@ -1,6 +1,7 @@
 """What a new owner is told and shown, what it may not echo, and who is next."""
 
 import re
+from enum import StrEnum
 
 import pytest
 from hypothesis import given
@@ -213,3 +214,11 @@ async def test_earlier_messages_follow_the_users_message_into_a_wrapped_group(is
 async def test_an_entry_that_is_code_gets_earlier_messages_as_notes():
     async with System(desk(Worker("a", lambda contract: [note.text for note in contract.context]))) as system:
         assert (await finished(system, "go", history=EARLIER)).output == ["I am Ann.", "Hello, Ann."]
+
+
+async def test_peers_whose_names_are_of_an_enum_take_up_earlier_messages():
+    names = StrEnum("Names", ["a", "b"])
+    model = ScriptedModel(a=[ToolCall("transfer_to_b", {"reason": "Yours."})], b=["Done."])
+    history = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hi."}]
+    async with System(Peers("desk", [Agent(name) for name in names]), model=model) as system:
+        assert (await system.run("Go.", history=history)).output == "Done."
