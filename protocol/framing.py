@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any
 
@@ -34,7 +35,7 @@ def as_text(value: Any) -> str:
 
 def as_json(value: Any) -> bytes:
     """The whole value. Raises `NoJsonForm` if a part of it has none."""
-    if type(value) is not dict and hasattr(value, "__next__"):
+    if type(value) is not dict and isinstance(value, Iterator):
         value = list(value)  # It may have to be read twice.
     try:
         written = to_json(value, bytes_mode="base64", inf_nan_mode="strings")
