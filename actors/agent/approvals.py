@@ -28,6 +28,8 @@ async def approval_for(ctx: Context, effect: Effect, tool: Tool, call_id: str, p
     """
     run = effect.run
     step = run.log.step(QUESTION, f"{effect.path}.a", effect.actor_name)
+    if run.log.summary.is_denied(step.id):  # Also if an `around_tool` hook tries the call again.
+        raise _denial(run.log.summary.answers[step.id])
     is_again = is_repeat(effect, tool)
     if step.last(Asked) is None:
         if effect.step.last(ToolReturned) or effect.was_under_way:
@@ -47,19 +49,27 @@ async def approval_for(ctx: Context, effect: Effect, tool: Tool, call_id: str, p
             parameters=tool.parameters,
             expires=seconds and run.services.now() + seconds,
         )
-    if answer == EXPIRED:
-        raise ToolError(f"This call was denied, and it did not run. {answer.text}")
     if not answer.approve:
-        raise ToolError(f"A person denied this call, and it did not run. {answer.text or ''}".strip())
+        raise _denial(answer)
     return answer
+
+
+def _denial(answer: Answer) -> ToolError:
+    if answer == EXPIRED:
+        return ToolError(f"This call was denied, and it did not run. {answer.text}")
+    return ToolError(f"A person denied this call, and it did not run. {answer.text or ''}".strip())
 
 
 async def _is_needed(ctx: Context, effect: Effect, tool: Tool, call_id: str, parsed: Any) -> bool:
     if not callable(condition := tool.approval):
         return condition
     # As the tool would get them, so that neither "9000" for a number nor a default gets round the condition.
-    arguments = snapshot(parsed if isinstance(parsed, dict) else effect.arguments or {})
-    if _has_nan(arguments_as_taken(parsed, effect.arguments or {})):
+    given = effect.arguments or {}
+    arguments = snapshot(parsed if isinstance(parsed, dict) else given)
+    if arguments is parsed:  # They cannot be copied. An iterator among them would be used up by whoever reads it first.
+        arguments, parsed = tool.parse(given), tool.parse(given)
+    taken = arguments_as_taken(parsed, given)
+    if any(_has_nan(taken.get(name)) for name in given):
         raise ToolError(f"Invalid arguments for {tool.name}: NaN is not a number. Give a real one.")
     call = ToolCall(tool.name, arguments, call_id)
     try:

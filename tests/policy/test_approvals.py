@@ -4,6 +4,7 @@ import asyncio
 import gc
 import time
 import weakref
+from collections.abc import Iterable
 from datetime import date, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -244,6 +245,38 @@ async def test_a_nan_gets_past_no_limit(arguments):
     async with System(agent) as system:
         outcome = await system.run("go")
     assert not paid and "NaN is not a number" in outcome.output
+
+
+async def test_a_nan_that_is_a_default_is_the_tools_own_affair():
+    async def pay(cents: int, rate: float = float("nan")):
+        return "paid"
+
+    paying = tool(pay, approval=lambda call: call.arguments["cents"] > 1_000)
+    async with System(Agent("clerk", tools=[paying], model=calling("pay", cents=1))) as system:
+        assert (await system.run("go")).output == "paid"
+
+
+@pytest.mark.parametrize("amounts", [[1, 2], [900, 900]])
+async def test_a_condition_does_not_use_up_an_argument_that_can_be_read_only_once(amounts):
+    async def pay(amounts: Iterable[int]):
+        return str(list(amounts))
+
+    paying = tool(pay, approval=lambda call: sum(call.arguments["amounts"]) > 1_000)
+    async with System(Agent("clerk", tools=[paying], model=calling("pay", amounts=amounts))) as system:
+        outcome = await system.run("go")
+        if sum(amounts) > 1_000:
+            outcome = await system.answer(only_question(outcome).id, approve=True)
+    assert outcome.output == str(amounts)
+
+
+async def test_a_hook_that_tries_a_denied_call_again_does_not_ask_again(site, warm_runs):
+    async def around_tool(ctx, call, proceed):
+        result = await proceed()
+        return await proceed() if result.is_error else result
+
+    system = await site.deploy(clerk(paid := [], approval=True), hooks=[hook(around_tool=around_tool)])
+    outcome = await system.answer(only_question(await system.run("go")).id, approve=False)
+    assert (outcome.output, paid) == ("A person denied this call, and it did not run.", [])
 
 
 async def test_the_arguments_that_were_shown_can_be_sent_back():
