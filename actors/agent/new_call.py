@@ -65,8 +65,9 @@ class NewCall:
             self.transcript, self.offer, self.settings = await _before_model()(
                 self.ctx, step, self.transcript, self.offer, self.settings, self.models[0]
             )
-        if log.is_replay:
-            log.require_asked(f"{step.id}.g", "before_", "after_", *(() if task.hooks.around_model else ("around",)))
+        if log.is_replay and log.has_hook_steps(step.id):
+            log.require_asked(f"{step.id}.g", "before_", "after_")
+            log.require_hooks(step.id, "around_model", (method.key for method in task.hooks.around_model))
         place = 0
         while True:
             model = self.models[place]

@@ -72,15 +72,19 @@ async def after_tool(
             elif given is not None:
                 raise wrong_value(method, given, "a text or a ToolResult")
     except (Blocked, Revise) as refusal:
-        # The model is not told how the call went, so it needs a person's word to make it again.
-        has_run = bool(effect.attempt) and not may_repeat(tool)
-        text = f"{refusal} The call was made, and only its result is withheld." if has_run else str(refusal)
-        result = ToolResult(text, True, (), has_run or result.unknown, type(refusal).__name__)
+        result = withheld(effect, tool, refusal, result.unknown)
     except HookFailed as error:
         raise HookFailed(f"{error}, after {effect.name} had run") if effect.attempt else error from error.__cause__
     if log.is_replay:
         log.require_asked(f"{effect.path}.g", "after_")
     return result
+
+
+def withheld(effect: Effect, tool: Tool | None, refusal: Exception, is_unknown: bool = False) -> ToolResult:
+    """The model is not told how the call went, so it needs a person's word to make it again."""
+    has_run = bool(effect.attempt) and not may_repeat(tool)
+    text = f"{refusal} The call was made, and only its result is withheld." if has_run else str(refusal)
+    return ToolResult(text, True, (), has_run or is_unknown, type(refusal).__name__)
 
 
 class SpannedTool:

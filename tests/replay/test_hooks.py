@@ -3,7 +3,9 @@
 import pykka
 import pytest
 
-from remit import Agent, Hook, ToolResult, Worker, tool
+from remit import Agent, Blocked, Hook, ReplayError, Revise, ToolResult, Worker, tool
+from remit.testing import ScriptedModel, ToolCall
+from tests.policy.helpers import hook
 from tests.replay.helpers import approve_all, calling, flow, in_memory, only_question
 
 
@@ -138,6 +140,50 @@ async def test_a_tool_hook_can_ask_and_its_run_replays(site, warm_runs, approve)
     waiting = await system.answer(only_question(await system.run("go"), "approval").id, approve=approve)
     outcome = await approve_all(system, waiting)
     assert (outcome.output, paid) == (("paid", [4_900]) if approve else ("denied", []))
+
+
+@pytest.mark.parametrize("asks_first", [False, True])
+@pytest.mark.parametrize(
+    ("seam", "today"),
+    [
+        ("around_model", "gone"),
+        ("around_model", "another"),
+        ("around_tool", "gone"),
+        ("around_tool", "another"),
+        ("around_tool", "silent"),
+    ],
+)
+async def test_the_question_of_an_around_hook_binds_whatever_the_hooks_are_now(site, seam, today, asks_first):
+    async def confirm(ctx, *arguments):
+        result = None if asks_first else await arguments[-1]()
+        if not (await ctx.ask("Allow it?", kind="approval")).approve:
+            raise Blocked("Denied.")
+        return result or await arguments[-1]()
+
+    agent = clerk(paid := [])
+    question = only_question(await (await site.deploy(agent, hooks=[hook(**{seam: confirm})])).run("go"))
+    paid.clear()
+    hooks = {"gone": [], "another": [Noting("a", [])], "silent": [hook(**{seam: lambda *given: given[-1]()})]}
+    system = await site.deploy(agent, hooks=hooks[today])
+    with pytest.raises(ReplayError, match="is now left out"):
+        await system.answer(question.id, approve=False)
+    assert (paid, await system.journal.questions()) == ([], [question])
+
+
+@pytest.mark.parametrize("refusal", [Blocked, Revise])
+@pytest.mark.parametrize("has_run", [False, True])
+async def test_a_refusal_by_around_tool_is_an_error_result(site, refusal, has_run):
+    async def around_tool(ctx, call, proceed):
+        if has_run:
+            await proceed()
+        raise refusal("Not today.")
+
+    model = ScriptedModel(clerk=[ToolCall("pay"), ToolCall("pay"), "Done."])
+    agent = Agent("clerk", tools=clerk(paid := []).tools, model=model)
+    outcome = await (await site.deploy(agent, hooks=[hook(around_tool=around_tool)])).run("go")
+    [result] = model.requests[1].messages[-1]["content"]
+    assert result["is_error"] and result["content"].startswith("Not today.")
+    assert (outcome.status, paid) == (("waiting", [4_900]) if has_run else ("completed", []))
 
 
 @in_memory
