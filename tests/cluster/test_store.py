@@ -2,10 +2,13 @@ import asyncio
 import logging
 import os
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from time import time
 
 import nats.errors
 import pytest
+from nats.aio.msg import Msg
+from nats.js.errors import BadRequestError
 
 from benchmarks.nats_servers import Servers
 from remit import Busy, DefinitionError, Journal, JournalError, Question, System, Unavailable, Worker
@@ -92,6 +95,32 @@ def lose_one_acknowledgement(store, meanwhile=None):
         raise nats.errors.TimeoutError
 
     store.wire.js.publish = once
+
+
+@pytest.mark.parametrize("code", [10071, 10164])
+async def test_either_code_for_a_wrong_last_sequence_means_that_the_log_was_taken(store, stores, monkeypatch, code):
+    stale = await store.claim("run", "a")
+    stale.append(record(1))
+    await stale.flush()
+    await silence(store)
+    await write(await stores(), "a", 2)
+
+    async def refuse(*arguments, **options):
+        raise BadRequestError(code=400, err_code=code, description="wrong last sequence")
+
+    monkeypatch.setattr(store.wire.js, "publish", refuse)
+    stale.append(record("late"))
+    with pytest.raises(Fenced):
+        await stale.flush()
+
+
+async def test_a_listing_ends_although_its_last_message_says_that_more_are_pending(store, monkeypatch):
+    for id in "abc":
+        await write(store, id, 1)
+    parse = Msg.Metadata._from_reply
+    monkeypatch.setattr(Msg.Metadata, "_from_reply", lambda reply: replace(parse(reply), num_pending=7))
+    async with asyncio.timeout(10):
+        assert sorted(await listed(store)) == ["a", "b", "c"]
 
 
 async def test_an_append_whose_acknowledgement_is_lost_is_stored_once(store):
