@@ -28,8 +28,6 @@ async def approval_for(ctx: Context, effect: Effect, tool: Tool, call_id: str, p
     """
     run = effect.run
     step = run.log.step(QUESTION, f"{effect.path}.a", effect.actor_name)
-    if run.log.summary.is_denied(step.id):  # Also if an `around_tool` hook tries the call again.
-        raise _denial(run.log.summary.answers[step.id])
     is_again = is_repeat(effect, tool)
     if step.last(Asked) is None:
         if effect.step.last(ToolReturned) or effect.was_under_way:
@@ -49,15 +47,11 @@ async def approval_for(ctx: Context, effect: Effect, tool: Tool, call_id: str, p
             parameters=tool.parameters,
             expires=seconds and run.services.now() + seconds,
         )
-    if not answer.approve:
-        raise _denial(answer)
-    return answer
-
-
-def _denial(answer: Answer) -> ToolError:
     if answer == EXPIRED:
-        return ToolError(f"This call was denied, and it did not run. {answer.text}")
-    return ToolError(f"A person denied this call, and it did not run. {answer.text or ''}".strip())
+        raise ToolError(f"This call was denied, and it did not run. {answer.text}")
+    if not answer.approve:
+        raise ToolError(f"A person denied this call, and it did not run. {answer.text or ''}".strip())
+    return answer
 
 
 async def _is_needed(ctx: Context, effect: Effect, tool: Tool, call_id: str, parsed: Any) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ from remit.actors.models.base import Model, Reply, Request
 from remit.protocol.content import Block
 
 if TYPE_CHECKING:
-    from remit.actors.agent.new_call import NewCall
+    from remit.actors.agent.new_call import Complete, NewCall
 
 _usage_in = attrgetter("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "cost")
 
@@ -27,7 +27,7 @@ class Bills:
 
     def __init__(self, ctx: Context, step: Step) -> None:
         self._ctx, self._step, self.count, self._is_overdrawn = ctx, step, 0, False
-        self._drafts: tuple[r.ModelBilled, ...] = ()
+        self._draft: r.ModelBilled | None = None
 
     @property
     def may_write(self) -> bool:
@@ -57,69 +57,52 @@ class Bills:
 
     # A reply that its hooks hold is a draft. It is billed once a hook waits for anything, which most never do.
 
-    def add_drafts(self, replies: Sequence[Reply]) -> None:
-        """Those that are not billed yet."""
-        if self.may_write:
-            self._drafts += tuple(self._write(1, _usage_in(reply)) for reply in replies[len(self._drafts) :])
+    def add_draft(self, reply: Reply) -> None:
+        if self._draft is None and self.may_write:
+            self._draft = self._write(1, _usage_in(reply))
 
-    def take_over_draft(self, reply: Reply) -> None:
-        """The hooks are being shown a reply that an earlier attempt got, and may have billed."""
-        bills = [each for each in self._step.records if isinstance(each, r.ModelBilled)]
-        standing = [*takewhile(lambda bill: bill.calls > 0, reversed(bills))]
-        self._drafts += tuple(bill for bill in standing if _usage_in(bill) == _usage_in(reply))[:1]
+    def take_over_draft(self) -> None:
+        """The hooks are being shown the reply that an earlier attempt billed."""
+        if (bill := self._step.last(r.ModelBilled)) is not None and bill.calls > 0:
+            self._draft = bill
 
-    def take_back_drafts(self) -> None:
-        """They are about to be recorded, with their usage."""
-        if self.may_write:
-            for bill in self._drafts:
-                self._write(-1, [amount and -amount for amount in _usage_in(bill)])
-            self._drafts = ()
+    def take_back_draft(self) -> None:
+        """It is about to be recorded, with its usage."""
+        if self._draft is not None and self.may_write:
+            self._write(-1, [amount and -amount for amount in _usage_in(self._draft)])
+            self._draft = None
 
     def _write(self, calls: int, amounts: Sequence[Any]) -> r.ModelBilled:
         self._ctx.task.replies.append(bill := self._step.write(r.ModelBilled, calls, *amounts))
         return bill
 
 
-class SpannedCall:
-    """One model's call inside the `around_model` hooks, which may drop its reply or ask for several."""
+async def round_call(call: NewCall, id: str, complete: Complete, model: Model, request: Request) -> Reply:
+    """Make the call inside the `around_model` hooks, which may drop its reply. Their steps lie under `id`."""
+    task, kept, has_returned = call.task, None, False
+    draft: Reply | None = None
+    billing: asyncio.Handle | None = None
 
-    gives = Reply
+    def take(reply: Reply) -> None:
+        nonlocal draft, billing
+        if has_returned:  # A hook left this call behind.
+            return call.bills.add(reply)
+        draft = reply
+        if task.hooks.may_withhold_call:
+            billing = task.run.services.loop.call_soon(call.bill_draft, reply)
 
-    def __init__(self, call: NewCall, work: Callable[[], Awaitable[Reply]]) -> None:
-        self._call, self.work, self._has_returned = call, work, False
-        self._drafts: list[Reply] = []
-        self._billing: list[asyncio.Handle] = []
-
-    async def get_reply(self, model: Model, request: Request) -> Reply:
-        call, kept = self._call, None
-        try:
-            kept = await round_step(call.step.id, call.task.hooks.around_model, self, (call.ctx, model, request))
-            return kept  # type: ignore[no-any-return]
-        finally:
-            self._has_returned = True
-            for scheduled in self._billing:
-                scheduled.cancel()
-            if call.has_bills:
-                call.bills.take_back_drafts()
-            for reply in self._drafts:
-                if kept is not None and (reply is kept or _usage_in(reply) == _usage_in(kept)):
-                    kept = None
-                else:
-                    call.bills.add(reply)
-
-    def take(self, reply: Reply) -> None:
-        call = self._call
-        if self._has_returned:  # A hook left this call behind.
-            call.bills.add(reply)
-            return
-        self._drafts.append(reply)
-        if call.task.hooks.may_withhold_call:
-            self._billing.append(call.task.run.services.loop.call_soon(call.bill_drafts, self._drafts))
-
-    async def take_over(self, reply: Reply) -> None:
-        self._call.bill_drafts(self._drafts)
-        self._call.bills.take_over_draft(reply)
-        self.take(reply)
+    try:
+        work = partial(complete, model, request)
+        kept = await round_step(id, task.hooks.around_model, work, (call.ctx, model, request), Reply, take)
+        return kept  # type: ignore[no-any-return]
+    finally:
+        has_returned = True
+        if billing is not None:
+            billing.cancel()
+        if call.has_bills:
+            call.bills.take_back_draft()
+        if draft is not kept and draft is not None and (kept is None or _usage_in(draft) != _usage_in(kept)):
+            call.bills.add(draft)
 
 
 def with_own_fees(reply: Reply, hosted: Sequence[Block]) -> Reply:

@@ -91,10 +91,12 @@ class Loop:
                 if times_woken != run.times_woken:
                     times_woken = run.times_woken
                     self._use_offer(await runner.offer_after_wait(self.ctx, self.usual_offer, id))
-                if log.is_replay or overflowed or transcript.most_tokens(self.offer.size) > full:
-                    await self._make_room(step, full, forced=overflowed)
+                is_tight = log.is_replay or overflowed or transcript.most_tokens(self.offer.size) > full
+                squeezes = await self._make_room(step, full, forced=overflowed) if is_tight else 0
                 try:
-                    reply = await call_model(self.ctx, step, transcript, self.offer, self.models, self.settings)
+                    reply = await call_model(
+                        self.ctx, step, transcript, self.offer, self.models, self.settings, squeezes=squeezes
+                    )
                 except ModelError as error:
                     reply = await self._squeeze(step, error)
                 if self.offer.sent.hosted:
@@ -215,16 +217,20 @@ class Loop:
         log = self.task.run.log
         return [n for n in range(MAX_SQUEEZES + 1) if (step := log.recorded(f"{call.id}.k{n}")) and step.records]
 
-    async def _make_room(self, call: Step, full: float, forced: bool) -> None:
-        """Compact before this call as the journal says, or else if the history is nearly too long."""
+    async def _make_room(self, call: Step, full: float, forced: bool) -> int:
+        """Compact before this call as the journal says, or else if the history is nearly too long.
+
+        Gives the number of the last recorded compaction, which is how often the call was squeezed.
+        """
         recorded = self._compacted_before(call)
         for number in recorded:
             self._compaction(call, number).replay()
         if recorded or call.last(r.ModelReplied):
-            return
+            return recorded[-1] if recorded else 0
         wanted = self.agent.compact_at and (forced or self.transcript.likely_tokens(self.offer.size) > full)
         if not (wanted and await self._compaction(call, 0).run(self.offer.digest, forced=forced)) and forced:
             raise ModelError(TRUNCATED[OVERFLOW])
+        return 0
 
     async def _squeeze(self, call: Step, error: ModelError) -> r.ModelReplied:
         """If the request was refused as too long, compact and send it again."""
@@ -234,7 +240,9 @@ class Loop:
             if not await self._compaction(call, number).run(self.offer.digest, forced=True):
                 break
             try:
-                return await call_model(self.ctx, call, self.transcript, self.offer, self.models, self.settings)
+                return await call_model(
+                    self.ctx, call, self.transcript, self.offer, self.models, self.settings, squeezes=number
+                )
             except ModelError as again:
                 error = again
         raise error

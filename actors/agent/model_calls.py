@@ -26,6 +26,7 @@ async def call_model(
     models: Sequence[Model],
     settings: Settings,
     quiet: bool = False,
+    squeezes: int = 0,
 ) -> r.ModelReplied:
     """The reply of the first of `models` that gives one. A `quiet` one is not streamed, and is no agent's answer."""
     task = ctx.task
@@ -35,6 +36,8 @@ async def call_model(
         if (seat := task.seat) is not None and seat.guards and not quiet:
             offer = _without(offer, await seat.closed_targets(ctx, step.id, task.run.log.has_hook_steps(step.id)))
         call = (_metered() if task.ledger.is_metered else NewCall)(ctx, step, transcript, offer, models, settings)
+        if squeezes:
+            call.squeezes = squeezes
         if task.hooks.after_reply:
             replied = await _call_for_hooks()(call, quiet)
             if task.run.log.is_replay:  # The hooks may have been shown the draft of an earlier attempt.

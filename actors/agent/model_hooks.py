@@ -21,7 +21,6 @@ from remit.actors.core.hooks import HookMethod
 from remit.actors.core.output import InvalidOutput, SchemaOutput
 from remit.actors.core.task import Task
 from remit.actors.journal import records as r
-from remit.actors.journal.steps import Step
 from remit.actors.models.base import Model, ModelError, Reply, Request, Settings, ignore_text
 from remit.actors.models.pool import checked_reply
 from remit.protocol.content import text_of
@@ -43,11 +42,11 @@ async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
         after += answer_hooks(task) if task.answers_for else hooks.after_contract
     if log.is_replay and (earlier := last_shown(step.id, after)) is not None:
         first, (fields, call.rest) = earlier
-        reply, bill = Reply(*fields), partial(call.bill_drafts, ())
-        call.bills.take_over_draft(reply)
+        reply, bill = Reply(*fields), partial(call.bill_draft, None)
+        call.bills.take_over_draft()
     else:
         first, reply = 0, await call.get_reply(is_aside or hooks.holds_stream)
-        bill = partial(call.bill_drafts, (reply,))
+        bill = partial(call.bill_draft, reply)
 
     try:
         try:
@@ -91,22 +90,22 @@ def _record(call: NewCall, reply: Reply, is_aside: bool) -> r.ModelReplied:
     task = call.task
     is_withheld = task.hooks.holds_output and (task.is_held_above or not is_answer(reply.stop_reason, reply.content))
     if call.has_bills:
-        call.bills.take_back_drafts()
+        call.bills.take_back_draft()
     return call.record(reply, is_aside or is_withheld)
 
 
 async def before_model(
-    ctx: Context, step: Step, transcript: Transcript, offer: AgentOffer, settings: Settings, model: Model
+    ctx: Context, id: str, transcript: Transcript, offer: AgentOffer, settings: Settings, model: Model
 ) -> tuple[Transcript, AgentOffer, Settings]:
     """It comes before any budget is held, since a hook may itself delegate."""
     if not ctx.task.may_start():
-        await wait_to_call_hooks(step.id)
+        await wait_to_call_hooks(id)
     turns, wanted = transcript.turns, settings.output_limit(model)
     request = Request(
-        step.actor, ctx.run_id, offer.sent, turns, len(turns), {}, settings, wanted, ignore_text, ignore_text
+        ctx.task.actor_name, ctx.run_id, offer.sent, turns, len(turns), {}, settings, wanted, ignore_text, ignore_text
     )
     for method in ctx.task.hooks.before_model:
-        if (given := await call_hook(step.id, method, (ctx, request))) is not None:
+        if (given := await call_hook(id, method, (ctx, request))) is not None:
             if not isinstance(given, Request):
                 raise wrong_value(method, given, "a Request, as from request.replace(...)")
             request = given

@@ -33,6 +33,8 @@ class NewCall:
 
     rest: tuple[float, int, str]
     """The fields of the record that follow those of the reply."""
+    squeezes = 0
+    """How often it was refused as too long, and its transcript was compacted for that."""
     _bills: Bills
 
     def __init__(
@@ -63,11 +65,11 @@ class NewCall:
             self.transcript.use_offer(self.offer.digest)
         if task.hooks.before_model:
             self.transcript, self.offer, self.settings = await _before_model()(
-                self.ctx, step, self.transcript, self.offer, self.settings, self.models[0]
+                self.ctx, self.hooks_id, self.transcript, self.offer, self.settings, self.models[0]
             )
-        if log.is_replay and log.has_hook_steps(step.id):
-            log.require_asked(f"{step.id}.g", "before_", "after_")
-            log.require_hooks(step.id, "around_model", (method.key for method in task.hooks.around_model))
+        if log.is_replay:
+            log.require_asked(f"{self.hooks_id}.g", "before_")
+            log.require_asked(f"{step.id}.g", "after_")
         place = 0
         while True:
             model = self.models[place]
@@ -150,8 +152,8 @@ class NewCall:
 
             complete = partial(complete_with_media, complete, self.ctx, self.step, self.transcript)
         if self.task.hooks.around_model:
-            spanned = _bills().SpannedCall(self, partial(complete, model, request))
-            return spanned.get_reply(model, request)  # type: ignore[no-any-return]
+            id = self.hooks_id if model is self.models[0] else f"{self.hooks_id}.f{self.models.index(model)}"
+            return _bills().round_call(self, id, complete, model, request)  # type: ignore[no-any-return]
         return complete(model, request)
 
     def _accept(self, reply: Reply, held: Reservation) -> Reply:
@@ -192,6 +194,11 @@ class NewCall:
         return True
 
     @property
+    def hooks_id(self) -> str:
+        """The hooks before a call are shown each request that is made for it, so each has an id of its own."""
+        return f"{self.step.id}.x{self.squeezes}" if self.squeezes else self.step.id
+
+    @property
     def bills(self) -> Bills:
         """Those of the current try. Most have none."""
         if not self.has_bills:
@@ -201,8 +208,9 @@ class NewCall:
     def _add_bill(self, used: Reply) -> None:
         self.bills.add(used)
 
-    def bill_drafts(self, drafts: Sequence[Reply]) -> None:
-        self.bills.add_drafts(drafts)
+    def bill_draft(self, draft: Reply | None) -> None:
+        if draft is not None:
+            self.bills.add_draft(draft)
 
 
 def _without_markup(reply: Reply) -> Reply:

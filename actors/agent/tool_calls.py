@@ -11,8 +11,7 @@ from typing import Any
 from remit.actors.agent.approvals import approval_for, is_edit, refuse_other_meaning
 from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.repeats import has_timed_out_itself, is_repeat, may_repeat, note_in_doubt
-from remit.actors.agent.tool_hooks import SpannedTool, after_tool, before_tool, withheld
-from remit.actors.core.around import round_step
+from remit.actors.agent.tool_hooks import after_tool, before_tool, round_tool, withheld
 from remit.actors.core.context import Context, keep_product
 from remit.actors.core.edits import with_notice_of_edit
 from remit.actors.core.effects import Effect, EffectTimedOut, NotRepeated
@@ -59,16 +58,11 @@ async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call_id: st
         effect.step.write(ToolReturned, name, result.text, result.is_error, _NO_MEDIA, False, call_id)
         return result
     else:
-        if is_replay and task.run.log.has_hook_steps(effect.path):
-            task.run.log.require_hooks(effect.path, "around_tool", (method.key for method in hooks.around_tool))
         if hooks.at_tool:
             work = partial(_result_of, ctx, effect, offer, tool, call_id, is_vetted)
             work = partial(after_tool, ctx, effect, tool, call_id, work) if hooks.after_tool else work
-            if hooks.around_tool:
-                spanned = SpannedTool(effect, tool, work)
-                work = partial(round_step, effect.path, hooks.around_tool, spanned, (ctx, spanned.call))
             try:
-                result = await work()
+                result = await (round_tool(ctx, effect, work) if hooks.around_tool else work())
             except (Blocked, Revise) as refusal:
                 result = withheld(effect, tool, refusal)
             except BaseException:
@@ -76,8 +70,6 @@ async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call_id: st
                 if effect.attempt and not may_repeat(tool):
                     note_in_doubt(effect, tool)
                 raise
-            if is_replay:
-                task.run.log.require_asked(f"{effect.path}.g", "around")
         else:
             result = await _result_of(ctx, effect, offer, tool, call_id, is_vetted)
         if effect.is_edited:
@@ -168,7 +160,7 @@ async def _result_of(
         if hooks.before_tool and not is_vetted and (given := await before_tool(ctx, effect, call_id, effect.path)):
             return given
         if is_replay:
-            gone = (() if hooks.after_tool else ("after_",)) + (() if is_vetted else ("before_", "around"))
+            gone = (() if hooks.after_tool else ("after_",)) + (() if is_vetted else ("before_",))
             run.log.require_asked(f"{effect.path}.g", *gone)
         if tool is None or tool.native:
             raise _not_offered(effect, offer)

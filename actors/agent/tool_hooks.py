@@ -8,6 +8,7 @@ from typing import Any
 
 from remit.actors.agent.approvals import is_edit
 from remit.actors.agent.repeats import may_repeat
+from remit.actors.core.around import round_step
 from remit.actors.core.context import Context
 from remit.actors.core.effects import Effect
 from remit.actors.core.hook_calls import HookFailed, call_hook, last_shown, wait_to_call_hooks, wrong_value
@@ -56,7 +57,11 @@ async def after_tool(
     methods, log = ctx.task.hooks.after_tool, effect.run.log
     if log.is_replay and (earlier := last_shown(effect.path, methods)) is not None:
         first, result = earlier[0], ToolResult(*earlier[1][0])
-        await _take_over_call(effect, tool, work)
+        if (begun := effect.step.last(EffectBegun)) is not None:
+            approval = log.summary.answers.get(f"{effect.path}.a")
+            effect.attempt, effect.is_edited = begun.attempt, approval is not None and is_edit(effect, approval)
+            if tool is not None and tool.replayed:
+                await work()  # For what it adds to histories.
     else:
         first, result = 0, await work()
     call = call_of(effect, call_id)
@@ -87,31 +92,15 @@ def withheld(effect: Effect, tool: Tool | None, refusal: Exception, is_unknown: 
     return ToolResult(text, True, (), has_run or is_unknown, type(refusal).__name__)
 
 
-class SpannedTool:
-    """A tool call inside the `around_tool` hooks."""
+def round_tool(ctx: Context, effect: Effect, work: Callable[[], Awaitable[ToolResult]]) -> Awaitable[ToolResult]:
+    """Do `work` inside the `around_tool` hooks."""
+    given, call = effect.arguments, call_of(effect, effect.call_id)
 
-    gives = ToolResult
+    def show_arguments_as_run(result: ToolResult) -> None:
+        if effect.arguments is not given:  # Another hook or a person has changed them.
+            call.arguments = call_of(effect, call.id).arguments
 
-    def __init__(self, effect: Effect, tool: Tool | None, work: Callable[[], Awaitable[ToolResult]]) -> None:
-        self._effect, self._tool, self.work = effect, tool, work
-        self._arguments, self.call = effect.arguments, call_of(effect, effect.call_id)
-
-    def take(self, result: ToolResult) -> None:
-        """Now the hooks see the arguments that the tool got, which another hook or a person may have changed."""
-        if self._effect.arguments is not self._arguments:
-            self.call.arguments = call_of(self._effect, "").arguments
-
-    async def take_over(self, result: ToolResult) -> None:
-        await _take_over_call(self._effect, self._tool, self.work)
-
-
-async def _take_over_call(effect: Effect, tool: Tool | None, work: Callable[[], Awaitable[ToolResult]]) -> None:
-    """An earlier attempt made the call, and its hooks had not done with the result."""
-    if (begun := effect.step.last(EffectBegun)) is not None:
-        approval = effect.run.log.summary.answers.get(f"{effect.path}.a")
-        effect.attempt, effect.is_edited = begun.attempt, approval is not None and is_edit(effect, approval)
-        if tool is not None and tool.replayed:
-            await work()  # For what it adds to histories.
+    return round_step(effect.path, ctx.task.hooks.around_tool, work, (ctx, call), ToolResult, show_arguments_as_run)
 
 
 def _as_result(given: Any) -> ToolResult:

@@ -38,18 +38,18 @@ class HookScope(Scope):
     It is recorded before the hook starts a step, since the hook must be shown the same after a crash or a wait.
     """
 
-    __slots__ = ("has_returned", "made_of", "shown")
+    __slots__ = ("_made_of", "has_returned", "shown")
     has_returned: bool
     """Set once the hook has. An asyncio task that it left behind must not park the run."""
 
     def __init__(self, caller: Scope, id: str, method: HookMethod, shown: Any) -> None:
-        self.made_of: tuple[Scope, str, HookMethod] | None = caller, id, method
+        self._made_of: tuple[Scope, str, HookMethod] | None = caller, id, method
         self.shown = shown
 
     def __getattr__(self, name: str) -> Any:
         """Most hooks only look at what they are shown, so the rest is set up when it is first needed."""
-        if self.made_of is not None:
-            (caller, id, method), self.made_of = self.made_of, None
+        if self._made_of is not None:
+            (caller, id, method), self._made_of = self._made_of, None
             Scope.__init__(self, caller.run, f"{id}.g.{method.key}", caller.actor_name, caller)
             self.hooks = caller.hooks.without(method.hook)
             if hasattr(self, "has_returned"):
@@ -61,12 +61,15 @@ class HookScope(Scope):
         return False
 
     def may_start(self) -> bool:
+        self.prepare_for_steps()
+        return super().may_start()
+
+    def prepare_for_steps(self) -> None:
         if self.shown is not None and not self.only_replays():
             shown, self.shown = self.shown, None
             self.run.log.step(VALUE, f"{self.path}.shown", self.actor_name).once(
                 ValueKept, snapshot([*map(list, shown)])
             )
-        return super().may_start()
 
 
 async def call_hook(
@@ -99,7 +102,7 @@ async def call_hook(
         raise HookFailed(f"{method.label} raised {failure_of(error).message}") from error
     finally:
         own.has_returned = True
-        if own.made_of is None:
+        if own._made_of is None:
             own.never_wait_again()
         if is_awaited:
             caller.end_call()

@@ -61,11 +61,11 @@ class Hook:
     async def around_model(
         self, ctx: Any, model: Model, request: Request, proceed: Callable[[], Awaitable[Reply]]
     ) -> Reply:
-        """It stands round the call of one model, with its retries."""
+        """It stands round the call of one model, with its retries. It may not delegate, ask, wait or take a step."""
         return await proceed()
 
     async def around_tool(self, ctx: Any, call: ToolCall, proceed: Callable[[], Awaitable[ToolResult]]) -> ToolResult:
-        """It stands round the other tool hooks, the checks and the approval too."""
+        """It stands round the other tool hooks, the checks and the approval too. It may not delegate, ask and so on."""
         return await proceed()
 
     def on_park(self, run_id: str) -> None:

@@ -95,6 +95,9 @@ class Scope:
         """Whether a new step can start now. If not, await `wait_to_start` first."""
         return False if self.ended_before or self.only_replays() else self.run.phase is WORKING
 
+    def prepare_for_steps(self) -> None:
+        """Its code is about to start a step, or branches that may."""
+
     def begin_call(self) -> None:
         """Its code now awaits a contract, an effect or a `Wait`."""
         self._calls += 1

@@ -74,7 +74,7 @@ class ScopeCalls:
         """For work that is started and taken bit by bit, with at most `limit` branches working."""
         if limit is not None and limit < 1:
             raise DefinitionError(f"limit must be at least 1, or None for no limit, not {limit!r}.")
-        scope = SCOPE.get()
+        (scope := SCOPE.get()).prepare_for_steps()
         from remit.actors.core.branches import Branches
 
         return Branches(scope, scope.next_step(), limit)

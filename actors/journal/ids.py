@@ -12,7 +12,7 @@ A part is a number, a key that a handler chose, or one of the runtime's own, whi
     i    an instruction                     v1   a change of `ctx.state`
     k1   a compaction before a model call   w    the caveat for what a role withheld
     l    the listing of tools after a wait  z    the final call of a reply
-    m    the budget of a spawned run
+    m    the budget of a spawned run        x1   the hooks before a call that is sent again
     j1   a hosted call in a reply           m1   the bills of a model call's failed tries
     q    a reply's citations                y1   a caveat on a model call
 

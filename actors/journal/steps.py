@@ -8,7 +8,7 @@ that was something else. If nothing was recorded, the code does the step and wri
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import time
 from typing import Any, NoReturn, Protocol, TypeVar, TypeVarTuple
 
@@ -205,13 +205,6 @@ class StepLog:
         """Call when the hooks under `path` whose keys begin with these `parts` have let work go on, or are gone."""
         places = tuple(f"{path}.{part}" for part in parts)
         if passed_over := self._first_unasked([q for q in self.questions_under(path) if q.step.startswith(places)]):
-            self.refuse(passed_over)
-
-    def require_hooks(self, id: str, seam: str, keys: Iterable[str]) -> None:
-        """Call before the hooks with these `keys` go round the step `id`. No other can ask its question again."""
-        today = tuple(f"{id}.g.{key}." for key in keys)
-        of_seam = (q for q in self.questions_under(f"{id}.g") if q.step.startswith(f"{id}.g.{seam}"))
-        if passed_over := self._first_unasked([q for q in of_seam if not q.step.startswith(today)]):
             self.refuse(passed_over)
 
     def _passed_over(self, id: str) -> str | None:

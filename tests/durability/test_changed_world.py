@@ -249,13 +249,12 @@ async def test_a_tool_that_is_withdrawn_during_a_wait_does_not_run(journal, warm
     assert paid == []
 
 
-@pytest.mark.parametrize("seam", ["around_model", "around_tool"])
+@pytest.mark.parametrize("seam", ["before_model", "before_tool"])
 async def test_steps_that_a_hook_takes_move_no_other(journal, seam):
     audited = []
 
     async def audit(self, ctx, *arguments):
         await ctx.step(audited.append, ctx.key)
-        return await arguments[-1]()
 
     @tool
     def look() -> None:
@@ -272,14 +271,13 @@ async def test_steps_that_a_hook_takes_move_no_other(journal, seam):
     async with System(clerk, journal=journal, hooks=[type("Audit", (Hook,), {seam: audit})()], **COLD) as system:
         [question] = (await system.run("go")).waiting
         assert (await system.answer(question.id, approve=True)).output == "Paid."
-    assert len(audited) == len(set(audited)) == {"around_model": 3, "around_tool": 2}[seam]
+    assert len(audited) == len(set(audited)) == {"before_model": 3, "before_tool": 2}[seam]
 
 
 async def test_a_question_of_a_hook_that_is_gone_cannot_be_passed_over(path):
     class Gate(Hook):
-        async def around_tool(self, ctx, call, proceed):
+        async def before_tool(self, ctx, call):
             assert (await ctx.ask("Pay?", kind="review")).approve
-            return await proceed()
 
     paid = []
     clerk = Agent(

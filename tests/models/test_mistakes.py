@@ -215,16 +215,23 @@ async def test_a_reply_that_waits_in_a_hook_is_counted_once(tmp_path, restarts, 
 
 
 async def test_a_reply_that_waits_in_a_hook_round_the_call_is_counted_once():
-    class AsksAfter(Hook):
+    holds, release = asyncio.Event(), asyncio.Event()
+
+    class Holding(Hook):
         async def around_model(self, ctx, model, request, proceed):
             reply = await proceed()
-            await ctx.ask("May it say that?")
+            await asyncio.sleep(0)
+            holds.set()
+            await release.wait()
             return reply
 
-    async with System(Agent("a", hooks=[AsksAfter()]), model=paid_model()) as system:
-        waiting = await system.run("Go")
-        outcome = await system.answer(waiting.waiting[0].id, text="yes")
-    assert figures(waiting.usage) == figures(outcome.usage) == (1, 110, 0.25)
+    async with System(Agent("a", hooks=[Holding()]), model=paid_model()) as system:
+        run = system.start("Go")
+        await holds.wait()
+        meanwhile = await system.journal.usage()
+        release.set()
+        outcome = await run
+    assert figures(meanwhile) == figures(outcome.usage) == (1, 110, 0.25)
 
 
 class Escalates(Hook):
@@ -232,16 +239,16 @@ class Escalates(Hook):
         raise Escalate("no")
 
 
-class AsksTwice(Hook):
+class Drops(Hook):
     async def around_model(self, ctx, model, request, proceed):
         await proceed()
-        return await proceed()
+        raise Escalate("no")
 
 
-@pytest.mark.parametrize(("hook", "calls"), [(Escalates(), 1), (AsksTwice(), 2)])
-async def test_a_reply_that_a_hook_drops_is_in_usage(hook, calls):
+@pytest.mark.parametrize("hook", [Escalates(), Drops()])
+async def test_a_reply_that_a_hook_drops_is_in_usage(hook):
     async with System(Agent("a", hooks=[hook]), model=paid_model()) as system:
-        assert figures((await system.run("Go")).usage) == (calls, 110 * calls, 0.25 * calls)
+        assert figures((await system.run("Go")).usage) == (1, 110, 0.25)
 
 
 async def test_claude_passes_on_thinking_and_arguments_as_they_come():

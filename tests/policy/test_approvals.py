@@ -269,16 +269,6 @@ async def test_a_condition_does_not_use_up_an_argument_that_can_be_read_only_onc
     assert outcome.output == str(amounts)
 
 
-async def test_a_hook_that_tries_a_denied_call_again_does_not_ask_again(site, warm_runs):
-    async def around_tool(ctx, call, proceed):
-        result = await proceed()
-        return await proceed() if result.is_error else result
-
-    system = await site.deploy(clerk(paid := [], approval=True), hooks=[hook(around_tool=around_tool)])
-    outcome = await system.answer(only_question(await system.run("go")).id, approve=False)
-    assert (outcome.output, paid) == ("A person denied this call, and it did not run.", [])
-
-
 async def test_the_arguments_that_were_shown_can_be_sent_back():
     async with System(clerk(paid := [], {"cents": "9000"})) as system:
         question = only_question(await system.run("go"))

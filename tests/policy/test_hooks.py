@@ -397,9 +397,8 @@ async def test_hooks_above_a_pinned_actor_hold_in_its_pool_once(site):
     assert ((await system.run("go")).output, paid) == ("paid 5/clerk/job", [5])
 
 
-@pytest.mark.parametrize("seam", ["around_contract", "around_model", "around_tool"])
 @pytest.mark.parametrize("side_by_side", [False, True])
-async def test_what_an_around_hook_delegates_to_is_bound_by_the_other_hooks_alone(seam, side_by_side):
+async def test_what_around_contract_delegates_to_is_bound_by_the_other_hooks_alone(side_by_side):
     guarded, watched = [], []
 
     async def look():
@@ -419,10 +418,10 @@ async def test_what_an_around_hook_delegates_to_is_bound_by_the_other_hooks_alon
     async def reply(request):
         return ToolCall("look") if request.length == 1 else "Done."
 
-    judge, hooks = Agent("judge", tools=[look]), [hook(**{seam: watch}), hook(**{seam: guard})]
+    judge, hooks = Agent("judge", tools=[look]), [hook(around_contract=watch), hook(around_contract=guard)]
     async with System(Chain("chain", [Agent("a", tools=[look])]), model=FunctionModel(reply), hooks=hooks) as system:
         assert (await system.run("Go.")).output == "Done."
-    assert set(guarded) == ({"chain", "a"} if seam == "around_contract" else {"a"})
+    assert set(guarded) == {"chain", "a"}
     assert set(watched) == {*guarded, "judge"}
 
 

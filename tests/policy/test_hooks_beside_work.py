@@ -1,28 +1,16 @@
-"""Hooks that start asyncio tasks, set context variables or take steps while the work that they guard goes on."""
+"""Hooks that span the work that they guard, start asyncio tasks or set context variables."""
 
 import asyncio
 from contextvars import ContextVar
 
 import pytest
 
-from remit import Agent, System, tool
+from remit import Agent, ModelError, Reply, System, tool
 from remit.actors.core.edits import EDITED
 from remit.testing import FunctionModel, ScriptedModel, ToolCall
 from tests.durability.helpers import ticks
 from tests.policy.helpers import hook
-from tests.replay.helpers import calling, only_question
-
-
-class Slow:
-    """Work that lasts long enough for a run to park, if it took itself to be waiting."""
-
-    begun = ended = 0
-
-    async def work(self, *_):
-        self.begun += 1
-        await ticks(100)
-        self.ended += 1
-        return "Done."
+from tests.replay.helpers import approve_all, calling, flow, only_question
 
 
 async def test_a_variable_that_on_submit_sets_reaches_its_run_and_not_the_caller():
@@ -42,83 +30,43 @@ async def test_a_variable_that_on_submit_sets_reaches_its_run_and_not_the_caller
 
 @pytest.mark.parametrize("ends_during", ["after_model", "before_tool"])
 async def test_a_call_that_a_hook_leaves_behind_is_counted_once(ends_during):
-    release, shadows, calls = asyncio.Event(), [], []
+    release, left = asyncio.Event(), []
 
     async def reply(request):
-        calls.append(request)
-        if asyncio.current_task() in shadows:
-            await release.wait()
-        return ToolCall("look") if len(calls) == 1 else "Done."
+        await release.wait()
+        return "Done."
 
     async def around_model(ctx, model, request, proceed):
-        first = await proceed()
-        if not shadows:
-            shadows.append(asyncio.create_task(proceed()))
-        return first
+        if left:
+            return await proceed()
+        left.append(asyncio.create_task(proceed()))
+        return Reply([{"type": "tool_use", "id": "c1", "name": "look", "input": {}}], "tool_use", "cache")
 
     async def let_it_end(ctx, shown):
         release.set()
-        await shadows[0]
-        await ticks(5)
+        await left[0]
 
     agent = Agent("a", tools=[tool(lambda: "Seen.", name="look")], model=FunctionModel(reply))
     async with System(agent, hooks=[hook(around_model=around_model, **{ends_during: let_it_end})]) as system:
-        assert (await system.run("Go.")).usage.model_calls == len(calls) == 3
+        usage = (await system.run("Go.")).usage
+    assert usage.output_tokens == 2 * left[0].result().output_tokens
 
 
-@pytest.mark.parametrize("seam", ["before_model", "around_model"])
-async def test_a_wait_that_a_hook_leaves_behind_does_not_park_the_run(seam):
+async def test_a_wait_that_a_hook_leaves_behind_does_not_park_the_run():
     left = []
 
     async def before_model(ctx, request):
         left.append(asyncio.create_task(ctx.sleep(3_600)))
 
-    async def around_model(ctx, model, request, proceed):
-        reply = await proceed()
-        await before_model(ctx, request)
-        return reply
-
-    async def after_model(ctx, reply):
+    async def reply(request):
         await ticks(100)
+        return "Done."
 
-    policy = hook(after_model=after_model, **{seam: before_model if seam == "before_model" else around_model})
-    async with System(Agent("a"), model=FunctionModel(Slow().work), hooks=[policy]) as system:
+    async with System(Agent("a"), model=FunctionModel(reply), hooks=[hook(before_model=before_model)]) as system:
         outcome = await system.run("Go.")
         left[0].cancel()
         await asyncio.wait(left)
     assert outcome.output == "Done."
-
-
-@pytest.mark.parametrize("seam", ["around_model", "around_tool"])
-async def test_a_hook_that_asks_beside_the_work_parks_only_once_that_has_ended(seam):
-    async def ask_beside(ctx, *arguments):
-        return (await asyncio.gather(ctx.ask("Is that right?"), arguments[-1]()))[1]
-
-    async def look():
-        return await slow.work()
-
-    slow = Slow()
-    model = FunctionModel(slow.work) if seam == "around_model" else calling("look")
-    async with System(Agent("a", tools=[look], model=model), hooks=[hook(**{seam: ask_beside})]) as system:
-        question = only_question(await system.run("Go."))
-        assert slow.ended == 1
-        assert (await system.answer(question.id, text="Yes.")).output == "Done."
-    assert slow.begun == 1
-
-
-async def test_a_guard_that_works_beside_an_approval_ends_before_the_run_parks():
-    async def around_tool(ctx, call, proceed):
-        return (await asyncio.gather(ctx.delegate(guard, "Check it."), proceed()))[1]
-
-    slow = Slow()
-    guard = Agent("guard", model=FunctionModel(slow.work))
-    pay = tool(lambda: "Paid.", name="pay", approval=True)
-    clerk = Agent("clerk", tools=[pay], model=calling("pay"), hooks=[hook(around_tool=around_tool)])
-    async with System(clerk, guard) as system:
-        question = only_question(await system.run("Go."))
-        assert slow.ended == 1
-        assert (await system.answer(question.id, approve=True)).output == "Paid."
-    assert slow.begun == 1
 
 
 async def test_a_hook_may_give_an_awaitable_that_is_no_generator():
@@ -151,46 +99,86 @@ def paying(paid, **options):
     return Agent("clerk", tools=[tool(pay, **options)], model=calling("pay", cents=100))
 
 
+STEPS = {
+    "delegate": lambda ctx: ctx.delegate(Agent("judge", model=ScriptedModel(judge="Fine.")), "Judge."),
+    "ask": lambda ctx: ctx.ask("Is that right?"),
+    "keyed ask": lambda ctx: ctx.ask("Is that right?", key="right"),
+    "sleep": lambda ctx: ctx.sleep(60),
+    "step": lambda ctx: ctx.step(int, "1"),
+    "gather": lambda ctx: ctx.gather(map(ctx.ask, ["Is that right?"])),
+    "spawn": lambda ctx: ctx.spawn("clerk", "Go."),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("work", ["model", "tool"])
+async def test_a_hook_in_the_middle_of_a_call_is_told_where_to_take_its_steps(work, step):
+    async def stepping(ctx, *arguments):
+        await STEPS[step](ctx)
+        return await arguments[-1]()
+
+    async with System(paying(paid := []), hooks=[hook(**{f"around_{work}": stepping})]) as system:
+        outcome = await system.run("Go.")
+        assert (len(await system.journal.runs()), await system.journal.questions()) == (1, [])
+    assert (outcome.status, paid) == ("failed", [])
+    assert f"may not delegate, ask, wait or take a step. Do that in before_{work} or after_{work}." in outcome.error
+
+
 @pytest.mark.parametrize("seam", ["around_model", "around_tool"])
-@pytest.mark.parametrize("depth", [1, 2])
-async def test_a_hook_that_asks_after_the_work_is_given_the_same_result_again(site, warm_runs, seam, depth):
-    async def review(ctx, *arguments):
-        result = await arguments[-1]()
-        await ctx.ask(f"Is this right? {result.text}")
-        return result
+async def test_a_hook_cannot_have_the_work_done_twice(seam):
+    async def twice(*arguments):
+        await arguments[-1]()
+        return await arguments[-1]()
 
-    system = await site.deploy(paying(paid := []), hooks=[hook(**{seam: review}) for _ in range(depth)])
-    outcome, asked = await system.run("Go."), 0
-    while outcome.status == "waiting":
-        outcome, asked = await system.answer(only_question(outcome, "question").id, text="Yes."), asked + 1
-    unguarded = await (await site.deploy(paying([]))).run("Go.")
-    assert (outcome.output, paid, asked) == ("paid 100", [100], depth * (2 if seam == "around_model" else 1))
-    assert outcome.usage == unguarded.usage
+    async with System(paying(paid := []), hooks=[hook(**{seam: twice})]) as system:
+        outcome = await system.run("Go.")
+    assert f"Policy.{seam} may call `proceed` only once" in outcome.error
+    assert (outcome.usage.model_calls, paid) == (1, [100] if seam == "around_tool" else [])
 
 
-async def test_a_hook_that_chooses_among_replies_pays_for_each_once(site, warm_runs):
-    drafts = []
-
-    async def draft(request):
-        drafts.append("word " * (len(drafts) + 1))
-        return drafts[-1]
+async def test_a_hook_round_each_model_that_is_tried_may_keep_state(site, warm_runs):
+    async def down(request):
+        raise ModelError("down")
 
     async def around_model(ctx, model, request, proceed):
-        replies = []
-        for _ in range(3):
-            replies.append(await proceed())
-            answer = await ctx.ask(f"Which so far? {[reply.text for reply in replies]}")
-        return replies[int(answer.text)]
+        ctx.state["tried"] = [*ctx.state.get("tried", []), model.name]
+        return await proceed()
 
-    system = await site.deploy(Agent("a", model=FunctionModel(draft)), hooks=[hook(around_model=around_model)])
+    async def handler(ctx):
+        await ctx.delegate(agent, "Go.")
+        await ctx.ask("Go on?")
+        return ctx.state["tried"]
+
+    agent = Agent("a", model=FunctionModel(down, name="first"), fallback=ScriptedModel(a="Done."))
+    system = await site.deploy(flow(handler, agent), hooks=[hook(around_model=around_model)])
+    assert (await approve_all(system, await system.run("Go."))).output == ["first", "scripted"]
+
+
+async def test_before_model_may_ask_again_about_a_request_that_was_compacted(site, warm_runs):
+    sent, asked = [], []
+
+    async def reply(request):
+        if request.tools and 7 not in sent:
+            sent.append(request.length)
+            if request.length < 7:
+                return ToolCall("read")
+            raise ModelError("too long", too_long=True)
+        return "Done."
+
+    async def before_model(ctx, request):
+        if request.tools:
+            await ctx.ask(f"Send {request.length} messages?")
+
+    agent = Agent("a", tools=[tool(lambda: "x" * 3_000, name="read")], model=FunctionModel(reply))
+    system = await site.deploy(agent, hooks=[hook(before_model=before_model)])
     outcome = await system.run("Go.")
     while outcome.status == "waiting":
-        outcome = await system.answer(only_question(outcome).id, text="1")
-    assert (outcome.output, len(drafts), outcome.usage.model_calls) == (drafts[1], 3, 3)
+        asked.append((question := only_question(outcome)).prompt)
+        outcome = await system.answer(question.id, text="Yes.")
+    assert (outcome.output, sent, len(asked)) == ("Done.", [1, 3, 5, 7], 5)
 
 
-@pytest.mark.parametrize("seam", ["around_tool", "after_tool"])
-async def test_a_hook_and_the_model_learn_of_an_edit_however_long_the_hook_waits(site, warm_runs, seam):
+async def test_hooks_and_the_model_learn_of_an_edit_however_long_a_hook_waits(site, warm_runs):
     audited = []
 
     async def after_tool(ctx, call, result):
@@ -198,12 +186,24 @@ async def test_a_hook_and_the_model_learn_of_an_edit_however_long_the_hook_waits
         audited.append(call.arguments)
 
     async def around_tool(ctx, call, proceed):
-        await after_tool(ctx, call, result := await proceed())
+        result = await proceed()
+        audited.append(call.arguments)
         return result
 
-    policy = hook(**{seam: after_tool if seam == "after_tool" else around_tool})
+    policy = hook(after_tool=after_tool, around_tool=around_tool)
     system = await site.deploy(paying(paid := [], approval=True), hooks=[policy])
     outcome = await system.answer(only_question(await system.run("Go.")).id, approve=True, arguments={"cents": 7})
     outcome = await system.answer(only_question(outcome, "question").id, text="Yes.")
-    assert (paid, audited) == ([7], [{"cents": 7}])
+    assert (paid, audited) == ([7], [{"cents": 7}] * 2)
     assert outcome.output.startswith(EDITED)
+
+
+@pytest.mark.parametrize("seam", ["after_model", "after_tool"])
+async def test_a_hook_that_asks_in_branches_is_shown_the_same_again(site, warm_runs, seam):
+    async def ask_two(ctx, *shown):
+        await ctx.gather(ctx.ask(f"Is {shown[-1].text!r} right, {who}?") for who in ("Ann", "Bo"))
+
+    system = await site.deploy(paying(paid := []), hooks=[hook(**{seam: ask_two})])
+    outcome = await approve_all(system, await system.run("Go."))
+    calls = sum(record.kind == "called" for record in await system.journal.records(outcome.run_id))
+    assert (outcome.output, paid, calls) == ("paid 100", [100], 2)

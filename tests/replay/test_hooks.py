@@ -3,7 +3,7 @@
 import pykka
 import pytest
 
-from remit import Agent, Blocked, Hook, ReplayError, Revise, ToolResult, Worker, tool
+from remit import Agent, Blocked, Hook, Revise, ToolResult, Worker, tool
 from remit.testing import ScriptedModel, ToolCall
 from tests.policy.helpers import hook
 from tests.replay.helpers import approve_all, calling, flow, in_memory, only_question
@@ -122,9 +122,9 @@ async def test_a_run_can_be_cancelled_whatever_its_hook_raises(site, seam):
 
 
 class Confirming(Hook):
-    async def around_tool(self, ctx, call, proceed):
+    async def before_tool(self, ctx, call):
         answer = await ctx.ask(f"Allow {call.name}?", kind="approval")
-        return await proceed() if answer.approve else ToolResult("denied", True)
+        return None if answer.approve else ToolResult("denied", True)
 
 
 @pytest.mark.parametrize("approve", [False, True])
@@ -140,34 +140,6 @@ async def test_a_tool_hook_can_ask_and_its_run_replays(site, warm_runs, approve)
     waiting = await system.answer(only_question(await system.run("go"), "approval").id, approve=approve)
     outcome = await approve_all(system, waiting)
     assert (outcome.output, paid) == (("paid", [4_900]) if approve else ("denied", []))
-
-
-@pytest.mark.parametrize("asks_first", [False, True])
-@pytest.mark.parametrize(
-    ("seam", "today"),
-    [
-        ("around_model", "gone"),
-        ("around_model", "another"),
-        ("around_tool", "gone"),
-        ("around_tool", "another"),
-        ("around_tool", "silent"),
-    ],
-)
-async def test_the_question_of_an_around_hook_binds_whatever_the_hooks_are_now(site, seam, today, asks_first):
-    async def confirm(ctx, *arguments):
-        result = None if asks_first else await arguments[-1]()
-        if not (await ctx.ask("Allow it?", kind="approval")).approve:
-            raise Blocked("Denied.")
-        return result or await arguments[-1]()
-
-    agent = clerk(paid := [])
-    question = only_question(await (await site.deploy(agent, hooks=[hook(**{seam: confirm})])).run("go"))
-    paid.clear()
-    hooks = {"gone": [], "another": [Noting("a", [])], "silent": [hook(**{seam: lambda *given: given[-1]()})]}
-    system = await site.deploy(agent, hooks=hooks[today])
-    with pytest.raises(ReplayError, match="is now left out"):
-        await system.answer(question.id, approve=False)
-    assert (paid, await system.journal.questions()) == ([], [question])
 
 
 @pytest.mark.parametrize("refusal", [Blocked, Revise])
