@@ -20,7 +20,7 @@ from remit.actors.journal.encoding import pack_alone
 from remit.actors.journal.nats.labels import is_principal, key_of, labels_of, subject_of
 from remit.actors.journal.nats.store import NatsStore
 from remit.actors.journal.nats.subject import Head, LogSubject
-from remit.actors.journal.nats.tickets import RunTicket, Tickets
+from remit.actors.journal.nats.tickets import DueQueues, RunTicket
 from remit.actors.journal.records import ValueKept
 from remit.actors.journal.store import FullEntry, Wanted
 
@@ -98,7 +98,7 @@ async def fill(store, runs, timers):
         ticket = RunTicket(log=key_of(f"t{number}"), sequence=1, actor=key_of("desk"), due=far_off())
         await tickets.file(ticket, time(), str(number))
 
-    tickets, began = Tickets(store.wire), perf_counter()
+    tickets, began = DueQueues(store.wire), perf_counter()
     await for_each(runs, run)
     print(f"{runs:,} runs stored, {runs / (perf_counter() - began):,.0f} a second", flush=True)
     await for_each(timers - runs // 2, timer)

@@ -25,7 +25,7 @@ from remit.actors.journal.listings import run_entry
 from remit.actors.journal.nats.labels import key_of
 from remit.actors.journal.nats.nodes import Nodes
 from remit.actors.journal.nats.subject import LogSubject
-from remit.actors.journal.nats.tickets import OldTicket, RunTicket, Stub, Tickets
+from remit.actors.journal.nats.tickets import DueQueues, OldTicket, RunTicket, Stub
 from remit.actors.journal.nats.wire import Wire, in_groups
 from remit.actors.journal.records import ROOT, Ended, Submitted
 from remit.actors.journal.store import Held, LogEntry, Store, Wanted, due_time
@@ -44,7 +44,7 @@ Handler = Callable[[RawStreamMsg], Awaitable[None]]
 
 class DueQueue:
     def __init__(self, store: Store, wire: Wire, nodes: Nodes) -> None:
-        self._store, self.wire, self.nodes, self.tickets = store, wire, nodes, Tickets(wire)
+        self._store, self.wire, self.nodes, self.tickets = store, wire, nodes, DueQueues(wire)
         self._chores: dict[str, asyncio.Task[None]] = {}
         self._offers: dict[str, str] = {}
         """Where to acknowledge the tickets that were lately given out here, by their logs' keys."""

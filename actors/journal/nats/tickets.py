@@ -52,7 +52,7 @@ class OldTicket(BaseModel):
     run_id: str
 
 
-class Tickets:
+class DueQueues:
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
         self._queues: set[str] = set()
