@@ -44,3 +44,9 @@ def readable(output: Any) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def for_the_command_line(error: str) -> str:
+    """With its advice in terms of the command's options."""
+    advice = "Pass --deps FILE.py:NAME, a function that makes them."
+    return error.replace("Pass deps= again, or System(deps=factory).", advice)

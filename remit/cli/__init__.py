@@ -39,7 +39,6 @@ COMMANDS = {
     "worker": "work for a cluster",
 }
 _SERVERS = ("serve", "worker")
-_DEPS_ADVICE = "Pass deps= again, or System(deps=factory).", "Pass --deps FILE.py:NAME, a function that makes them."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -68,9 +67,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except RemitError as error:
-        from remit.text import harmless
+        from remit.text import for_the_command_line, harmless
 
-        print(f"remit: {harmless(without_passwords(str(error)).replace(*_DEPS_ADVICE))}", file=sys.stderr)
+        print(f"remit: {harmless(for_the_command_line(without_passwords(str(error))))}", file=sys.stderr)
         return BAD_USAGE if isinstance(error, DefinitionError | NotFound) else NOT_COMPLETED
     except KeyboardInterrupt:
         return INTERRUPTED

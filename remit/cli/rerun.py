@@ -19,6 +19,7 @@ from remit.testing.reruns.comparison import Comparison, Course
 from remit.testing.reruns.running import DEFAULT_BUDGET, Reruns
 from remit.text import count, one_line
 
+_LONGEST_ID = 24
 _NEWEST = 20
 
 
@@ -108,7 +109,9 @@ def _report(comparisons: Sequence[Comparison]) -> str:
     heads = "RUN", "VERDICT", "", "STATUS", "FINAL OWNER", "HANDOFF PATH", "TOOL CALLS", "COST"
     rows = [heads]
     for each in comparisons:
-        rows += [(each.run_id, each.verdict, "old", *_cells(each.old)), ("", "", "new", *_cells(each.new))]
+        # The ids of runs that came over the web are long, and differ at their ends.
+        id = each.run_id if len(each.run_id) <= _LONGEST_ID else f"…{each.run_id[1 - _LONGEST_ID :]}"
+        rows += [(id, each.verdict, "old", *_cells(each.old)), ("", "", "new", *_cells(each.new))]
     tally = Counter(each.verdict for each in comparisons)
     old, new = (_cost(words.total(getattr(each, side).usage for each in comparisons)) for side in ("old", "new"))
     verdicts = ", ".join(f"{tally[verdict]} {verdict}" for verdict in ("same", "changed", "stopped"))

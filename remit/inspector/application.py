@@ -24,6 +24,7 @@ from remit.serving.web.guard import WebGuard
 from remit.serving.web.limits import Limits, OpenStreams
 from remit.serving.web.refusals import refusal_for
 from remit.serving.web.visits import Served
+from remit.text import for_the_command_line
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
@@ -102,7 +103,7 @@ def _application(site: Site, served: Served, door: Door, place: HttpPort) -> Fas
     async def refuse(request: Request, error: Exception) -> Response:
         refusal = refusal_for(error)
         if isinstance(error, RemitError):  # The operator may know what a service's caller may not.
-            refusal = refusal._replace(reason=str(error))
+            refusal = refusal._replace(reason=for_the_command_line(str(error)))
         if request.url.path.startswith(("/api/", _ENTER)):
             return refusal.response()
         return site.page(request, "problem.html", refusal.status, problem=refusal)

@@ -71,6 +71,16 @@ async def test_every_page_and_the_report_are_light_or_dark_as_chosen_and_can_be_
     await require_scheme(page, "the report")
 
 
+async def test_a_button_can_be_read_under_the_pointer(page):
+    async with inspector(system := scenes.crowd()) as url:
+        await page.goto(url)
+        await scenes.fill(system)
+        await page.goto(site_of(url) + "/inbox")
+        for kind in ("button.primary", "button.danger"):
+            await page.locator(kind).first.hover()
+            await require_scheme(page, kind)
+
+
 async def test_a_colour_that_suits_only_one_scheme_is_found(page):
     await page.set_content("<body style='background: #111; color: #eee'><p>Clear</p><p style='color: #333'>Dim</p>")
     assert await hard_to_read(page) == {"Dim": pytest.approx(1.49, abs=0.01)}
