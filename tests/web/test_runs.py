@@ -3,8 +3,9 @@ import json
 
 import pytest
 
-from remit import Agent, McpServer, ModelError, Reply, System, Worker, workflow
+from remit import Agent, McpServer, ModelError, Reply, System, Worker, id_from, workflow
 from remit.serving import Limits
+from remit.serving.web.a2a.tasks import run_id_for
 from remit.testing import FunctionModel, ScriptedModel
 from tests.web import shop
 from tests.web.clients import EVENTS, chat, events_in, read_until, run
@@ -191,6 +192,8 @@ async def test_bad_input_is_refused_and_starts_nothing(site):
         ({"goal": "hi", "principal": "bolt"}, "principal"),
         ({"goal": "hi", "run_id": "a/events"}, "slash"),
         ({"goal": "hi", "run_id": "b" * 16 + "-result-2"}, "-result"),
+        ({"goal": "hi", "run_id": id_from(b"a thread") + "-m2"}, "AG-UI"),
+        ({"goal": "hi", "run_id": run_id_for("bolt", "m2")}, "A2A"),
         ({"goal": "hi", "conversation": "\ud800"}, "conversation"),
         ({"goal": "hi", "at": "9999-01-01T00:00:00Z"}, "at"),
         ("{", "JSON"),

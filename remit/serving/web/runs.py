@@ -1,6 +1,7 @@
 """`/runs`, with the inbox and the conversations that runs belong to."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -25,6 +26,8 @@ _STREAM: dict[int | str, dict[str, Any]] = {
         "content": {"text/event-stream": {"schema": {"type": "string"}}},
     }
 }
+# Such an id is made for one principal, whose message could not start if another had taken it.
+_OF_A_MESSAGE = re.compile(r"(a2a-)?[bcdfghjkmnpqrstv]{16}-")
 _MOST_LISTED = 1_000
 _REPORT_POLL_SECONDS = 0.05, 2.0
 Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for the run to end, or to wait itself.")]
@@ -55,6 +58,8 @@ class NewRun(RequestBody):
     def _fits_a_path(cls, id: str | None) -> str | None:
         if id is not None and ("/" in id or id in (".", "..") or work_reported_by(id)):
             raise ValueError("it must have no slash, be more than dots, and not be another run's id with -result")
+        if id is not None and _OF_A_MESSAGE.match(id):
+            raise ValueError("it begins like the ids that are made for messages over AG-UI and A2A. Choose another")
         return id
 
 
