@@ -14,7 +14,6 @@ from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import LimitReached, StepFailed, TaskFailed
 from remit.actors.core.options import Options
-from remit.actors.core.worker import Worker
 from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import as_text
 from remit.protocol.generics import Out
@@ -165,7 +164,7 @@ class Maker(Workflow[Out]):
 def _effects(root: Definition) -> Iterator[str]:
     """What under `root` may change the world each time that it runs."""
     for actor in subtree(root):
-        if (isinstance(actor, Worker) or actor.works_outside) and not getattr(actor, "idempotent", False):
+        if actor.is_unrepeatable:
             yield repr(actor)
         elif isinstance(actor, Agent):
             for tool in actor.declared_tools():

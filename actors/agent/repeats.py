@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import zlib
 from contextlib import suppress
+from dataclasses import is_dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
-from pydantic_core import to_jsonable_python
+from pydantic import BaseModel
+from pydantic_core import SchemaSerializer, to_jsonable_python
 
 from remit.actors.core.doubts import add_doubt, doubts_of
 from remit.actors.core.effects import Effect
 from remit.actors.journal.ids import IN_DOUBT
 from remit.actors.tools.base import Tool
 from remit.protocol.framing import as_json
+
+_AS_PLAIN = SchemaSerializer({"type": "any"})
 
 
 def may_repeat(tool: Tool | None) -> bool:
@@ -61,8 +67,23 @@ def _checksums(name: str, arguments: dict[str, Any] | None, tool: Tool | None) -
     taken = written = arguments or {}
     if tool is not None:
         with suppress(Exception):  # Arguments that the tool refuses have no other meaning.
-            taken = arguments_as_taken(tool.parse(written), written)
+            taken = arguments_as_taken(_in_one_form(tool.parse(written)), written)
     return {zlib.crc32(as_json([name, sorted(each.items())])) for each in (written, _one_spelling(taken))}
+
+
+def _in_one_form(value: Any) -> Any:
+    """Equal values whose JSON would differ: 2.50 and 2.5, one moment in two time zones, a set in two orders."""
+    if isinstance(value, BaseModel) or (is_dataclass(value) and not isinstance(value, type)):
+        value = _AS_PLAIN.to_python(value, by_alias=True)
+    if isinstance(value, dict):
+        return {key: _in_one_form(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_in_one_form, value)]
+    if isinstance(value, set | frozenset):
+        return sorted(map(_in_one_form, value), key=repr)
+    if isinstance(value, datetime) and value.tzinfo:
+        return value.astimezone(UTC)
+    return value.normalize() if isinstance(value, Decimal) else value
 
 
 def _one_spelling(value: Any) -> Any:

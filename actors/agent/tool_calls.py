@@ -220,7 +220,7 @@ def _not_offered(effect: Effect, offer: AgentOffer) -> ToolError:
 def _error_result(ctx: Context, effect: Effect, tool: Tool | None, error: BaseException) -> ToolResult:
     text, raised, is_late = str(error), type(error).__name__, isinstance(error, EffectTimedOut)
     if isinstance(error, ResultUnknown | NotRepeated):
-        is_unknown = error.is_in_doubt if isinstance(error, NotRepeated) else not may_repeat(tool)
+        is_unknown = error.is_in_doubt if isinstance(error, NotRepeated) else not (tool and tool.idempotent)
         return ToolResult(text, is_error=True, unknown=is_unknown, raised=raised)
     if not isinstance(error, ToolError | Blocked | Revise | EffectTimedOut):
         logger.info("run %s: tool %s raised", ctx.run_id, effect.name, exc_info=error)

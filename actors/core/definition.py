@@ -57,6 +57,8 @@ class Definition(Generic[Out]):
     """Whether `describe` knows more than `description`, so that those who choose among actors must ask it."""
     works_outside = False
     """Whether its work goes on outside the system. A cold run that is cancelled is replayed, so it can stop that."""
+    is_unrepeatable = False
+    """Whether its own code may change the world each time that it runs, as that of a `Worker` may."""
     evidence_wanted: tuple[str, ...] = ()
     """Kinds of evidence that it asks for. A successful call, under it, of a tool with such a name is evidence."""
     described_as = "an Agent, Worker or Workflow"

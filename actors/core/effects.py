@@ -14,6 +14,7 @@ from contextlib import asynccontextmanager
 from time import time
 from typing import Any
 
+from remit.actors.core.doubts import cut_off
 from remit.actors.core.endings import CANCELLED, failure_of
 from remit.actors.core.exceptions import Crash, Escalate, LimitReached, OutOfBudget, StepFailed
 from remit.actors.core.scope import SCOPE, Scope
@@ -23,7 +24,7 @@ from remit.actors.core.waiting import ask, question_at, wait_for_an_answer, wait
 from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step
 from remit.protocol.errors import CodecError, Overloaded, RemitError
-from remit.protocol.lifecycle import DROPPED, WORKING
+from remit.protocol.lifecycle import DROPPED, ENDED, WORKING
 from remit.protocol.messages import Answer, Failure
 
 UNDER_WAY = (r.EffectBegun, r.EffectContradicted)
@@ -46,7 +47,7 @@ class Effect(Scope):
 
     __slots__ = (
         *("arguments", "attempt", "call_id", "caller", "inputs", "is_edited", "name", "step", "timeout"),
-        *("_place", "_seconds_left"),
+        *("_is_paused", "_place", "_seconds_left"),
     )
 
     def __init__(self, caller: Scope, id: str, name: str, arguments: dict[str, Any] | None, inputs: Any = None) -> None:
@@ -59,6 +60,7 @@ class Effect(Scope):
         """The model's name for it, if it is a tool call."""
         self.is_edited = False
         """Whether a person changed its arguments."""
+        self._is_paused = False
         self.timeout: asyncio.Timeout | None = None
         self._seconds_left = 0.0
         self._place: Place | None = None
@@ -98,12 +100,22 @@ class Effect(Scope):
             caller.begin_call()
             token = SCOPE.set(self)
             return await (fn(*args) if timeout is None else self._within(timeout, fn(*args)))
+        except asyncio.CancelledError:
+            if token is not None and not (idempotent or self._is_paused) and caller.only_replays():
+                self._note_cut_off()
+            raise
         finally:
             if needs_thread and (unused := self.reserved_place()):
                 run.services.threads.give_back(unused)
             if token is not None:
                 self._leave(token)
                 run.leave_effect()
+
+    def _note_cut_off(self) -> None:
+        """Its task or branch was stopped, so nobody will be asked whether it took effect."""
+        if self.run.phase not in (DROPPED, ENDED) and not self.caller.stops_its_own_work:
+            caveat = self.run.log.step(r.CAVEAT, f"{self.path}.c", self.actor_name, keyed=True)
+            caveat.once(r.CaveatNoted, cut_off(self.name))
 
     async def _queue_for_thread(self, seconds: float | None) -> Place:
         self.caller.begin_call()
@@ -142,6 +154,7 @@ class Effect(Scope):
     async def paused(self) -> AsyncIterator[None]:
         """Nothing of the effect is under way inside this block, so a crash there lets it be entered again unasked."""
         self.step.write(r.EffectPaused)
+        self._is_paused = True
         try:
             yield
         finally:
@@ -150,7 +163,7 @@ class Effect(Scope):
                 await wait_to_start(self, self.step)
             attempt = self._write_intent()
             await self._until_intent_stands(self)
-            self.attempt = attempt
+            self.attempt, self._is_paused = attempt, False
 
     @property
     def was_under_way(self) -> bool:

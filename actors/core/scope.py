@@ -70,6 +70,11 @@ class Scope:
     def has_timed_out(self) -> bool:
         return False
 
+    @property
+    def stops_its_own_work(self) -> bool:
+        """Whether its code, when it is cancelled, stops what its steps began outside, or says that it could not."""
+        return False
+
     def reserved_place(self) -> Place | None:
         """The place on a thread that was taken for its code, if any. It is given only once."""
         return None

@@ -105,11 +105,15 @@ class ScopeCalls:
         inputs = tuple(shown.values()) if fingerprint is ... else {"kind": kind, "chosen": fingerprint}
         return await _wait(scope, id, inputs, reenter, **shown)
 
-    async def sleep(self, duration: float | timedelta, *, reenter: bool = False) -> None:
-        """Wait this long, through any restart. Meanwhile the run is `waiting`. `reenter` is as for `ask`."""
+    async def sleep(self, duration: float | timedelta, *, reason: str = "", reenter: bool = False) -> None:
+        """Wait this long, through any restart. Meanwhile the run is `waiting`, on a timer whose prompt gives `reason`.
+
+        `reenter` is as for `ask`.
+        """
         scope, id, seconds = SCOPE.get(), self._numbered_in_order(), seconds_in(duration, "ctx.sleep")
         until = scope.run.services.now() + seconds
-        await _wait(scope, id, "timer", reenter, kind="timer", prompt=sleeping_until(until), expires=until)
+        prompt = f"{reason} {sleeping_until(until)}".lstrip()
+        await _wait(scope, id, "timer", reenter, kind="timer", prompt=prompt, expires=until)
 
     async def wait_for(self, name: str, *, timeout: float | timedelta | None = None, reenter: bool = False) -> Any:
         """The data of the next signal of this name that `System.signal` sends, or has sent, to the run.

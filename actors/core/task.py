@@ -151,6 +151,10 @@ class Task(Scope):
     def reads_the_world(self) -> bool:
         return False
 
+    @property
+    def stops_its_own_work(self) -> bool:
+        return self.actor.definition.works_outside
+
     def open(self) -> None:
         """Record the contract, and send it to the actor's mailbox."""
         step, contract = self.step, self.contract

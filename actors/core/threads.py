@@ -31,7 +31,7 @@ async def call(fn: Callable[..., Any], *args: Any) -> Any:
                 return work.result()
             if not work.done() and run.phase is not DROPPED:
                 still = f"{name_of(fn)} is still running on a thread, {grace:g} s after being cancelled"
-                run.log.step(CAVEAT, f"{scope.path}.c", scope.actor_name).once(CaveatNoted, still)
+                run.log.step(CAVEAT, f"{scope.path}.c", scope.actor_name, keyed=True).once(CaveatNoted, still)
         raise
     finally:
         threads.stop_waiting(place, work)

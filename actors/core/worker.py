@@ -40,7 +40,7 @@ class Worker(Definition[Out]):
     ) -> None:
         super().__init__(name, **options)
         self.fn: Any = fn
-        self.idempotent = idempotent
+        self.idempotent, self.is_unrepeatable = idempotent, not idempotent
         self._owns_actor = isinstance(fn, type) and issubclass(fn, pykka.Actor)
         self._asks = self._owns_actor or isinstance(fn, pykka.ActorRef)
         if not self._asks and not callable(fn):

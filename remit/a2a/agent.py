@@ -20,8 +20,9 @@ _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[\t -~]*", re.ASCII)
 class RemoteAgent(Definition[Out]):
     """The A2A agent whose card is under `url`. Without a `description`, it is described by that card.
 
-    `headers` may be a function of the run's `deps`. `timeout` is how long the agent may be out of reach. If it is
-    `idempotent`, a message that it may or may not have received is sent again.
+    `headers` may be a function of the run's `deps`. `timeout` is how long to keep trying an agent that is out of
+    reach. Then the contract fails or, if the agent has its task, sleeps and tries again. If it is `idempotent`, a
+    message that it may or may not have received is sent again.
     """
 
     works_outside = True
@@ -46,7 +47,7 @@ class RemoteAgent(Definition[Out]):
         self.url, self.card_path = self._checked_url(url).removesuffix(f"/{card_path.lstrip('/')}"), card_path
         self.headers = headers if callable(headers) else self.checked_headers({} if headers is None else headers)
         self.transport, self.streaming, self.timeout, self.idempotent = transport, streaming, timeout, idempotent
-        self.is_described_late = not self.description
+        self.is_described_late, self.is_unrepeatable = not self.description, not idempotent
 
     def _checked_url(self, url: object) -> str:
         try:

@@ -104,7 +104,8 @@ class RemoteExchange:
             if not error.is_in_doubt:
                 raise
             if not await self.has_received(message):
-                raise RemoteError(f"{error} It may have received the message, which was not sent again.") from None
+                problem = f"{error} It may have received the message, which was not sent again."
+                raise RemoteError(problem, may_pass=may_repeat and error.may_pass) from None
 
     async def _send_once(self, agent: Reached, message: Message) -> None:
         self._events = cast(Events, agent.client.send_message(SendMessageRequest(message=message), context=agent.call))

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import count
 from time import time
 from typing import Any
@@ -11,7 +11,17 @@ from uuid import uuid4
 from a2a.types import Message, Part, Role
 from pydantic_core import from_json
 
-from remit import Context, Contract, HandoffSupervisor, LimitReached, Note, RemitError, as_text
+from remit import (
+    Context,
+    Contract,
+    HandoffSupervisor,
+    LimitReached,
+    Note,
+    RemitError,
+    ResultUnknown,
+    StepFailed,
+    as_text,
+)
 from remit.a2a.exchange import SOURCE, RemoteExchange
 from remit.a2a.link import InvalidMessage, RemoteError
 from remit.a2a.remote_task import TaskStanding
@@ -19,7 +29,7 @@ from remit.a2a.wire import EXTENSION, LONGEST_NAME, file_part, text_part, value_
 from remit.extending import plain
 
 _CANCEL_SECONDS = 3.0
-_LONGEST_SLEEP = 900
+_LONGEST_SLEEP, _LONGEST_OUTAGE = 900, 86_400
 _DECLINED = "The user declined to answer."
 
 
@@ -28,7 +38,7 @@ class RemoteContract:
 
     def __init__(self, ctx: Context, contract: Contract, exchange: RemoteExchange, idempotent: bool) -> None:
         self._ctx, self._contract, self._exchange, self._task = ctx, contract, exchange, exchange.task
-        self._may_repeat = idempotent
+        self._may_repeat = self._is_idempotent = idempotent
         self._turns = [each for each in ctx.history.entries if isinstance(each, dict) and "remote_context" in each]
         self._has_ended = False
         self._reply: TaskStanding | None = None
@@ -40,9 +50,10 @@ class RemoteContract:
             self._take_ending(await self._converse())
             output = await ctx.step(self._read_reply, idempotent=True, name="a2a reply", fingerprint=None, final=True)
             return output
-        except (Exception, asyncio.CancelledError):
-            if not (self._has_ended or ctx.interrupted or ctx.replayed):
-                await self._cancel_remote_task()
+        except (Exception, asyncio.CancelledError) as error:
+            has_ended = self._has_ended or ctx.interrupted or ctx.replayed or await self._cancel_remote_task()
+            if isinstance(error, StepFailed | RemoteError) and not (has_ended or self._is_idempotent):
+                raise ResultUnknown(f"{str(error).rstrip('.')}. The remote task may still be running.") from None
             raise
         finally:
             await self._exchange.close()
@@ -69,11 +80,11 @@ class RemoteContract:
                 ctx.caveat("an answer was not passed on, since the remote agent had stopped asking for it")
             if standing["state"] != "completed":
                 standing = await self._follow()
-            seconds = 1
+            pauses = _pauses()
             while standing["state"] == "asking" and is_remit and not _answerable(standing):
-                # Only the remote service's own people may give this approval.
-                await ctx.sleep(seconds)
-                standing, seconds = await self._follow(), min(2 * seconds, _LONGEST_SLEEP)
+                reason = f"The remote task {self._task.id} waits for an approval or a signal on its own side."
+                await ctx.sleep(next(pauses), reason=reason)
+                standing = await self._follow()
             if standing["state"] != "asking":
                 break
             asked, parts = standing, await self._answers_to(standing, refusal)
@@ -136,7 +147,7 @@ class RemoteContract:
             return exchange.standing() | {"state": "working", "output": None}
 
         is_safe = self._may_repeat or bool(found)
-        sent: TaskStanding | str = await ctx.step(send, idempotent=is_safe, name="a2a message", fingerprint=None)
+        sent: TaskStanding | str = await self._through_outages("a2a message", send, is_safe)
         ctx.record(True, key=f"taken-{turn}")
         exchange.unconfirmed = None
         if isinstance(sent, str):  # A person has given the result of a message whose fate was unknown.
@@ -168,7 +179,28 @@ class RemoteContract:
         async def follow() -> TaskStanding:
             return self._without_output(await self._exchange.follow())
 
-        return self._noted(await self._ctx.step(follow, idempotent=True, name="a2a task", fingerprint=None))
+        return self._noted(await self._through_outages("a2a task", follow, True))
+
+    async def _through_outages(self, name: str, call: Callable[[], Awaitable[TaskStanding]], idempotent: bool) -> Any:
+        """A task that the agent has, or may have, outlasts its outage. So the run sleeps, and takes the step again."""
+
+        async def unless_away() -> TaskStanding:
+            try:
+                return await call()
+            except RemoteError as error:
+                if not (error.may_pass and (self._task.id or self._exchange.unconfirmed is not None)):
+                    raise
+                return self._task.standing(False) | {"state": "away", "words": str(error), "output": None, "files": []}
+
+        slept, pauses = 0, _pauses()
+        while True:
+            standing = await self._ctx.step(unless_away, idempotent=idempotent, name=name, fingerprint=None)
+            if isinstance(standing, str) or standing["state"] != "away":
+                return standing
+            if slept >= _LONGEST_OUTAGE:
+                raise RemoteError(f"{standing['words'].rstrip('.')}. It has been so for a day.")
+            await self._ctx.sleep(seconds := next(pauses), reason="The remote agent cannot be reached.")
+            slept += seconds
 
     def _without_output(self, standing: TaskStanding) -> TaskStanding:
         """The output is journaled by a step of its own, once the hooks have seen it."""
@@ -233,13 +265,20 @@ class RemoteContract:
         await self._exchange.refresh()
         return self._exchange.standing()["output"]
 
-    async def _cancel_remote_task(self) -> None:
+    async def _cancel_remote_task(self) -> bool:
+        """Gives whether it is known to have ended."""
         try:
             async with asyncio.timeout(_CANCEL_SECONDS):
                 await self._exchange.cancel()
         except (RemitError, TimeoutError) as error:
             task, why = f"the remote task {self._task.id}".strip(), str(error) or "the agent did not reply in time"
             self._ctx.caveat(f"{task} could not be cancelled, and may still be running: {why}", key="not-cancelled")
+            return False
+        return True
+
+
+def _pauses() -> Iterator[int]:
+    return (min(2**doublings, _LONGEST_SLEEP) for doublings in count())
 
 
 def _answerable(standing: TaskStanding) -> list[dict[str, Any]]:

@@ -13,9 +13,9 @@ _BETWEEN_ARTIFACTS = "\n\n"
 class TaskStanding(TypedDict):
     """How a task stood at the end of a step. It is journaled, so it is plain data."""
 
-    state: Literal["working", "overtaken", "refused", "asking", "completed", "failed"]
-    """`overtaken` says that an answer was not sent, since its question was no longer open. `refused` says that the
-    agent would not take it."""
+    state: Literal["working", "away", "overtaken", "refused", "asking", "completed", "failed"]
+    """`away` says that the agent could not be reached. `overtaken` says that an answer was not sent, since its question
+    was no longer open. `refused` says that the agent would not take it."""
     task: str
     context: str
     words: str

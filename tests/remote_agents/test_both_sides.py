@@ -113,6 +113,7 @@ async def test_an_approval_that_it_may_not_give_is_waited_for(desk):
         waiting = await system.run("refund")
         assert [each.kind for each in waiting.waiting] == ["timer"]
         [question] = await desk.system.journal.questions()
+        assert f"{question.run_id} waits for an approval" in waiting.waiting[0].prompt
         await desk.system.answer(question.id, approve=True)
         await advance(system, timedelta(seconds=5))
         assert (await system.result(waiting.run_id)).output == "So: Refunded 900."
