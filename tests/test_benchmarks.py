@@ -23,9 +23,12 @@ async def test_remit_does_the_work(name, tmp_path):
     assert trial.job.calls >= trial.workload.size * trial.workload.runs
 
 
-@pytest.mark.parametrize("name", [name for name, workload in WORKLOADS.items() if "no_agent" in workload.peers])
-async def test_its_floor_does_the_same_work(name, tmp_path):
-    trial = tiny(name, tmp_path, "no_agent")
+FLOORS = [(name, "no_agent") for name, workload in WORKLOADS.items() if "no_agent" in workload.peers]
+
+
+@pytest.mark.parametrize(("name", "floor"), [*FLOORS, ("streamed", "sdk")])
+async def test_its_floor_does_the_same_work(name, floor, tmp_path):
+    trial = tiny(name, tmp_path, floor)
     await trial.figure()
     assert trial.job.calls >= trial.workload.size * trial.workload.runs
 

@@ -312,7 +312,7 @@ WORKLOADS = {
         "streamed",
         client_ms_a_call,
         100,
-        "agno langgraph",
+        "agno langgraph sdk",
         4,
     ),
 }
