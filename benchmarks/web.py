@@ -134,8 +134,10 @@ async def measure(options: argparse.Namespace, folder: str) -> None:
                 await turns(http, way, "5 0")
             for deltas, pause in REPLIES if options.rounds else ():
                 rounds = [[await turns(http, way, f"{deltas} {pause}") for way in ways] for _ in range(options.rounds)]
-                bare, runs, ag_ui = map(statistics.median, zip(*rounds, strict=True))
-                added = f"/runs {runs / bare - 1:+.0%}, /ag-ui {ag_ui / bare - 1:+.0%}"
+                # The machine's speed drifts, so each way is compared with the bare turns of its own round.
+                shares = [(bare, runs / bare - 1, ag_ui / bare - 1) for bare, runs, ag_ui in rounds]
+                bare, runs, ag_ui = map(statistics.median, zip(*shares, strict=True))
+                added = f"/runs {runs:+.0%}, /ag-ui {ag_ui:+.0%}"
                 print(f"{deltas} deltas, {pause * 1_000:.0f} ms apart: bare {bare:.1f} ms, {added}", flush=True)
             if options.streams:
                 await open_streams(http, psutil.Process(server.pid), options.streams, seconds=15)
