@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -35,7 +36,14 @@ class Terminal:
         self.stream = pyte.Stream(self.screen)
         env = environment(folder, **variables)
         self._child = pexpect.spawn(
-            sys.executable, ["-m", "remit", *args], cwd=folder, env=env, dimensions=(120, width), encoding="utf-8"
+            sys.executable,
+            ["-m", "remit", *args],
+            cwd=folder,
+            env=env,
+            dimensions=(120, width),
+            encoding="utf-8",
+            # Under nohup the child would inherit an ignored SIGHUP, unlike one at a real terminal.
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
         )
         self._child.delaybeforesend = None
         self.screen.write_process_input = self.send = self._child.send

@@ -142,7 +142,7 @@ async def test_a_value_that_the_account_has_no_room_for_leaves_nothing_behind(tm
 async def test_a_new_journal_waits_for_a_server_that_is_still_starting(desk):
     crash(desk.servers, "n2")
     async with Journal(watcher := NatsStore(desk.servers.url, namespace="watcher", replicas=1)):
-        replies = await watcher.wire.nc.subscribe("_INBOX.>")
+        replies = await watcher.wire.nc.subscribe("$JS.EVENT.ADVISORY.API")
         opening = asyncio.create_task(desk.systems.enter_async_context(Journal(NatsStore(desk.servers.url))))
         while b"no suitable peers" not in (await replies.next_msg(20)).data:
             pass
