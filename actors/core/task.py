@@ -50,7 +50,16 @@ _NO_CRITERIA: list[str] = []
 _NOTHING: Any = object()
 _NOT_OUTPUTS = (Handoff, CoroutineType)
 _EAGERLY: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}
-_MOST_EAGER_LEVELS = 4  # A handler that starts eagerly runs on top of its sender's stack.
+_SHALLOW_STACK_FRAMES = 100
+
+
+def _stack_is_shallow() -> bool:
+    """A handler that starts eagerly runs on top of its sender's stack, and must have room there to close its task."""
+    try:
+        sys._getframe(_SHALLOW_STACK_FRAMES)
+    except ValueError:
+        return True
+    return False
 
 
 class Task(Scope):
@@ -184,7 +193,7 @@ class Task(Scope):
         if by_sender and _EAGERLY and self._is_all_that_works():
             self._is_alone = True
             # The loop must get its turn to ring a deadline's alarm, and a handler must not see its sender's exception.
-            if self.due is None and sys.exception() is None and self.run.may_keep_the_loop():
+            if self.due is None and sys.exception() is None and _stack_is_shallow() and self.run.may_keep_the_loop():
                 start = _EAGERLY
         runner = asyncio.Task(self._perform(), loop=self.run.services.loop, context=self._variables, **start)
         if not self.closed:
@@ -196,7 +205,7 @@ class Task(Scope):
             return True
         has_branches = parent._branches or self.above._branches
         is_awaited_by_handler = parent.runner is asyncio.current_task()
-        return parent._is_alone and is_awaited_by_handler and not has_branches and self.level <= _MOST_EAGER_LEVELS
+        return parent._is_alone and is_awaited_by_handler and not has_branches
 
     def interrupt(self, grace: float) -> None:
         self.run.halt(grace)

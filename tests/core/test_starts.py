@@ -137,3 +137,20 @@ async def test_deep_delegation_under_many_hooks_and_budgets_does_not_run_out_of_
     hooks = [Round() for _ in range(100)]
     async with System(down, max_delegation_depth=2000, hooks=hooks, model=ScriptedModel(a=["bottom"])) as system:
         assert (await system.run("1100")).output == "bottom"
+
+
+async def test_a_sender_that_runs_out_of_stack_at_any_point_of_a_delegation_fails_and_does_not_hang():
+    agent = Agent("a")
+
+    @workflow(members=[agent])
+    async def deep(ctx, contract):
+        async def descend(frames):
+            return await (descend(frames - 1) if frames else ctx.delegate(agent, "go"))
+
+        return await descend(int(contract.goal))
+
+    depths = range(sys.getrecursionlimit() - 150, sys.getrecursionlimit())
+    async with System(deep, model=ScriptedModel(a=["bottom"] * len(depths))) as system:
+        outcomes = [await system.run(str(frames)) for frames in depths]
+    assert {outcome.status for outcome in outcomes} == {"completed", "failed"}
+    assert all("RecursionError" in str(outcome.failure) for outcome in outcomes if outcome.failure)
