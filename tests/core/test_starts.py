@@ -139,6 +139,7 @@ async def test_deep_delegation_under_many_hooks_and_budgets_does_not_run_out_of_
         assert (await system.run("1100")).output == "bottom"
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 async def test_a_sender_that_runs_out_of_stack_at_any_point_of_a_delegation_fails_and_does_not_hang():
     agent = Agent("a")
 
