@@ -22,8 +22,9 @@ are taken once. The ratio is how many times better Remit is than the best peer.
 
 In the chat rows, 100 conversations of 5 turns go at once through the vendor's SDK to a server in another process. A
 turn is a tool call and then an answer of 150 deltas, 5 ms apart, all of which are read. Remit and LangGraph commit
-every step to SQLite, and the others keep history in memory only. A figure in brackets is a floor, and is no
-peer's. "Remit with no agent" has a plain handler in each agent's place.
+every step to SQLite, and the others keep history in memory only. A figure in brackets is no peer's: it is the same
+work with no framework, or with a plain handler in the place of each of Remit's agents. Remit can come in under one,
+since it reads a stream below the SDK's layers and joins deltas.
 
 In the other rows the model is a function, except in the last. Durable rows use WAL with synchronous=FULL; they and
 the start with no SDK are wall-clock time. In the bare rows the peers' agents are called from plain asyncio, while
