@@ -105,7 +105,7 @@ class HookChain:
         self.around_contract = self._at("around_contract")
         self.around_model, self.around_tool = self._at("around_model"), self._at("around_tool")
         # A seam with no hook costs its callers one test of these.
-        self.after_handler = self.after_contract + self.before_handoff
+        self.at_contract = any((self.before_contract, self.after_contract, self.before_handoff))
         self.after_reply = self.after_model + self.after_contract
         self.at_tool = any((self.after_tool, self.around_tool))
         self.may_withhold_call = any(not hasattr(each.hook, "only_observes") for each in self.around_model)

@@ -242,14 +242,10 @@ class Task(Scope):
                 if around := self.hooks.around_contract:
                     work = partial(self._handle_between_hooks, ctx)
                     output = await round_contract(self, around, work, ctx, self.contract)
-                elif self.hooks.before_contract or (self.step.records and self.run.log.has_hook_steps(self.path)):
+                elif self.hooks.at_contract or (self.step.records and self.run.log.has_hook_steps(self.path)):
                     output = await self._handle_between_hooks(ctx)
                 else:
-                    output = await self.actor.definition.handle(ctx, self.contract)
-                    if self.hooks.after_handler and (output is not self.vetted or self.answers_for):
-                        output = await self._pass_hooks_after(ctx, output)
-                    else:
-                        output = self.accept(output)
+                    output = self.accept(await self.actor.definition.handle(ctx, self.contract))
                 if self.status is None:
                     self.output, self.status = output, "completed"
         except BaseException as raised:
@@ -275,11 +271,6 @@ class Task(Scope):
         given = await definition.handle(ctx, self.contract)
         if given is self.vetted and self.answers_for is None:
             return self.accept(given)
-        return await self._pass_hooks_after(ctx, given)
-
-    async def _pass_hooks_after(self, ctx: Context, given: Any) -> Any:
-        definition = self.actor.definition
-        hooks = NO_HOOKS if definition.stands_in else self.hooks
         is_vetted_early = given is self.vetted_early and self._is_unchanged_since_vetted(given)
         is_vetted, output = given is self.vetted, self.accept(given)
         if isinstance(output, Handoff):
