@@ -99,7 +99,7 @@ async def round_call(call: NewCall, id: str, complete: Complete, model: Model, r
         has_returned = True
         if billing is not None:
             billing.cancel()
-        if call.has_bills:
+        if call.bills_so_far:
             call.bills.take_back_draft()
         if draft is not kept and draft is not None and (kept is None or _usage_in(draft) != _usage_in(kept)):
             call.bills.add(draft)

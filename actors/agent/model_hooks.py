@@ -89,7 +89,7 @@ def _record(call: NewCall, reply: Reply, is_aside: bool) -> r.ModelReplied:
     """Under `after_contract` only an answer is streamed, and only in the outermost contract that the hook binds."""
     task = call.task
     is_withheld = task.hooks.holds_output and (task.is_held_above or not is_answer(reply.stop_reason, reply.content))
-    if call.has_bills:
+    if call.bills_so_far:
         call.bills.take_back_draft()
     return call.record(reply, is_aside or is_withheld)
 

@@ -35,7 +35,6 @@ class NewCall:
     """The fields of the record that follow those of the reply."""
     squeezes = 0
     """How often it was refused as too long, and its transcript was compacted for that."""
-    _bills: Bills
 
     def __init__(
         self,
@@ -52,7 +51,7 @@ class NewCall:
         self.remembered = transcript
         """The agent's own, while `transcript` may be a hook's changed copy."""
         self.stream: Stream | None = None
-        self.has_bills = False
+        self.bills_so_far: Bills | None = None
         self.guess = 0, 0.0
         """The tokens and dollars that a try counts for if it is cut off."""
 
@@ -76,7 +75,7 @@ class NewCall:
             if not task.may_start():
                 await wait_to_start(task, step)
             held = await self._reserve(model)
-            self.has_bills, self.stream, reply = False, None, None
+            self.bills_so_far = self.stream = reply = None
             tokens, cost = self.guess
             try:
                 prompt = prompt_of(run, step.id, self.remembered, self.offer.sent)
@@ -201,9 +200,9 @@ class NewCall:
     @property
     def bills(self) -> Bills:
         """Those of the current try. Most have none."""
-        if not self.has_bills:
-            self.has_bills, self._bills = True, _bills().Bills(self.ctx, self.step)
-        return self._bills
+        if self.bills_so_far is None:
+            self.bills_so_far = _bills().Bills(self.ctx, self.step)
+        return self.bills_so_far
 
     def _add_bill(self, used: Reply) -> None:
         self.bills.add(used)

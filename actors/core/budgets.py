@@ -109,6 +109,7 @@ class Ledger:
                 break
             ledger = ledger.above
         cost = (model.worst_cost(input_tokens, max_tokens) or 0.0) if self.is_metered else 0.0
+        # Every model call passes here and through `settle`, so both spare themselves the call of `add`.
         tokens, ledger = input_tokens + max_tokens, self
         while ledger is not None:
             ledger.calls += 1

@@ -79,9 +79,7 @@ class Step:
 
     def once(self, kind: Callable[[str, str, float, *Fields], R], *fields: *Fields) -> R:
         """For a step of one record: the recorded one, or else this one, which is then written."""
-        if self.records:
-            return self.records[0]  # type: ignore[return-value]
-        return self.add(kind(self.id, self.actor, time(), *fields))
+        return self.records[0] if self.records else self.write(kind, *fields)  # type: ignore[return-value]
 
 
 _NO_PAST: Past[Step] = Past((), Step)  # type: ignore[arg-type]

@@ -102,11 +102,10 @@ class ChatThread:
         """The turn of a run that was pruned has only its message and its answer."""
         sent: Submission | TurnQueued = turn
         teller = TurnTeller(turn.step)
-        with suppress(NotFound):
-            log = self._ended_logs.pop(turn.step, None) or await self._journal.log(turn.step)
-            if log.is_run_of(turn):
-                sent = log.submission
-                self.catch_up(teller, log.events)
+        log = self._ended_logs.pop(turn.step, None) or await self._journal.log_of_turn(turn)
+        if log and log.is_run_of(turn):
+            sent = log.submission
+            self.catch_up(teller, log.events)
         if sent.compact:
             return []
         deque(teller.conclude(outcome), 0)
