@@ -5,6 +5,8 @@ Their threads are gone there, and their connections, locks and sockets are still
 
 import asyncio
 import os
+import threading
+import time
 from weakref import WeakKeyDictionary
 
 from remit.protocol.errors import Closed
@@ -12,6 +14,8 @@ from remit.protocol.errors import Closed
 _open: WeakKeyDictionary[object, asyncio.AbstractEventLoop] = WeakKeyDictionary()
 inherited_loops: set[asyncio.AbstractEventLoop] = set()
 """The loops on which something was open in the process that this one was forked from."""
+_threads_at_closing: set[int | None] = set()
+"""The operating system's ids of the threads that ran when something was closed, and may have ended with it."""
 
 
 def note_open(resource: object) -> None:
@@ -21,7 +25,9 @@ def note_open(resource: object) -> None:
 
 
 def note_closed(resource: object) -> None:
+    global _threads_at_closing
     _open.pop(resource, None)
+    _threads_at_closing = _running_threads() | set(filter(_exists, _threads_at_closing))
 
 
 def loop_of(resource: object) -> asyncio.AbstractEventLoop | None:
@@ -34,6 +40,24 @@ def refuse_if_inherited(loop: asyncio.AbstractEventLoop | None) -> None:
             "this system or journal was open when the process forked, so only the parent can use it. Open it after "
             'the fork, or start the child with multiprocessing\'s "spawn" method.'
         )
+
+
+def _running_threads() -> set[int | None]:
+    return {thread.native_id for thread in threading.enumerate()}
+
+
+def _exists(thread_id: int | None) -> bool:
+    return os.path.exists(f"/proc/self/task/{thread_id}")
+
+
+def _let_threads_finish() -> None:
+    """Before Python 3.13, `join` returns while C libraries still clean up after the thread.
+
+    OpenSSL holds a lock for that. A child that was forked meanwhile would wait for it for ever.
+    """
+    ended, give_up = _threads_at_closing - _running_threads(), time.monotonic() + 1
+    while any(map(_exists, ended)) and time.monotonic() < give_up:
+        time.sleep(0.001)
 
 
 def _leave_to_the_parent() -> None:
@@ -64,4 +88,4 @@ def _emptied(loop: asyncio.AbstractEventLoop) -> object:
     return tasks, state
 
 
-os.register_at_fork(after_in_child=_leave_to_the_parent)
+os.register_at_fork(before=_let_threads_finish, after_in_child=_leave_to_the_parent)

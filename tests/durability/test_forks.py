@@ -212,6 +212,29 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     assert program(on_a_server + body) == ["paid parent", "paid a paid b"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("kind", ["def", "async def"], ids=["a tool's thread", "the loop's thread"])
+def test_a_fork_waits_for_the_libraries_that_clean_up_after_a_closed_systems_thread(program, kind):
+    """OpenSSL does so under a lock, on which a child that was forked meanwhile would hang at its first connection."""
+    body = f"""
+import ctypes
+libc, key = ctypes.CDLL(None), ctypes.c_uint()
+libc.pthread_key_create(ctypes.byref(key), libc.usleep)
+
+{kind} pay(goal: str) -> str:
+    libc.pthread_setspecific(key, ctypes.c_void_p(200_000))  # So this thread's clean-up takes 0.2 s.
+    return str(threading.get_native_id())
+
+with desk() as system:
+    thread = system.run_sync("parent").output
+if (pid := os.fork()) == 0:
+    sys.exit()
+print(thread.isdigit(), thread in os.listdir("/proc/self/task"))
+join(pid)
+"""
+    assert program(body) == ["True False"]
+
+
 def test_a_tool_may_fork(program):
     body = """
 def pay(goal: str) -> str:
