@@ -23,6 +23,7 @@ from remit.actors.core.contract_hooks import (
     vetted_contract,
     vetted_handoff,
 )
+from remit.actors.core.eager import eager_task
 from remit.actors.core.endings import CANCELLED, ending_for, first_of
 from remit.actors.core.exceptions import Crash, TaskFailed
 from remit.actors.core.hook_calls import mark_of, recorded_verdict
@@ -49,7 +50,6 @@ KEPT_OF_GOAL = 2_000
 _NO_CRITERIA: list[str] = []
 _NOTHING: Any = object()
 _NOT_OUTPUTS = (Handoff, CoroutineType)
-_EAGERLY: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}
 _SHALLOW_STACK_FRAMES = 100
 
 
@@ -189,13 +189,13 @@ class Task(Scope):
 
     def begin(self, by_sender: bool) -> None:
         """Its sender is about to wait for it. So the handler may start at once, and spare the loop two turns."""
-        start = {}
-        if by_sender and _EAGERLY and self._is_all_that_works():
+        start: Any = asyncio.Task
+        if by_sender and self._is_all_that_works():
             self._is_alone = True
             # The loop must get its turn to ring a deadline's alarm, and a handler must not see its sender's exception.
             if self.due is None and sys.exception() is None and _stack_is_shallow() and self.run.may_keep_the_loop():
-                start = _EAGERLY
-        runner = asyncio.Task(self._perform(), loop=self.run.services.loop, context=self._variables, **start)
+                start = eager_task
+        runner = start(self._perform(), loop=self.run.services.loop, context=self._variables)
         if not self.closed:
             self.runner = runner
 

@@ -1,4 +1,4 @@
-"""Whether a handler starts eagerly, as it may from Python 3.12 on, must make no difference to a program."""
+"""Whether a handler starts eagerly must make no difference to a program."""
 
 import asyncio
 import contextvars

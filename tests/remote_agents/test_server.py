@@ -15,7 +15,7 @@ from starlette.routing import Mount
 
 from remit import Agent, Blocked, Budget, Hook, System
 from remit.serving import Limits, app
-from remit.testing import ScriptedModel
+from remit.testing import FunctionModel
 from remit.topologies import Router
 from tests.remote_agents.desk import Desk, authenticate, client_of, headers_of, message, serving, state
 from tests.remote_agents.sdk_agent import listening
@@ -86,13 +86,19 @@ async def test_a_task_is_a_run_and_a_context_is_a_conversation(desk, binding, st
 
 
 async def test_only_the_answer_is_streamed():
-    route = '{"agent": "poet", "confidence": 1}'
-    model = ScriptedModel(**{"desk-router": [route], "poet": ["Roses are red."]})
+    is_following, chunks = asyncio.Event(), []
+
+    async def reply(request):
+        await is_following.wait()  # A task that ends at once comes whole, in the first event.
+        return "Roses are red." if request.agent == "poet" else '{"agent": "poet", "confidence": 1}'
+
     async with (
-        serving(Router("desk", [Agent("poet"), Agent("cook")]), model=model) as (_, url),
+        serving(Router("desk", [Agent("poet"), Agent("cook")]), model=FunctionModel(reply)) as (_, url),
         client_of(url) as client,
     ):
-        chunks = [each.artifact_update async for each in client.send_message(message("A line."))]
+        async for each in client.send_message(message("A line.")):
+            is_following.set()
+            chunks.append(each.artifact_update)
     *written, last = (each for each in chunks if each.artifact.parts)
     assert "".join(get_artifact_text(each.artifact) for each in written) == "Roses are red."
     assert last.last_chunk and last.append and not get_artifact_text(last.artifact)
