@@ -19,7 +19,7 @@ from remit.protocol import codec
 from remit.protocol.errors import CodecError, JournalError
 
 if TYPE_CHECKING:
-    from remit.actors.journal.format_1 import Format1Reader
+    from remit.actors.journal.format_1.records import Format1Reader
 
 FORMAT = 2
 COMPRESS_FROM = 1_024
@@ -117,7 +117,7 @@ class LogCodec:
         return records
 
     def _decode_format_1(self, items: list[bytes], resolve: Resolver) -> Iterable[Record]:
-        from remit.actors.journal.format_1 import Format1Reader
+        from remit.actors.journal.format_1.records import Format1Reader
 
         reader = self._format_1 = self._format_1 or Format1Reader()
         decoder = reader.decoder(self._decoder, resolve)

@@ -14,6 +14,7 @@ from pydantic import Field
 
 from remit.actors.journal import forks
 from remit.actors.journal.erasure import Eraser
+from remit.actors.journal.format_1.turns import with_messages
 from remit.actors.journal.listings import completed
 from remit.actors.journal.opening import existing_store, store_for
 from remit.actors.journal.origins import principal_of, submission_of
@@ -32,7 +33,7 @@ from remit.actors.journal.store import (
     Whose,
 )
 from remit.actors.journal.summary import RunSummary, outcome_in, submission_in
-from remit.actors.journal.turns import Draft, turns_in, with_messages
+from remit.actors.journal.turns import Draft, turns_in
 from remit.actors.journal.usage import as_usage
 from remit.protocol.budget import Usage
 from remit.protocol.errors import Busy, DefinitionError, JournalError, NotFound

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from remit.actors.journal.format_1.origins import find_submission, is_old_turn, old_submission_of
 from remit.actors.journal.records import BudgetGiven, Record, Submitted, TurnQueued, record
 from remit.actors.journal.store import Store
 from remit.protocol.messages import Submission
@@ -36,25 +37,22 @@ def queued(sent: Submission, time: float) -> TurnQueued:
     )
 
 
-def names_principal(entry: Record) -> bool:
-    return isinstance(entry, Rewritten) or (isinstance(entry, TurnQueued) and entry.goal is not None)
-
-
 def submission_of(turn: TurnQueued, run: Sequence[Record]) -> Submission | None:
     """What began `run`, if that is the turn's run. It may be a later one that was given the same id."""
+    if is_old_turn(turn):
+        return old_submission_of(turn, run)
     if not run or not isinstance(first := run[0], Submitted):
         return None
     sent = first.submission
-    if turn.goal is None:
-        return sent if first.time <= turn.time and sent.goal[:TITLE_LENGTH] == turn.title else None
     return sent if first.time <= turn.time and (sent.goal, sent.principal) == (turn.goal, turn.principal) else None
 
 
 async def principal_of(records: Sequence[Record], store: Store) -> str | None:
-    """A log of format 1 does not say, so the oldest of its runs that is left does. With none left it is `None`."""
+    """That of the first record of a conversation that tells, or else `None`."""
     for each in records:
-        if isinstance(each, Rewritten | TurnQueued) and names_principal(each):
+        if is_old_turn(each):
+            if sent := await find_submission(each, store):
+                return sent.principal
+        elif isinstance(each, Rewritten | TurnQueued):
             return each.principal
-        if isinstance(each, TurnQueued) and (sent := submission_of(each, await store.read_if_sound(each.step))):
-            return sent.principal
     return None

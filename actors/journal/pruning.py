@@ -6,9 +6,9 @@ from functools import partial
 from typing import get_args
 
 from remit.actors.journal.erasure import Eraser
-from remit.actors.journal.origins import Rewritten
+from remit.actors.journal.format_1.turns import needs_its_runs
 from remit.actors.journal.store import PINNED, UNFINISHED, LogEntry, Query, Shelf, Store, Whose, outermost
-from remit.actors.journal.turns import Draft, is_of_format_1
+from remit.actors.journal.turns import Draft
 from remit.protocol.errors import Busy, JournalError, Unavailable
 from remit.protocol.messages import Status
 
@@ -89,10 +89,9 @@ class Pruning:
         return shelf == "run" or not await self._store.entries("run", status=UNFINISHED, conversation=id, limit=1)
 
     async def _can_outlast_its_runs(self, conversation: str) -> bool:
-        """One of format 1 is first given its principal and its messages, which only its runs hold."""
+        """One that needs them is first written anew, with what it takes from them."""
         try:
-            records = await self._store.read("conversation", conversation)
-            if records and not isinstance(records[0], Rewritten) and any(map(is_of_format_1, records)):
+            if needs_its_runs(await self._store.read("conversation", conversation)):
                 async with Draft(self._store, conversation).claimed() as draft:
                     await draft.save()
         except (Busy, Unavailable):

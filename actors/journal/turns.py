@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from math import inf
 from time import time
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from remit.actors.journal import caches
+from remit.actors.journal.format_1.turns import with_messages
 from remit.actors.journal.listings import conversation_entry
-from remit.actors.journal.origins import Rewritten, principal_of, queued, submission_of
+from remit.actors.journal.origins import Rewritten, principal_of
 from remit.actors.journal.records import Record, TurnEnded, TurnQueued, Unreadable
 from remit.actors.journal.scrubbing import notes_only_of, scrubbed, trace_of, without_prompts
 from remit.actors.journal.store import PINNED, UNFINISHED, Log, Store
@@ -27,7 +28,7 @@ class Turn(NamedTuple):
 
     @property
     def message(self) -> str:
-        """Format 1 kept only its start, apart from the run."""
+        """Only its start, if the record has no more."""
         return self.queued.title if self.queued.goal is None else self.queued.goal
 
     def as_messages(self) -> list[dict[str, str]]:
@@ -50,19 +51,6 @@ def turns_in(records: Sequence[Record]) -> list[Turn]:
         elif isinstance(record, TurnEnded) and record.outcome is not None:
             turns.append(Turn(begun[record.step], record, record.outcome))
     return turns
-
-
-def is_of_format_1(record: Record) -> TypeGuard[TurnQueued]:
-    return isinstance(record, TurnQueued) and record.goal is None
-
-
-async def with_messages(store: Store, records: Sequence[Record]) -> list[Record]:
-    """The records, with what format 1 left out taken from the runs that still exist."""
-    filled = list(records)
-    for place, record in enumerate(records):
-        if is_of_format_1(record) and (sent := submission_of(record, await store.read_if_sound(record.step))):
-            filled[place] = queued(sent, record.time)
-    return filled
 
 
 class Draft:

@@ -1,8 +1,6 @@
-"""The migration from format 1. All that Remit knows of that format is here.
+"""The records of format 1, which are upgraded each time that they are read. New blocks follow the old ones.
 
-A log's old blocks are upgraded each time that they are read, and new blocks follow them. What its listing lacks is
-filled in by `listings.completed`. A record of format 1 is
-`[kind, step, actor, time, digest, value]`, where `value` is a bare value or a list by position.
+A record is `[kind, step, actor, time, digest, value]`, where `value` is a bare value or a list by position.
 """
 
 import json
