@@ -19,7 +19,7 @@ import psutil
 
 from remit import System, workflow
 from remit.actors.journal.listings import run_entry
-from remit.actors.journal.sqlite import SqliteStore
+from remit.actors.journal.sqlite.store import SqliteStore
 from remit.actors.journal.summary import RunSummary
 from remit.testing import advance
 

@@ -30,7 +30,7 @@ from .actors.journal.new_ids import new_id as new_id
 from .actors.journal.new_ids import work_reported_by as work_reported_by
 from .actors.journal.postgres.store import PostgresStore as PostgresStore
 from .actors.journal.run_log import RunLog as RunLog
-from .actors.journal.sqlite import SqliteStore as SqliteStore
+from .actors.journal.sqlite.store import SqliteStore as SqliteStore
 from .actors.mcp.config import load_mcp_servers as load_mcp_servers
 from .actors.mcp.config import parse_mcp_servers as parse_mcp_servers
 from .actors.mcp.control import McpContent as McpContent

@@ -72,6 +72,6 @@ class Cluster:
             from remit.actors.journal.postgres.store import PostgresStore
 
             return PostgresStore(self.url, schema=self.namespace, **common)
-        from remit.actors.journal.sqlite import SqliteStore
+        from remit.actors.journal.sqlite.store import SqliteStore
 
         return SqliteStore(self.url.removeprefix("sqlite:"))

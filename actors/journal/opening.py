@@ -25,7 +25,7 @@ def store_for(journal: str | os.PathLike[str] | Store | None, create: bool = Tru
         from remit.actors.journal.postgres.store import PostgresStore
 
         return PostgresStore(journal, create=create)
-    from remit.actors.journal.sqlite import SqliteStore
+    from remit.actors.journal.sqlite.store import SqliteStore
 
     return SqliteStore(journal)
 

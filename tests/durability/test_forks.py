@@ -15,7 +15,7 @@ from tests.conftest import require
 PRELUDE = """
 import asyncio, multiprocessing, os, sys, threading
 from remit import Agent, Closed, Journal, JournalError, RemitError, System
-from remit.actors.journal.sqlite import SqliteStore
+from remit.actors.journal.sqlite.store import SqliteStore
 from remit.testing import FunctionModel, ToolCall
 
 entered, go_on = threading.Event(), threading.Event()

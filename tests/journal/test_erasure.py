@@ -10,7 +10,7 @@ import pytest
 
 from remit import Agent, Busy, Journal, JournalError, Media, NotFound, Unavailable
 from remit.actors.journal.nats.wire import Wire
-from remit.actors.journal.sqlite import SqliteStore
+from remit.actors.journal.sqlite.store import SqliteStore
 from remit.actors.models.base import Reply
 from remit.actors.runs.conversation import Conversation
 from remit.testing import FunctionModel

@@ -8,7 +8,7 @@ from remit import Busy, Journal, PostgresStore
 from remit.actors.journal.erasure import Eraser
 from remit.actors.journal.nats.store import NatsStore
 from remit.actors.journal.records import ValueKept
-from remit.actors.journal.sqlite import SqliteStore
+from remit.actors.journal.sqlite.store import SqliteStore
 from tests.journal.suite import entry, listed
 
 INNER_RUNS = ["r@@0", "r@@0@@1"]

@@ -7,7 +7,7 @@ import pytest
 
 from remit import Budget, Journal, Submission
 from remit.actors.journal.records import ModelBilled, ModelCalled, Submitted, ValueKept
-from remit.actors.journal.sqlite import SqliteStore
+from remit.actors.journal.sqlite.store import SqliteStore
 from remit.actors.journal.store import ANYONE, FullEntry
 
 

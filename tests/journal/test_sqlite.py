@@ -15,14 +15,14 @@ from pathlib import Path
 import pytest
 
 from remit import Agent, Media, System
-from remit.actors.journal.sqlite import SqliteStore
+from remit.actors.journal.sqlite.store import SqliteStore
 from remit.protocol.errors import Busy, JournalError
 from remit.testing import FunctionModel
 from tests.journal.suite import SharedStoreSuite, listed, record, values, write
 
 CHILD = """
 import asyncio, os, sys
-from remit.actors.journal.sqlite import SqliteStore
+from remit.actors.journal.sqlite.store import SqliteStore
 from remit.actors.journal.records import ValueKept
 from remit.protocol.errors import Busy, JournalError
 def record(value): return ValueKept("0", "clerk", 1.5, value)
