@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from remit.actors.journal.encoding import FORMAT, pack_entry, unpack_entry
+from remit.actors.journal.format_1.sqlite_file import INDEX_OLD_ROWS, UPGRADE_TABLES, FileFormat
 from remit.actors.journal.sqlite.spending import SPENDING_SCHEMA, spent_in
 from remit.actors.journal.store import FullEntry, LogEntry, Query, Shelf, Whose, due_time, may_be_asking
 from remit.actors.journal.usage import NOTHING_SPENT, Spent
@@ -33,38 +34,30 @@ _MOST_BYTES_WRITTEN_ANEW = 32 * 2**20
 # Every commit looks whether the WAL is there. That it is the same file is checked this often, and for each new log.
 _WAL_STAT_SECONDS = 0.02
 
-_SCHEMA = (
-    """CREATE TABLE logs (number INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE,
-        shelf TEXT, status TEXT, conversation BLOB, created REAL, entry BLOB)""",
-    "CREATE INDEX logs_by_status ON logs (shelf, status, created)",
+_SEARCHED = ("principal", "updated", "runner", "actor", "due", *AMOUNTS)
+LISTED = ("shelf", "status", "conversation", "created", "entry", *_SEARCHED)
+_TABLES = (
+    f"""CREATE TABLE logs (number INTEGER PRIMARY KEY, key BLOB NOT NULL UNIQUE,
+        shelf TEXT, status TEXT, conversation BLOB, created REAL, entry BLOB, {", ".join(_SEARCHED)})""",
     "CREATE INDEX logs_by_conversation ON logs (shelf, conversation, created) WHERE conversation IS NOT NULL",
     # A block is what one log gained in one commit.
     "CREATE TABLE blocks (log INTEGER NOT NULL, position INTEGER NOT NULL, data BLOB NOT NULL, UNIQUE (log, position))",
     f"PRAGMA application_id = {APPLICATION_ID}",
 )
-# What format 2 added. In a row that format 1 wrote these are null, until its log has been read.
-_ADDED = ("principal", "updated", "runner", "actor", "due", *AMOUNTS)
-_UPGRADE = (
-    *(f"ALTER TABLE logs ADD COLUMN {column}" for column in _ADDED),
+_ON_TOP_OF_TABLES = (
     f"CREATE INDEX logs_by_due ON logs (runner, actor, due) WHERE {TIMED}",
     # The logs of no principal get ranges of their own in this index, which saves their commits a second one.
-    "DROP INDEX logs_by_status",
     "CREATE INDEX logs_by_status ON logs (shelf, status, principal IS NULL, created)",
     "CREATE INDEX logs_by_principal ON logs (shelf, principal, status, created) WHERE principal IS NOT NULL",
     "CREATE INDEX logs_by_spending ON logs (principal, updated) WHERE model_calls > 0",
-    "CREATE INDEX logs_of_format_1 ON logs (shelf) WHERE shelf IS NOT NULL AND updated IS NULL",
+    INDEX_OLD_ROWS,
     *SPENDING_SCHEMA,
     f"PRAGMA user_version = {FORMAT}",
 )
-_LISTED = ("shelf", "status", "conversation", "created", "entry", *_ADDED)
 _ADD_LOGS = "INSERT INTO logs (key) VALUES {} ON CONFLICT DO NOTHING"
-_DESCRIBE = f"""INSERT INTO logs (key, {", ".join(_LISTED)}) VALUES {{}} ON CONFLICT (key) DO UPDATE
-    SET {", ".join(f"{column} = excluded.{column}" for column in _LISTED)}"""
-_COMPLETE = f"""UPDATE logs SET {", ".join(f"{column} = ?" for column in _LISTED)}
-    WHERE key = ? AND updated IS NULL"""
+_DESCRIBE = f"""INSERT INTO logs (key, {", ".join(LISTED)}) VALUES {{}} ON CONFLICT (key) DO UPDATE
+    SET {", ".join(f"{column} = excluded.{column}" for column in LISTED)}"""
 _LEAVE = "UPDATE logs SET runner = ? WHERE key = ? AND runner = ?"
-_OLD_ENTRIES = """SELECT key, shelf, entry FROM logs INDEXED BY logs_of_format_1
-    WHERE shelf IS NOT NULL AND updated IS NULL LIMIT ?"""
 _STATUSES = """WITH RECURSIVE statuses (name) AS (
         SELECT '' UNION ALL
         SELECT (SELECT min(status) FROM logs WHERE shelf = ? AND status > name) FROM statuses WHERE name IS NOT NULL)
@@ -113,7 +106,7 @@ def explain(path: Path, error: BaseException) -> JournalError:
 
 
 class Database:
-    _is_upgraded = _has_warned = False
+    _has_warned = False
     _may_have_leftovers = True
     _next_wal_stat = 0.0
 
@@ -127,6 +120,7 @@ class Database:
             with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", timeout=lock_timeout, uri=True)) as reader:
                 self._check_format(reader)
         self.sql = sqlite3.connect(path, timeout=lock_timeout, isolation_level=None, check_same_thread=False)
+        self.format = FileFormat(self.sql)
         try:
             self._prepare(time.monotonic() + lock_timeout)
             self._main_file, self._wal_file = ((name, os.stat(name)) for name in (str(path), f"{path}-wal"))
@@ -156,11 +150,10 @@ class Database:
 
         `emptied` logs start anew.
         """
-        lines = [(key, *_columns(shelf, entry, runner)) for key, shelf, entry, runner in entries]
-        with self._transaction():
-            if not self.look_for_upgrade():
-                # Not when it is opened, so that a file that was only read still opens with the Remit that wrote it.
-                self._define(_UPGRADE)
+        lines = [(key, *columns_of(shelf, entry, runner)) for key, shelf, entry, runner in entries]
+        with self.transaction():
+            if not self.format.is_current():
+                self._define((*UPGRADE_TABLES, *_ON_TOP_OF_TABLES))
             if emptied:
                 self._may_have_leftovers = True
                 self._for_rows(_DELETE_BLOCKS, [(key,) for key in emptied])
@@ -174,31 +167,13 @@ class Database:
 
     def runner(self, key: bytes) -> str:
         select = "SELECT runner FROM logs WHERE key = ? AND runner IS NOT NULL"
-        rows = self.sql.execute(select, (key,)).fetchall() if self.look_for_upgrade() else []
+        rows = self.sql.execute(select, (key,)).fetchall() if self.format.is_current() else []
         return str(rows[0][0]) if rows else NO_RUNNER
 
     def leave(self, rows: Mapping[bytes, str], runner: str) -> None:
         """Where these rows still name the runner, have each name the one that is given for its key."""
-        with self._transaction():
+        with self.transaction():
             self.sql.executemany(_LEAVE, [(other, key, runner) for key, other in rows.items()])
-
-    def look_for_upgrade(self) -> bool:
-        """Whether the file has the columns of format 2. Another process may add them at any time."""
-        if not self._is_upgraded:
-            found = self.sql.execute("SELECT 1 FROM sqlite_master WHERE name = 'logs_of_format_1'").fetchall()
-            self._is_upgraded = bool(found)
-        return self._is_upgraded
-
-    def old_entries(self, limit: int) -> list[tuple[bytes, Shelf, LogEntry]] | None:
-        """Some rows that lack the columns of format 2. `None` if the file itself lacks them."""
-        if not self.look_for_upgrade():
-            return None
-        return [(key, shelf, unpack_entry(entry)) for key, shelf, entry in self.sql.execute(_OLD_ENTRIES, (limit,))]
-
-    def complete(self, entries: Sequence[tuple[bytes, Shelf, FullEntry]]) -> None:
-        """Fill in old rows, unless they have been replaced or deleted meanwhile."""
-        with self._transaction():
-            self.sql.executemany(_COMPLETE, [(*_columns(shelf, entry), key) for key, shelf, entry in entries])
 
     def blocks(self, keys: Collection[bytes]) -> dict[bytes, dict[int, bytes]]:
         """By key and position, for those of the logs that exist."""
@@ -239,7 +214,7 @@ class Database:
                 statuses = [status for (status,) in self.sql.execute(_STATUSES, (shelf,)).fetchall()]
             if query.principal is None:
                 selects = [f"{select} {_OF_NOBODY}"]
-            elif index == "status" and self.look_for_upgrade():
+            elif index == "status" and self.format.is_current():
                 selects = [f"{select} {_OF_NOBODY}", f"{select} {_OF_SOMEBODY}"]
             else:
                 selects = [select]
@@ -249,7 +224,7 @@ class Database:
                 wanted = product(selects, set(statuses))
                 ranges = [self.sql.execute(f"{each} AND status = ? {order}", [*values, s]) for each, s in wanted]
             rows = heapq.merge(*(cursors.enter_context(closing(each)) for each in ranges), reverse=True)
-            # A row of format 1 has the time of its update only in its entry.
+            # The row of a bare entry has the time of its update only in that entry.
             found = (entry for *_, data in rows if (entry := unpack_entry(data)).updated <= query.updated_by)
             return list(islice(found, query.limit))
 
@@ -259,7 +234,7 @@ class Database:
     def delete(self, keys: Collection[bytes]) -> None:
         rows = [(key,) for key in keys]
         self.require_in_place()
-        with self._transaction():
+        with self.transaction():
             self._for_rows(_DELETE_BLOCKS, rows)
             self._for_rows(_DELETE_LOGS, rows)
         if rows or self._may_have_leftovers:
@@ -304,11 +279,11 @@ class Database:
         self.sql.execute("SELECT count(*) FROM sqlite_master").fetchall()  # Rolls back a creation that was killed.
         if not self._path.stat().st_size:
             self._path.chmod(0o600)  # SQLite gives its side files the same mode.
-            with self._transaction():
+            with self.transaction():
                 if not self._path.stat().st_size:
-                    self._define((*_SCHEMA, *_UPGRADE))
+                    self._define((*_TABLES, *_ON_TOP_OF_TABLES))
         self._check_format(self.sql)
-        self.look_for_upgrade()
+        self.format.is_current()
         while True:
             try:
                 self.sql.execute("PRAGMA journal_mode = WAL").fetchall()
@@ -333,7 +308,7 @@ class Database:
                 f"and this Remit reads {FORMAT}. Upgrade Remit."
             )
 
-    def _transaction(self) -> sqlite3.Connection:
+    def transaction(self) -> sqlite3.Connection:
         """For a `with` block, at whose end it is committed or rolled back."""
         self.sql.execute("BEGIN IMMEDIATE")
         return self.sql
@@ -372,7 +347,7 @@ def _with_marks(statement: str, rows: int, columns: int) -> str:
     return statement.format(",".join([f"({','.join('?' * columns)})"] * rows))
 
 
-def _columns(shelf: Shelf, entry: LogEntry, runner: str = NO_RUNNER) -> tuple[Any, ...]:
+def columns_of(shelf: Shelf, entry: LogEntry, runner: str = NO_RUNNER) -> tuple[Any, ...]:
     conversation, principal = _optional_bytes(entry.conversation), _optional_bytes(entry.principal)
     status = _SLEEPING if entry.status == "waiting" and not may_be_asking(entry) else entry.status
     updated, spent = None, NOTHING_SPENT

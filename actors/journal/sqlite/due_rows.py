@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from remit.actors.journal.encoding import unpack_entry
+from remit.actors.journal.format_1.sqlite_rows import due_in_old_rows
 from remit.actors.journal.sqlite.claims import Claims
 from remit.actors.journal.sqlite.database import NO_RUNNER, TIMED, Database, as_bytes, key_of
 from remit.actors.journal.store import LogEntry, Wanted, due_time
@@ -27,10 +28,6 @@ _DUE = f"""SELECT entry FROM logs WHERE number IN (
             AND {_NOT_POSTPONED.format("due")} ORDER BY due LIMIT ?2)
         ORDER BY first.due LIMIT ?2)
     ORDER BY due"""
-# A row of format 1 has its actor and its time only in its entry.
-_OLD_RUNS = f"SELECT entry FROM {{}} AND status = 'running' AND {_NOT_POSTPONED.format('NULL')}"
-_OLD_IN_NEW_FILE = _OLD_RUNS.format(f"{_TIMED_ROWS} AND runner IS NULL")
-_OLD_IN_OLD_FILE = _OLD_RUNS.format("logs INDEXED BY logs_by_status WHERE shelf = 'run'")
 
 
 class DueRows:
@@ -45,10 +42,9 @@ class DueRows:
 
     def first(self, wanted: Wanted, is_free: Callable[[LogEntry], bool]) -> list[LogEntry]:
         """The longest overdue of those that are free."""
-        is_upgraded = self._database.look_for_upgrade()
-        rows = self._sql.execute(_OLD_IN_NEW_FILE if is_upgraded else _OLD_IN_OLD_FILE, (wanted.now,)).fetchall()
-        old = [entry for entry in _entries(rows) if entry.actor in wanted.actors and entry.updated <= wanted.now]
-        found = [*filter(is_free, old), *(self._first_timed(wanted, is_free) if is_upgraded and wanted.actors else ())]
+        found = list(filter(is_free, due_in_old_rows(self._database, wanted, _NOT_POSTPONED.format("NULL"))))
+        if wanted.actors and self._database.format.is_current():
+            found += self._first_timed(wanted, is_free)
         return sorted(found, key=lambda entry: due_time(entry) or 0)[: wanted.limit]
 
     def _first_timed(self, wanted: Wanted, is_free: Callable[[LogEntry], bool]) -> list[LogEntry]:
@@ -58,13 +54,13 @@ class DueRows:
         select, count = _DUE.format(_marks(runners, 3), _marks(actors, 3 + len(runners))), wanted.limit
         while True:
             rows = self._sql.execute(select, (wanted.now, count, *runners, *actors)).fetchall()
-            free = list(filter(is_free, _entries(rows)))
+            free = list(filter(is_free, (unpack_entry(entry) for (entry,) in rows)))
             if len(free) >= wanted.limit or len(rows) < count:
                 return free
             count *= 4
 
     def postpone(self, run_id: str, until: float) -> None:
-        due = "due" if self._database.look_for_upgrade() else "NULL"
+        due = "due" if self._database.format.is_current() else "NULL"
         insert = f"REPLACE INTO postponed SELECT number, {due}, ? FROM logs WHERE key = ?"
         self._sql.execute(insert, (until, key_of("run", run_id)))
 
@@ -75,7 +71,3 @@ class DueRows:
 
 def _marks(values: Collection[Any], first: int) -> str:
     return ",".join(f"(?{first + place})" for place in range(len(values)))
-
-
-def _entries(rows: list[tuple[bytes]]) -> list[LogEntry]:
-    return [unpack_entry(entry) for (entry,) in rows]

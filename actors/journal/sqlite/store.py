@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from remit.actors.journal.encoding import LogCodec
+from remit.actors.journal.format_1.sqlite_rows import entries_with_old_rows, fill_old_rows, spent_in_old_file
 from remit.actors.journal.listings import completed, spent_so_far
 from remit.actors.journal.records import Record
 from remit.actors.journal.sqlite.database import key_of
 from remit.actors.journal.sqlite.mailroom import Mailroom
 from remit.actors.journal.sqlite.writer import SqliteLog, Writer
 from remit.actors.journal.store import (
-    ANYONE,
     PINNED,
     Check,
     FullEntry,
@@ -28,14 +27,12 @@ from remit.actors.journal.store import (
     Wanted,
     Whose,
 )
-from remit.actors.journal.usage import Spent, total
+from remit.actors.journal.usage import Spent
 from remit.protocol.addresses import is_address
 from remit.protocol.errors import DefinitionError, JournalError
 
 if TYPE_CHECKING:
     from remit.actors.journal.sqlite.offers import Offers
-
-_COMPLETED_AT_ONCE = 256
 
 
 class SqliteStore(Store):
@@ -153,16 +150,7 @@ class SqliteStore(Store):
         return await writer.call(lambda: writer.records(shelf, id, writer.database.blocks([key]).get(key, {}), codec))
 
     async def find(self, shelf: Shelf, query: Query) -> list[LogEntry]:
-        writer = self._opened()
-
-        def entries() -> list[LogEntry] | None:
-            """One trip to the thread, unless rows of format 1 must first be given their principals."""
-            if query.principal is ANYONE or (old := writer.database.old_entries(1)) == []:
-                return writer.database.entries(shelf, query)
-            return None if old else writer.database.entries(shelf, query._replace(principal=ANYONE, limit=None))
-
-        while (found := await writer.call(entries)) is None:
-            await self._complete_listings()
+        found = await entries_with_old_rows(self, self._opened(), shelf, query)
         return query.pick([await completed(self, shelf, entry) for entry in found])
 
     async def spent(self, principal: Whose, since: float) -> Spent:
@@ -171,19 +159,9 @@ class SqliteStore(Store):
             _list_spending(log)
         # Only its first record in a batch marks a log, so it stays marked while that batch can still grow.
         writer.ahead_of_listing = {log for log in writer.ahead_of_listing if log.unsent is not None}
-        if await self._complete_listings():
-            return await writer.call(lambda: writer.database.spent(principal, since))
-        found = await writer.call(lambda: writer.database.entries("run", Query()))
-        recent = [await completed(self, "run", entry) for entry in found if entry.updated >= since]
-        return total(entry.spent for entry in recent if principal in (ANYONE, entry.principal))
-
-    async def _complete_listings(self) -> bool:
-        """Fill in the rows that format 1 wrote. Not in a file that has only been read, which stays as it is."""
-        writer = self._opened()
-        while old := await writer.call(lambda: writer.database.old_entries(_COMPLETED_AT_ONCE)):
-            whole = [(key, shelf, await completed(self, shelf, entry)) for key, shelf, entry in old]
-            await writer.call(partial(writer.database.complete, whole))
-        return old is not None
+        if not await fill_old_rows(self, writer):
+            return await spent_in_old_file(self, writer, principal, since)
+        return await writer.call(lambda: writer.database.spent(principal, since))
 
     async def erase(self, ids: Mapping[Shelf, Collection[str]], check: Check | None = None) -> None:
         writer = self._opened()
