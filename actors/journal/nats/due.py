@@ -21,11 +21,12 @@ from nats.aio.msg import Msg
 from nats.js.api import RawStreamMsg
 from pydantic import ValidationError
 
+from remit.actors.journal.format_1.nats_tickets import renew_old_ticket
 from remit.actors.journal.listings import run_entry
 from remit.actors.journal.nats.labels import key_of
 from remit.actors.journal.nats.nodes import Nodes
 from remit.actors.journal.nats.subject import LogSubject
-from remit.actors.journal.nats.tickets import DueQueues, OldTicket, RunTicket, Stub
+from remit.actors.journal.nats.tickets import DueQueues, RunTicket, Stub
 from remit.actors.journal.nats.wire import Wire, in_groups
 from remit.actors.journal.records import ROOT, Ended, Submitted
 from remit.actors.journal.store import Held, LogEntry, Store, Wanted, due_time
@@ -61,7 +62,8 @@ class DueQueue:
         subjects, last = await self.tickets.subjects(wire.work)
         for subject in subjects:
             if not subject.startswith(wire.subject("work", "due", "")):
-                self.begin(subject, partial(self._empty, wire.work, subject, last, self._renew_old_ticket))
+                renew = partial(renew_old_ticket, wire, self.nodes, self.tickets)
+                self.begin(subject, partial(self._empty, wire.work, subject, last, renew))
         queues = list({wire.subject("work", "due", key_of(actor)) for actor in wanted.actors}.intersection(subjects))
         # In no fixed order, so that one actor's backlog does not starve another.
         for queue in sample(queues, len(queues)):
@@ -188,17 +190,6 @@ class DueQueue:
                 break
         if subject.head.holder is None:
             await self.tickets.issue(subject)
-
-    async def _renew_old_ticket(self, message: RawStreamMsg) -> None:
-        key = key_of(OldTicket.model_validate_json(message.data or b"").run_id)
-        while (entry := (subject := await LogSubject.peek(self.wire, "run", key)).head.entry) is not None:
-            head = subject.head._replace(holder=None)
-            if entry.status == "queued":  # In format 1 only a ticket said that a run's turn had come.
-                head = head._replace(entry=entry._replace(status="running"))
-            if subject.head.holder is not None and await self.nodes.holds(subject.head.holder, subject.address):
-                await asyncio.sleep(self.wire.lease)
-            elif head == subject.head or await subject.extend(head, b""):
-                return await self.tickets.issue(subject)
 
     async def _leave_dead_letter(self, message: Msg | RawStreamMsg, sequence: int | None, error: Exception) -> None:
         """It is kept as a run that failed, so that it can be listed and shown like any other."""

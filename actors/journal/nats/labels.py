@@ -12,9 +12,11 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from hashlib import blake2b
+from math import inf
 from typing import NamedTuple
 
 from nats.aio.msg import Msg
@@ -44,6 +46,23 @@ class Pointer(NamedTuple):
     time: float
 
 
+@dataclass
+class Source:
+    """The pointers under a label that were stored by the time `until`."""
+
+    label: str
+    index: str = ""
+    until: float = inf
+
+    def latest_creation(self, pointer: Pointer) -> float:
+        """Of the logs that this pointer and earlier ones name. No log is labelled before it is created."""
+        return pointer.time
+
+    async def existing(self, logs: list[str], entry_of: Callable[[str], Awaitable[LogEntry | None]]) -> list[str]:
+        """Those of the logs that it names which have not been deleted. A log's pointers go with it."""
+        return logs
+
+
 def pointer_of(message: Msg) -> Pointer:
     (log, created, spending), stored = json.loads(message.data), message.metadata
     return Pointer(log, created, spending, stored.sequence.stream, stored.timestamp.timestamp())
@@ -62,7 +81,7 @@ def key_of(text: str) -> str:
 
 
 def subject_of(wire: Wire, shelf: Shelf, label: str, index: str = "") -> str:
-    """The logs of format 1 have an `index` of their own."""
+    """Each `index` has subjects of its own. The pointers that heads know of are in the one with no name."""
     return wire.subject("log", "label", key_of(f"{index} {shelf} {label}"))
 
 

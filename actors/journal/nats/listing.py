@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from math import inf
@@ -13,9 +11,10 @@ from time import time
 
 from nats.js.api import ConsumerConfig, ConsumerInfo, DeliverPolicy
 
+from remit.actors.journal.format_1.nats_index import index_old_logs
 from remit.actors.journal.listings import completed
 from remit.actors.journal.nats import labels
-from remit.actors.journal.nats.labels import CutEntry, Pointer, key_of, labels_of, pointer_of, subject_of
+from remit.actors.journal.nats.labels import CutEntry, Pointer, Source, key_of, pointer_of, subject_of
 from remit.actors.journal.nats.reading import pages
 from remit.actors.journal.nats.subject import LogSubject, head_of
 from remit.actors.journal.nats.wire import Wire, in_groups
@@ -29,21 +28,12 @@ _POINTERS_AT_ONCE = 64
 _CLOCK_SKEW = 300
 
 
-@dataclass
-class Source:
-    """The pointers under a label that were stored by the time `until`."""
-
-    label: str
-    index: str = ""
-    until: float = inf
-
-
 class Lister:
     def __init__(self, store: Store, wire: Wire) -> None:
         self._store, self._wire = store, wire
 
     async def open(self) -> None:
-        self._indexes = [old, ""] if (old := await self._index_of_old_logs()) else [""]
+        self._old_index = await index_old_logs(self._wire, self._scan, self._all_whole)
 
     async def find(self, shelf: Shelf, query: Query) -> list[LogEntry]:
         if query.limit == 0:
@@ -76,15 +66,12 @@ class Lister:
             ):
                 found |= {each.log: each for each in map(pointer_of, page) if each.spending}
             recent_logs = [log for log, each in found.items() if each.spending[0] >= since]
-            if source.index:  # No head knows of these pointers, so they outlast a log that is deleted.
-                entries = await in_groups(partial(self._entry, "run"), recent_logs)
-                recent_logs = [log for log, entry in zip(recent_logs, entries, strict=True) if entry]
-            newest |= {log: found[log] for log in recent_logs}
+            newest |= {log: found[log] for log in await source.existing(recent_logs, partial(self._entry, "run"))}
         return total(newest[log].spending[1:] for log in newest.keys() - set(map(key_of, without)))
 
     def _sources(self, chosen: Iterable[str], until: float = inf) -> list[Source]:
-        """Those for format 1 come first."""
-        return [Source(label, index, inf if index else until) for label in set(chosen) for index in self._indexes]
+        """Where two of them name a log, the later one is the more recent."""
+        return [each for label in set(chosen) for each in (*self._old_index.sources(label), Source(label, until=until))]
 
     async def _first_since(self, subject: str, since: float) -> int:
         """A sequence before which the subject has only older messages."""
@@ -110,11 +97,9 @@ class Lister:
         subject = subject_of(self._wire, shelf, source.label, source.index)
         async with aclosing(self._backwards(subject, source.until, query.limit is None)) as groups:
             async for group in groups:
-                # No log is labelled before it is created, and those of format 1 were labelled in that order.
-                newest_left = group[0].created if source.index else group[0].time
                 if query.limit and len(found) >= query.limit:
                     found = query.pick(found)
-                    if found[-1].created >= newest_left:
+                    if found[-1].created >= source.latest_creation(group[0]):
                         break
                     oldest = found[-1].created
                 fresh: dict[str, list[Pointer]] = {}
@@ -182,21 +167,6 @@ class Lister:
                 with suppress(JournalError):
                     entries[message.subject] = head_of(message.headers).entry
         return list(filter(None, entries.values()))
-
-    async def _index_of_old_logs(self) -> str:
-        """Format 1 had no pointers. They are made once in a namespace. Of nodes that race, the first to end counts."""
-        wire, done = self._wire, self._wire.subject("log", "indexed")
-        while (named := await wire.get(seq=1, subject=done)) is None:
-            index = ""
-            shelf: Shelf
-            for shelf in ("run", "conversation"):
-                old = [entry for entry in await self._scan(shelf) if not isinstance(entry, FullEntry)]
-                index = index or (os.urandom(8).hex() if old else "")
-                entries = sorted(await self._all_whole(shelf, old), key=lambda entry: entry.created)
-                labelled = [(shelf, label, entry, index) for entry in entries for label in labels_of(shelf, entry)]
-                await in_groups(lambda each: labels.point(wire, *each), labelled)
-            await wire.retry(partial(wire.js.publish, done, index.encode()))
-        return (named.data or b"").decode()
 
 
 def _labels_for(shelf: Shelf, query: Query) -> list[str]:

@@ -14,6 +14,7 @@ from nats.js.api import Header
 
 from remit.actors.journal.classes import Resolver
 from remit.actors.journal.encoding import LogCodec, entry_of, fields_of
+from remit.actors.journal.format_1.nats_heads import erase_old_labels, upgraded_head
 from remit.actors.journal.nats.labels import LATE, PROMPTLY, CutEntry, is_principal, key_of, labels_of, point
 from remit.actors.journal.nats.wire import Wire, refused_with
 from remit.actors.journal.records import Record
@@ -52,9 +53,7 @@ def head_of(headers: Mapping[str, Any] | None) -> Head:
     try:
         holder, fields, *rest = codec.decode(b64decode((headers or {})[_HEAD]), Resolver())
         entry = fields and entry_of(fields)
-        if len(rest) == 2:  # Format 1 has a count of crashes, and then `previous`.
-            return Head(holder, entry, rest[1], {}, True)
-        is_cut, previous, pointers, began_in_format_1 = rest
+        is_cut, previous, pointers, began_in_format_1 = rest if len(rest) == 4 else upgraded_head(rest)
         return Head(holder, _cut(entry) if is_cut else entry, previous, pointers, began_in_format_1)
     except (CodecError, KeyError, TypeError, ValueError) as error:
         raise JournalError(f"a message in this log was not written by this Remit ({error!r}). Purge it.") from error
@@ -178,8 +177,8 @@ class LogSubject:
     async def erase(self) -> None:
         """Of a log that `restart` has emptied. It stays listed until its last message goes."""
         wire = self._wire
-        if self.head.began_in_format_1:  # Its labels were subjects under its own.
-            await wire.clear(wire.logs, f"{self.address}.*")
+        if self.head.began_in_format_1:
+            await erase_old_labels(wire, self.address)
         await wire.erase(self.address, before=self.last + 1)
         await asyncio.gather(*(wire.remove(wire.logs, sequence) for sequence in self.head.pointed_from))
 

@@ -46,12 +46,6 @@ class RunTicket(Stub):
     due: float = Field(ge=0, le=_NEVER)
 
 
-class OldTicket(BaseModel):
-    """As format 1 left them on `work.POOL`."""
-
-    run_id: str
-
-
 class DueQueues:
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
