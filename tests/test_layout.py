@@ -30,6 +30,18 @@ ON_PUBLIC_NAMES = [
     "remit/testing/evals.py",
     "remit/testing/reruns",
 ]
+MIGRATION = "remit.actors.journal.format_1"
+# Each file of the migration, and the modules of actors/journal/ that may import it.
+CALLERS_OF_THE_MIGRATION = {
+    "records": ["encoding"],
+    "origins": ["origins"],
+    "turns": ["turns", "journal", "pruning"],
+    "sqlite_file": ["sqlite.database"],
+    "sqlite_rows": ["sqlite.store", "sqlite.due_rows"],
+    "nats_heads": ["nats.subject"],
+    "nats_index": ["nats.listing"],
+    "nats_tickets": ["nats.due"],
+}
 PUBLIC_MODULES = runpy.run_path(str(ROOT / "docs/build_reference.py"))["MODULES"]
 OF_NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace"}
 
@@ -83,6 +95,20 @@ def rings_in_the_front_door(source):
     """The parts of remit/ have no fixed order, but no two may need each other, even through different files."""
     rings = source.cycles(lambda module: part_of(module, "remit") if layer_of(module) == "remit" else None)
     return [listed(f"a ring of {', '.join(sorted(parts))}", imports) for parts, imports in rings.items()]
+
+
+def calls_of_the_migration(source):
+    """Each import of one of its files from outside it: that file, the importer, and the import."""
+    return [
+        (part, each.file.module.removeprefix("remit.actors.journal."), each)
+        for each in source.imports
+        if (part := part_of(each.module, MIGRATION)) and each.file.package != MIGRATION
+    ]
+
+
+def unlisted_calls_of_the_migration(source):
+    calls = calls_of_the_migration(source)
+    return [str(each) for part, caller, each in calls if caller not in CALLERS_OF_THE_MIGRATION.get(part, ())]
 
 
 def namesake_classes(source):
@@ -183,6 +209,7 @@ RULES = [
     strays_in_actors,
     wide_cycles,
     rings_in_the_front_door,
+    unlisted_calls_of_the_migration,
     namesake_classes,
     uses_of_the_private_context,
     reaches_past_the_public_names,
@@ -272,6 +299,18 @@ def test_folders_that_need_each_other_are_found_where_no_files_do(plant):
     files = {"remit/a/top.py": "import remit.b.mid", "remit/b/mid.py": "import remit.a.low", "remit/a/low.py": ""}
     assert not wide_cycles(source := plant(files))
     assert rings_in_the_front_door(source)[0].startswith("a ring of a, b:")
+
+
+def test_an_unlisted_call_of_the_migration_is_found(plant):
+    call = "def load(): from remit.actors.journal.format_1 import records"
+    callers = ["actors/journal/encoding.py", "actors/journal/format_1/turns.py", "actors/journal/turns.py"]
+    source = plant({"actors/journal/format_1/records.py": ""} | dict.fromkeys(callers, call))
+    assert unlisted_calls_of_the_migration(source) == [f"actors/journal/turns.py:1 imports {MIGRATION}.records"]
+
+
+def test_each_listed_caller_of_the_migration_calls_it(source):
+    expected = {(part, caller) for part, callers in CALLERS_OF_THE_MIGRATION.items() for caller in callers}
+    assert expected <= {(part, caller) for part, caller, _ in calls_of_the_migration(source)}
 
 
 def test_a_stray_file_and_a_namesake_are_found(plant):
@@ -387,3 +426,4 @@ print(*sys.modules)
     loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
     unused = ("mcp", "agent.compact", "agent.media", "tools.function", "agent.agent_tools", "tools.workspace")
     assert not [name for name in loaded if name.startswith(tuple(f"remit.actors.{part}" for part in unused))]
+    assert f"{MIGRATION}.records" not in loaded

@@ -80,7 +80,7 @@ class Eraser:
     async def principal(self, principal: str | None) -> int:
         runs = await self._store.entries("run", principal=principal)
         own = {entry.id for entry in await self._store.entries("conversation", principal=principal)}
-        # Format 1 let one principal send to another's conversation.
+        # A stored run may have its turn in another principal's conversation.
         elsewhere = {id: turns for id, turns in _by_conversation(runs).items() if id not in own and PINNED not in id}
         await self.turns(elsewhere, [entry.id for entry in runs], own)
         self._store.forget_spending(principal)

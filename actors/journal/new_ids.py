@@ -8,7 +8,7 @@ _LETTERS = "bcdfghjkmnpqrstv"
 _LETTER_OF_BYTE = _LETTERS.encode() * 16
 
 ID_CHARACTER = f"[{_LETTERS}0-9a-f]"
-"""A pattern for one character of such an id. Journals of format 1 have ids in hexadecimal."""
+"""A pattern for one character of such an id, or of a stored one in hexadecimal."""
 
 
 def new_id(length: int = 16) -> str:

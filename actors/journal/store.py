@@ -75,7 +75,7 @@ class LogEntry(NamedTuple):
 
 
 class FullEntry(LogEntry):
-    """An entry with all that the inbox and usage need. For a bare `LogEntry`, as format 1 wrote, the log is read."""
+    """An entry with all that the inbox and usage need. For a bare `LogEntry`, the log is read."""
 
     spent: Spent = NOTHING_SPENT
     asked: Sequence[tuple[float, Question]] = ()
@@ -93,12 +93,12 @@ class StartedEntry(FullEntry):
 
 
 def due_time(entry: LogEntry) -> float | None:
-    """When a run needs a node to take it, if ever. Format 1 did not store it, and had no timers."""
+    """When a run needs a node to take it, if ever. A bare entry has no timer."""
     return entry.updated if entry.status == "running" else entry.due if isinstance(entry, FullEntry) else None
 
 
 def may_be_asking(entry: LogEntry) -> bool:
-    """Whether the run waits for a person. Format 1 did not store what a run waits for."""
+    """Whether the run waits for a person. A bare entry does not say what it waits for."""
     return entry.status == "waiting" and (not isinstance(entry, FullEntry) or bool(entry.asked))
 
 

@@ -21,7 +21,7 @@ from remit.protocol.errors import JournalError
 # The kernel searches a file's locks one by one, so they are spread over several.
 _FILES = 16
 _SEAT_BITS = 44
-# The length of a claim from seat 0. Those of format 1 have the length 1, and name nobody.
+# The length of a claim from seat 0. A shorter lock names nobody.
 _SHORTEST_CLAIM = 2
 _END = 2**63 - 1
 # The bytes on which SQLite shows that a file is in use: suffix, start, length.

@@ -283,7 +283,7 @@ class Database:
                 if not self._path.stat().st_size:
                     self._define((*_TABLES, *_ON_TOP_OF_TABLES))
         self._check_format(self.sql)
-        self.format.is_current()
+        self.format.is_current()  # A yes is remembered, so no commit has to ask.
         while True:
             try:
                 self.sql.execute("PRAGMA journal_mode = WAL").fetchall()

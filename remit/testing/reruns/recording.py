@@ -93,7 +93,7 @@ class Recording:
         return self._escalations.get(call.task.step) if call.kind == "tool" else None
 
     def value_like(self, new: r.ValueNoted) -> Any:
-        """What `ctx.record` kept, by the expression that gave it. A keyed value, or one of format 1, goes by its id."""
+        """What `ctx.record` kept, by the expression that gave it. One that has no `site` goes by its id."""
         kept = self._values.get((new.actor, new.site)) or self._values.get((new.actor, new.step))
         return kept.popleft() if kept else new.value
 
@@ -120,7 +120,7 @@ class Recording:
 
 
 def _shelf_of(call: EnteredCall) -> Hashable:
-    """Format 1 has a test in place of a digest, so its calls of one name share a shelf."""
+    """A fingerprint may be a test and not a digest. Such calls of one name share a shelf."""
     fingerprint = {"tool": None, "worker": call.task.fingerprint, "step": call.begun.fingerprint}[call.kind]
     return call.kind, call.key, fingerprint if isinstance(fingerprint, bytes) else None
 
