@@ -38,6 +38,7 @@ MESSAGES: dict[str, type[Message]] = {
 }
 # A value with no msgpack type of its own is an array that starts with this marker, then a tag.
 _MARKER = msgpack.ExtType(0, b"")
+_PACKED_MARKER = msgpack.packb(_MARKER)
 # Large values are looked for only in containers this small and this shallow, so that looking stays cheap.
 _SEARCHED_ITEMS, _SEARCHED_DEPTH = 16, 8
 # Making a packer costs as much as using it. One that is taken from here is in no other thread's hands.
@@ -164,7 +165,9 @@ class Decoder:
         if data[:1] != _VERSION_BYTE:
             raise _not_this_version(data)
         try:
-            return self._unpacked(memoryview(data)[1:])
+            body = memoryview(data)[1:]
+            # Without a marker no list needs a look, and to look at each takes longer than to unpack it.
+            return self._with_marked_values(body) if data.find(_PACKED_MARKER) >= 0 else _unpack(body)
         except CodecError:
             raise
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError) as error:
@@ -172,7 +175,7 @@ class Decoder:
             problem = "truncated" if is_short else "malformed"
             raise CodecError(f"{problem} message: {error or type(error).__name__}") from error
 
-    def _unpacked(self, body: memoryview) -> Any:
+    def _with_marked_values(self, body: memoryview) -> Any:
         try:
             return _unpack(body, list_hook=self._array)
         except TypeError:

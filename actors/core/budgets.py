@@ -10,6 +10,7 @@ import asyncio
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Protocol
 
 from remit.actors.core.exceptions import OutOfBudget
@@ -76,10 +77,7 @@ class Ledger:
             ledger = ledger.above
 
     def remaining(self) -> Budget:
-        left = Budget()
-        for ledger in self.chain():
-            left = left.within(less(ledger.budget, ledger.calls, ledger.tokens, ledger.cost))
-        return left
+        return reduce(Budget.within, (less(each.budget, each.calls, each.tokens, each.cost) for each in self.chain()))
 
     def has_left(self, tokens: int, cost: float) -> bool:
         """Whether this much fits beside what is spent or held."""

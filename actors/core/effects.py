@@ -23,6 +23,7 @@ from remit.actors.core.threads import call
 from remit.actors.core.waiting import ask, question_at, wait_for_an_answer, wait_to_be_cancelled, wait_to_start
 from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step
+from remit.protocol.budget import Budget
 from remit.protocol.errors import CodecError, Overloaded, RemitError
 from remit.protocol.lifecycle import DROPPED, ENDED, WORKING
 from remit.protocol.messages import Answer, Failure
@@ -344,6 +345,6 @@ def error_for(failure: Failure) -> Exception:
 def snapshot(value: Any) -> Any:
     """A copy, so that a handler that changes a result does not change what its replay is given."""
     try:
-        return value if isinstance(value, str) else copy.deepcopy(value)
+        return value if isinstance(value, str) or type(value) is Budget else copy.deepcopy(value)
     except (TypeError, copy.Error):
         return value

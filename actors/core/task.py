@@ -192,8 +192,9 @@ class Task(Scope):
         start: Any = asyncio.Task
         if by_sender and self._is_all_that_works():
             self._is_alone = True
-            # The loop must get its turn to ring a deadline's alarm, and a handler must not see its sender's exception.
-            if self.due is None and sys.exception() is None and _stack_is_shallow() and self.run.may_keep_the_loop():
+            # The loop must get its turn to ring a due alarm, and a handler must not see its sender's exception.
+            has_time = self.due is None or self.run.clock.now() < self.due
+            if has_time and sys.exception() is None and _stack_is_shallow() and self.run.may_keep_the_loop():
                 start = eager_task
         runner = start(self._perform(), loop=self.run.services.loop, context=self._variables)
         if not self.closed:
