@@ -7,6 +7,7 @@ from time import time
 from typing import TYPE_CHECKING, Any, Literal
 
 from remit.actors.core.actor import Actor
+from remit.actors.core.eager import is_idle
 from remit.actors.core.exceptions import LimitReached, OutOfBudget, TaskFailed
 from remit.actors.core.history import passing_key
 from remit.actors.core.output import output_for
@@ -69,8 +70,8 @@ async def delegate(
             _open(task, terms, failed)
             if not task.closed:
                 await task.when_closed()
-            elif not caller.may_start():
-                await asyncio.sleep(0)  # It ran at once and stopped the run, so a cancellation is on its way here.
+            elif not (caller.may_start() and is_idle(run.services.loop)):
+                await asyncio.sleep(0)  # It ran at once. What it set off, or what fell due meanwhile, comes first.
         except asyncio.CancelledError:
             await task.cancel_and_wait()
             await run.on_cancelled_wait()

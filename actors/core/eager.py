@@ -7,22 +7,32 @@ from contextvars import Context
 from typing import Any
 
 Work = Coroutine[Any, Any, None]
+_OWN_CALL_SOON = asyncio.BaseEventLoop.call_soon
+
+
+def is_idle(loop: Any) -> bool:
+    """Whether no callback or timer is due, so that to skip a turn of the loop changes the order of nothing.
+
+    Only asyncio's own loops tell. Any other never counts as idle.
+    """
+    if type(loop).call_soon is not _OWN_CALL_SOON or getattr(loop, "_ready", True):
+        return False
+    return not loop._scheduled or bool(loop._scheduled[0].when() > loop.time())
+
 
 if sys.version_info >= (3, 12):
 
-    def eager_task(work: Work, *, loop: asyncio.AbstractEventLoop, context: Context) -> asyncio.Task[None]:
+    def eager_task(work: Work, *, loop: Any, context: Context) -> asyncio.Task[None]:
         return asyncio.Task(work, loop=loop, context=context, eager_start=True)
 
 else:
 
-    def eager_task(work: Work, *, loop: asyncio.AbstractEventLoop, context: Context) -> asyncio.Task[None]:
+    def eager_task(work: Work, *, loop: Any, context: Context) -> asyncio.Task[None]:
         """Python 3.11 has no such option, so the task's first step is taken out of the loop's queue and run here.
 
-        `context` must be the task's alone. A loop that is not asyncio's own starts it in its next turn.
+        The loop must be idle, and `context` the task's alone.
         """
-        if (queue := getattr(loop, "_ready", None)) is None:
-            return asyncio.Task(work, loop=loop, context=context)
-        place, maker = len(queue), asyncio.current_task(loop)
+        queue, place, maker = loop._ready, 0, asyncio.current_task(loop)
         task = asyncio.Task(work, loop=loop, context=context)
         while (first_step := queue[place])._context is not context:  # Other threads add to the queue too.
             place += 1

@@ -344,7 +344,9 @@ def error_for(failure: Failure) -> Exception:
 
 def snapshot(value: Any) -> Any:
     """A copy, so that a handler that changes a result does not change what its replay is given."""
+    if isinstance(value, str) or type(value) is Budget:  # Nothing in these can change.
+        return value
     try:
-        return value if isinstance(value, str) or type(value) is Budget else copy.deepcopy(value)
+        return copy.deepcopy(value)
     except (TypeError, copy.Error):
         return value

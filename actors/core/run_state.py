@@ -156,8 +156,7 @@ class RunState:
     def may_keep_the_loop(self) -> bool:
         """Ask before a task starts. Every so often the answer is no, so that work which never waits lets others run."""
         self._starts += 1
-        # With a slow store a handler soon waits for a commit, and many runs do better to take their steps together.
-        return self.phase is WORKING and self._starts % _STARTS_IN_A_TURN != 0 and not self.log.stored.is_slow
+        return self.phase is WORKING and self._starts % _STARTS_IN_A_TURN != 0
 
     def leave_effect(self) -> None:
         self.effects -= 1

@@ -23,7 +23,7 @@ from remit.actors.core.contract_hooks import (
     vetted_contract,
     vetted_handoff,
 )
-from remit.actors.core.eager import eager_task
+from remit.actors.core.eager import eager_task, is_idle
 from remit.actors.core.endings import CANCELLED, ending_for, first_of
 from remit.actors.core.exceptions import Crash, TaskFailed
 from remit.actors.core.hook_calls import mark_of, recorded_verdict
@@ -53,8 +53,10 @@ _NOT_OUTPUTS = (Handoff, CoroutineType)
 _SHALLOW_STACK_FRAMES = 100
 
 
-def _stack_is_shallow() -> bool:
-    """A handler that starts eagerly runs on top of its sender's stack, and must have room there to close its task."""
+def _stack_takes_a_handler() -> bool:
+    """One that starts eagerly runs on top of its sender. It must see no exception there, and have room to close."""
+    if sys.exception() is not None:
+        return False
     try:
         sys._getframe(_SHALLOW_STACK_FRAMES)
     except ValueError:
@@ -74,7 +76,7 @@ class Task(Scope):
         *("has_free_wording", "keeps_history", "retries_used", "seat", "temporary_actors", "withheld"),
         *("answers_for", "released", "vetted_early", "_mark_when_vetted"),
         *("closed", "failure", "output", "owner", "replies", "status", "transfers", "vetted"),
-        *("_alarm", "_children", "_has_begun", "_is_alone", "_is_cancelled", "_variables", "_waiters"),
+        *("_alarm", "_children", "_has_begun", "_is_cancelled", "_variables", "_waiters"),
     )
 
     def __init__(
@@ -126,7 +128,7 @@ class Task(Scope):
         """The kinds of note and artifact that were taken out of its contract, since its role does not receive them."""
 
         # How it stands.
-        self.closed = self._has_begun = self._is_alone = self._is_cancelled = False
+        self.closed = self._has_begun = self._is_cancelled = False
         self.status: Status | None = None
         self.output: Any = None
         self.vetted: Any = _NOTHING
@@ -189,24 +191,12 @@ class Task(Scope):
 
     def begin(self, by_sender: bool) -> None:
         """Its sender is about to wait for it. So the handler may start at once, and spare the loop two turns."""
-        start: Any = asyncio.Task
-        if by_sender and self._is_all_that_works():
-            self._is_alone = True
-            # The loop must get its turn to ring a due alarm, and a handler must not see its sender's exception.
-            has_time = self.due is None or self.run.clock.now() < self.due
-            if has_time and sys.exception() is None and _stack_is_shallow() and self.run.may_keep_the_loop():
-                start = eager_task
-        runner = start(self._perform(), loop=self.run.services.loop, context=self._variables)
+        loop = self.run.services.loop
+        is_eager = by_sender and is_idle(loop) and _stack_takes_a_handler() and self.run.may_keep_the_loop()
+        start: Any = eager_task if is_eager else asyncio.Task
+        runner = start(self._perform(), loop=loop, context=self._variables)
         if not self.closed:
             self.runner = runner
-
-    def _is_all_that_works(self) -> bool:
-        """Beside other work of its run, an eager start would give another order than a replay does."""
-        if (parent := self.parent) is None or self.above is None:
-            return True
-        has_branches = parent._branches or self.above._branches
-        is_awaited_by_handler = parent.runner is asyncio.current_task()
-        return parent._is_alone and is_awaited_by_handler and not has_branches
 
     def interrupt(self, grace: float) -> None:
         self.run.halt(grace)

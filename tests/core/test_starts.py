@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from remit import Agent, Budget, Hook, System, workflow
+from remit import Agent, Budget, Hook, MemoryStore, System, workflow
 from remit.testing import ScriptedModel
 from remit.topologies import Map
 
@@ -92,6 +92,29 @@ async def test_a_deadline_that_has_passed_stops_contracts_that_never_wait():
     assert outcome.failure.kind == "deadline" and len(begun) < 10
 
 
+async def test_no_effect_starts_once_a_contract_below_has_blocked_past_the_deadline():
+    paid = []
+
+    @workflow
+    async def down(ctx, contract):
+        if contract.goal != "0":
+            return await ctx.delegate("down", str(int(contract.goal) - 1))
+        while time.time() <= contract.deadline + 0.01:
+            pass
+
+    async def pay():
+        paid.append(1)
+
+    @workflow(members=[down])
+    async def parent(ctx, contract):
+        await ctx.delegate(down, "1")
+        await ctx.step(pay)
+
+    async with System(parent) as system:
+        outcome = await system.run("go", budget=Budget(seconds=0.02))
+    assert (outcome.failure.kind, paid) == ("deadline", [])
+
+
 @workflow(members=[echo])
 async def relay(ctx, contract):
     for _ in range(int(contract.goal) % 3):
@@ -100,7 +123,7 @@ async def relay(ctx, contract):
 
 
 @pytest.mark.parametrize("gather", [lambda ctx, work: ctx.gather(work), lambda ctx, work: asyncio.gather(*work)])
-async def test_instant_contracts_side_by_side_end_in_the_same_order_in_a_replay(tmp_path, gather):
+async def test_instant_contracts_side_by_side_end_in_the_same_order_in_a_replay(gather):
     @workflow(members=[relay])
     async def parent(ctx, contract):
         ended = []
@@ -111,10 +134,79 @@ async def test_instant_contracts_side_by_side_end_in_the_same_order_in_a_replay(
         await gather(ctx, [send(number) for number in range(20)])
         return (await ctx.ask(f"Were they {ended}?", kind="approval")).approve
 
-    async with System(parent, journal=tmp_path / "j.db") as system:
+    await require_same_in_replay(parent)
+
+
+async def require_same_in_replay(root):
+    """Its question tells what it saw, so a replay that sees anything else is refused."""
+    store = MemoryStore()
+    async with System(root, journal=store) as system:
         [question] = (await system.run("go")).waiting
-    async with System(parent, journal=tmp_path / "j.db") as system:
+    async with System(root, journal=store) as system:
         assert (await system.answer(question.id, approve=True)).output is True
+
+
+async def beside_a_task_of_its_own(ctx):
+    async def aside():
+        await ctx.delegate(echo, "aside")
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(aside())
+        return [await ctx.delegate(echo, "a"), await ctx.delegate(echo, "b")]
+
+
+async def after_a_callback(ctx):
+    seen = []
+    asyncio.get_running_loop().call_soon(seen.append, "callback")
+    seen.append(await ctx.delegate(echo, "contract"))
+    return list(seen)
+
+
+async def with_no_time_left(ctx):
+    try:
+        async with asyncio.timeout(0):
+            return await ctx.delegate(echo, "in time")
+    except TimeoutError:
+        return "late"
+
+
+@pytest.mark.parametrize("send", [beside_a_task_of_its_own, after_a_callback, with_no_time_left])
+async def test_a_contract_overtakes_nothing_that_its_sender_has_set_off(send):
+    @workflow(members=[echo])
+    async def parent(ctx, contract):
+        return (await ctx.ask(f"Was it {await send(ctx)}?", kind="approval")).approve
+
+    await require_same_in_replay(parent)
+
+
+async def test_a_sender_overtakes_nothing_that_its_contract_has_set_off():
+    seen = []
+
+    @workflow
+    async def child(ctx, contract):
+        asyncio.get_running_loop().call_soon(seen.append, "callback")
+
+    @workflow(members=[child])
+    async def parent(ctx, contract):
+        await ctx.delegate(child, "go")
+        seen.append("sender")
+
+    async with System(parent) as system:
+        await system.run("go")
+    assert seen == ["callback", "sender"]
+
+
+def test_a_loop_with_a_queue_of_its_own_works():
+    class Loop(asyncio.SelectorEventLoop):
+        def call_soon(self, callback, *args, context=None):
+            return self.call_later(0, callback, *args, context=context)
+
+    async def main():
+        async with System(relay) as system:
+            return (await system.run("2")).output
+
+    with asyncio.Runner(loop_factory=Loop) as runner:
+        assert runner.run(main()) == "2"
 
 
 async def test_contracts_side_by_side_begin_in_the_order_in_which_they_were_sent():
