@@ -34,6 +34,18 @@ def has_union_of_objects(schema: Any) -> bool:
     return len(compound) > 1 or any(map(has_union_of_objects, schema.values()))
 
 
+def without_unknown_keys(schema: Any) -> Any:
+    """A copy in which an object that lists its properties takes no others, unless it says so."""
+    if isinstance(schema, list):
+        return [without_unknown_keys(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = {key: part if key in ("const", "enum") else without_unknown_keys(part) for key, part in schema.items()}
+    if schema.get("type") == "object" and isinstance(schema.get("properties"), dict):
+        copy.setdefault("additionalProperties", False)
+    return copy
+
+
 def lost_field(recorded: Sequence[str] | None, today: Sequence[str]) -> str | None:
     """A new field changes nothing that was recorded. One that is gone would lose its value, without an error."""
     return next((field for field in recorded or () if field not in today), None)

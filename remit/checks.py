@@ -1,6 +1,6 @@
 """What can be known of a topology before it runs. Nothing here starts a server or calls a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from math import inf
@@ -8,6 +8,7 @@ from math import inf
 from remit.actors.agent.agent import Agent
 from remit.actors.agent.agent_tools import PREFIX
 from remit.actors.core.definition import Definition
+from remit.actors.core.hooks import HookChain
 from remit.actors.core.wiring import collect
 from remit.actors.tools.base import Tool
 from remit.protocol.budget import DEFAULT_MODEL_CALLS, Budget
@@ -73,6 +74,7 @@ def check(root: Definition, *others: Definition, budget: Budget | None = None) -
 
     found = [finding for actor, grant in _grants([root, *others]) for finding in _permissions(actor, grant)]
     found += [finding for actor in actors.values() for finding in _wiring(actor)]
+    found += _unheard_submit_hooks(actors.values(), [root, *others])
     allowed = DEFAULT_MODEL_CALLS if budget is None or budget.model_calls is None else budget.model_calls
     if allowed < (most := calls(root)) < inf:
         found.append((False, f"{root!r} can make more model calls than the budget allows, and would then escalate."))
@@ -150,6 +152,15 @@ def _wiring(actor: Definition) -> Iterator[Finding]:
         for pattern in actor.role.must_not:
             if not (is_for_artifacts(pattern) or any(matches(name, [pattern]) for name in names)):
                 yield False, f"{actor!r}: {pattern!r} in must_not matches no tool or resource, so it bars nothing."
+
+
+def _unheard_submit_hooks(actors: Iterable[Definition], roots: Sequence[Definition]) -> Iterator[Finding]:
+    at_roots = {method.label for root in roots for method in HookChain(root.hooks).on_submit}
+    for actor in actors:
+        for method in HookChain(actor.hooks).on_submit:
+            if method.label not in at_roots:
+                problem = f"{method.label} is called only for a run that is sent straight to it or to a member of it."
+                yield False, f"{actor!r}: {problem} To see every message, put the hook on {roots[0].name!r}."
 
 
 _PUBLISHED = frozenset({"result", "plan", "draft", "work", "verdict", "tally"})

@@ -14,7 +14,8 @@ from remit.actors.core.endings import failure_of
 from remit.actors.core.hook_calls import HookFailed
 from remit.actors.core.scope import numbered_apart
 from remit.actors.core.waiting import EXPIRED, ask
-from remit.actors.journal.records import QUESTION, Asked, EffectBegun, ToolReturned
+from remit.actors.journal.records import QUESTION, VALUE, Asked, EffectBegun, ToolReturned, ValueKept
+from remit.actors.journal.steps import Step
 from remit.actors.tools.base import Tool, ToolError, needed_by
 from remit.protocol.content import ToolCall
 from remit.protocol.messages import Answer
@@ -34,6 +35,8 @@ async def approval_for(ctx: Context, effect: Effect, tool: Tool, call_id: str, p
             return None
         if not (is_again or await _is_needed(ctx, effect, tool, call_id, parsed)):
             return None
+        if keys := [method.key for method in effect.hooks.before_tool]:
+            _passed_step(effect).write(ValueKept, keys)
     seconds = tool.expires.total_seconds() if isinstance(tool.expires, timedelta) else tool.expires
     with run.checking_arguments(step.id, tool.parse):
         answer = await ask(
@@ -52,6 +55,15 @@ async def approval_for(ctx: Context, effect: Effect, tool: Tool, call_id: str, p
     if not answer.approve:
         raise ToolError(f"A person denied this call, and it did not run. {answer.text or ''}".strip())
     return answer
+
+
+def hooks_passed(effect: Effect) -> list[str]:
+    """The keys of the `before_tool` hooks that the call had passed when a person was asked."""
+    return kept.value if (kept := _passed_step(effect).last(ValueKept)) else []
+
+
+def _passed_step(effect: Effect) -> Step:
+    return effect.run.log.step(VALUE, f"{effect.path}.passed~", effect.actor_name, keyed=True)
 
 
 async def _is_needed(ctx: Context, effect: Effect, tool: Tool, call_id: str, parsed: Any) -> bool:

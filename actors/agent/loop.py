@@ -14,7 +14,7 @@ from remit.actors.agent.content import goal_blocks, result_blocks
 from remit.actors.agent.model_calls import call_model
 from remit.actors.agent.offer import LOADED, AgentOffer
 from remit.actors.agent.paging import COUNT, PAGER, shortened
-from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, OVERFLOW, REVISE, TRUNCATED, answer_in
+from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, OVERFLOW, PAUSED, REVISE, TRUNCATED, answer_in
 from remit.actors.agent.transcript import THINKING, Transcript
 from remit.actors.core.context import Context, keep_product
 from remit.actors.core.contract_hooks import answer_hooks, output_check
@@ -38,8 +38,7 @@ if TYPE_CHECKING:
 
 MAX_RESENDS = 10
 MAX_SQUEEZES = 3
-_PAUSED = ("pause_turn", "compaction")
-_UNFINISHED = frozenset({*_PAUSED, "schema_enforcement_failed", OVERFLOW})
+_UNFINISHED = frozenset({*PAUSED, "schema_enforcement_failed", OVERFLOW})
 _AGAIN: Any = object()
 
 
@@ -169,7 +168,7 @@ class Loop:
         if reason in ("end_turn", "stop_sequence", "tool_use"):
             self._keep(reply, with_calls=False)
             if (text := answer_in(reply.content, self.task.expected)).strip() or self._ended_here():
-                return self._finish(text)
+                return self._finish(reply.step, text)
             self._send_back("empty", "Your reply was empty. Give your answer now.")
         elif reason == REVISE:
             self._send_back(f"withheld: {reply.detail}", f"Your last reply was withheld. {reply.detail}")
@@ -184,11 +183,11 @@ class Loop:
             raise _error_for(reply)
         if self.resends > MAX_RESENDS:
             raise ModelError(f"the model stopped with {reason} {self.resends} times in a row")
-        if reason in _PAUSED:
+        if reason in PAUSED:
             self._keep(reply, with_calls=False)
 
     def _ended_here(self) -> bool:
-        """Whether the log has this contract complete after this step. Format 1 took an empty reply for an answer."""
+        """Whether the log has this contract complete after this step, so that the reply was taken as its answer."""
         task = self.task
         closed = task.step.last(r.TaskClosed)
         return closed is not None and closed.status == "completed" and not task.run.log.left_out(task.path, task.count)
@@ -278,11 +277,11 @@ class Loop:
         run.hear_steering(task.history_key, count)
         return count > before
 
-    def _finish(self, text: str) -> Any:
-        """The answer, or `_AGAIN` once the model has been told what is wrong with it."""
+    def _finish(self, id: str, text: str) -> Any:
+        """The answer that the step `id` gave, or `_AGAIN` once the model has been told what is wrong with it."""
         task, role = self.task, self.agent.role
         try:
-            output = text if task.expected is None else checked_answer(task, task.expected, text)
+            output = text if task.expected is None else checked_answer(task, task.expected, id, text)
             if role is not None:
                 if self.agent.role_output is not None:
                     self.agent.role_output.check(output)
@@ -298,7 +297,7 @@ class Loop:
     async def _finish_with_result(self, id: str, text: str) -> Any:
         """Like `_finish`, for a final tool's result. The transcript gets it as the agent's own last word."""
         task = self.task
-        if (output := self._finish(text := without_markup(text))) is _AGAIN:
+        if (output := self._finish(id, without_markup(text))) is _AGAIN:
             return _AGAIN
         methods, accept = answer_hooks(task), output_check(task.expected)
         is_past = task.ended_before or task.run.log.left_out(task.path, task.count) is not None

@@ -10,11 +10,13 @@ import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from remit.actors.agent.answers import keep_typed_answer
 from remit.actors.agent.offer import AgentOffer
-from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, REVISE, TRUNCATED, answer_in, is_answer
+from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, PAUSED, REVISE, answer_in, is_answer
 from remit.actors.agent.transcript import THINKING, Transcript
 from remit.actors.core.context import Context
 from remit.actors.core.contract_hooks import answer_hooks, output_check
+from remit.actors.core.effects import snapshot
 from remit.actors.core.history import History
 from remit.actors.core.hook_calls import HookFailed, call_hook, last_shown, mark_of, wait_to_call_hooks, wrong_value
 from remit.actors.core.hooks import HookMethod
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from remit.actors.agent.new_call import NewCall
 
 _WITHHELD_AS = {Blocked: BLOCKED, Revise: REVISE, HookFailed: HOOK_FAILED}
+_AT_WORK = ("tool_use", *PAUSED)
 
 
 async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
@@ -41,11 +44,11 @@ async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
     if hooks.after_contract and not is_aside:
         after += answer_hooks(task) if task.answers_for else hooks.after_contract
     if log.is_replay and (earlier := last_shown(step.id, after)) is not None:
-        first, (fields, call.rest) = earlier
+        first, (fields, call.rest, *typed) = earlier
         reply, bill = Reply(*fields), partial(call.bill_draft, None)
         call.bills.take_over_draft()
     else:
-        first, reply = 0, await call.get_reply(is_aside or hooks.holds_stream)
+        first, typed, reply = 0, [], await call.get_reply(is_aside or hooks.holds_stream)
         bill = partial(call.bill_draft, reply)
 
     try:
@@ -54,19 +57,23 @@ async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
                 bill()
                 await wait_to_call_hooks(step.id)
             for method in after[first:]:
-                shown = reply, call.rest
+                shown = reply, call.rest, *typed
                 if method in hooks.after_model:
                     if (given := await call_hook(step.id, method, (ctx, reply), shown, bill)) is not None:
                         reply = _replaced(method, reply, given)
                 elif is_answer(reply.stop_reason, reply.content):
-                    reply, output = (reply, text_of(reply.content)) if task.expected is None else _typed(task, reply)
-                    mark = None if task.expected is None else mark_of(output)
+                    if task.expected is None:
+                        output, mark = text_of(reply.content), None
+                    else:
+                        reply, output = (reply, snapshot(typed[0][1])) if typed else _typed(task, reply)
+                        mark = mark_of(output)
                     given = await call_hook(step.id, method, (ctx, output), shown, bill)
                     if given is not None or (mark is not None and mark_of(output) != mark):
                         vetted = output_check(task.expected)(method, output, output if given is None else given)
-                        reply = _with_text(reply, as_text(vetted))
-                elif reply.stop_reason in TRUNCATED:
-                    reply = reply._replace(content=[])  # Half an answer passes no guard.
+                        reply = _with_text(reply, text := as_text(vetted))
+                        typed = [] if isinstance(vetted, str) else [(text, vetted)]
+                elif reply.stop_reason not in _AT_WORK:
+                    reply = reply._replace(content=[])  # What is neither an answer nor a step to one passes no guard.
         except (Blocked, Revise, HookFailed) as refusal:
             reason = next(reason for kind, reason in _WITHHELD_AS.items() if isinstance(refusal, kind))
             reply = reply._replace(content=[], stop_reason=reason, detail=str(refusal))
@@ -76,6 +83,8 @@ async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
             raise
         if log.is_replay:
             log.require_asked(f"{step.id}.g", "after_")
+        if typed and reply.content:
+            keep_typed_answer(task, step.id, typed[0])
         return _record(call, reply, is_aside)
     except Exception:
         bill()
@@ -123,7 +132,7 @@ async def before_model(
 
 def _replaced(method: HookMethod, reply: Reply, given: Any) -> Reply:
     if isinstance(given, str):
-        return _with_text(reply, given)
+        return reply if given == reply.text else _with_text(reply, given)
     if not isinstance(given, Reply):
         raise wrong_value(method, given, "a text or a Reply")
     try:
@@ -153,4 +162,7 @@ def _with_text(reply: Reply, text: str) -> Reply:
     # Later thinking is bound to the old text. The new text follows what the provider's own tools did.
     others = [block for block in after if block["type"] not in ("text", "tool_use", *THINKING)]
     calls = [block for block in after if block["type"] == "tool_use"]
-    return reply._replace(content=[*before, *others, {"type": "text", "text": text}, *calls])
+    said = {"type": "text", "text": text}
+    # A paused reply is sent back to be continued, and may not end in text.
+    content = [*before, said, *others] if reply.stop_reason in PAUSED else [*before, *others, said]
+    return reply._replace(content=content + calls)

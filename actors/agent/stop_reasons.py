@@ -6,6 +6,7 @@ from remit.actors.core.output import Output
 from remit.protocol.content import Block, text_of
 
 OVERFLOW = "model_context_window_exceeded"
+PAUSED = ("pause_turn", "compaction")
 TRUNCATED = {
     "max_tokens": "the reply was cut off at max_tokens. Raise it with Settings(max_tokens=).",
     OVERFLOW: "the reply was cut off by the model's context window. Send less.",

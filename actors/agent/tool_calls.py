@@ -8,10 +8,11 @@ from functools import partial
 from time import time
 from typing import Any
 
+from remit.actors.agent.answers import as_typed_answer, keep_typed_answer
 from remit.actors.agent.approvals import approval_for, is_edit, refuse_other_meaning
 from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.repeats import has_timed_out_itself, is_repeat, may_repeat, note_in_doubt
-from remit.actors.agent.tool_hooks import after_tool, before_tool, round_tool, withheld
+from remit.actors.agent.tool_hooks import after_tool, before_approved_call, before_tool, round_tool, withheld
 from remit.actors.core.context import Context, keep_product
 from remit.actors.core.edits import with_notice_of_edit
 from remit.actors.core.effects import Effect, EffectTimedOut, NotRepeated
@@ -72,6 +73,8 @@ async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call_id: st
                 raise
         else:
             result = await _result_of(ctx, effect, offer, tool, call_id, is_vetted)
+        if effect.typed and effect.typed[0] == result.text:
+            keep_typed_answer(task, effect.path, effect.typed)
         if effect.is_edited:
             result = result._replace(text=with_notice_of_edit(result.text, effect.arguments))
         text, is_error, media, is_unknown, _ = result
@@ -157,7 +160,8 @@ async def _result_of(
     """In this order: hooks, the offer, validation, approval, the call."""
     run, hooks, is_replay = effect.run, effect.hooks, effect.run.log.is_replay
     try:
-        if hooks.before_tool and not is_vetted and (given := await before_tool(ctx, effect, call_id, effect.path)):
+        methods = () if is_vetted else hooks.before_tool
+        if methods and (given := await before_tool(ctx, effect, call_id, effect.path, methods)):
             return given
         if is_replay:
             gone = (() if hooks.after_tool else ("after_",)) + (() if is_vetted else ("before_",))
@@ -173,22 +177,26 @@ async def _result_of(
                 offer = await ctx.resource.offer_after_wait(ctx, offer, effect.path)
                 if tool.name not in offer.tools:
                     raise _not_offered(effect, offer)
-            if answer is not None and is_edit(effect, answer):
-                effect.is_edited = True
-                if not effect.step.last(EffectBegun):
-                    effect.arguments = answer.arguments
-                    if hooks.before_tool and (given := await before_tool(ctx, effect, call_id, f"{effect.path}.a")):
-                        return given
+            effect.is_edited = answer is not None and is_edit(effect, answer)
+            if answer is not None and not effect.step.last(EffectBegun):
+                if given := await before_approved_call(ctx, effect, call_id, answer):
+                    return given
+                if effect.is_edited:
                     parsed = tool.parse(effect.arguments or {})
         if tool.replayed:
             value = await effect.replay(tool.run, (ctx, parsed))
         else:
             value = await effect.perform(tool.run, (ctx, parsed), tool.idempotent, tool.timeout, tool.needs_thread)
-        return ToolResult(value) if type(value) is str else _as_result(effect, value)
+        if type(value) is str:
+            return ToolResult(value)
+        result = _as_result(effect, value)
+        if tool.final:
+            effect.typed = as_typed_answer(ctx.task.expected, result.text, value)
+        return result
     except (Escalate, Crash, HookFailed):
         raise
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        if isinstance(error, asyncio.CancelledError) and _is_cancelled(ctx, effect):
+        if isinstance(error, asyncio.CancelledError) and effect.is_being_cancelled():
             if effect.attempt and not may_repeat(tool):
                 note_in_doubt(effect, tool)
             raise
@@ -229,9 +237,3 @@ def _error_result(ctx: Context, effect: Effect, tool: Tool | None, error: BaseEx
         text = f"{text.rstrip('.')}. Its result is unknown: it may have taken effect."
         return ToolResult(text, is_error=True, unknown=True, raised=raised)
     return ToolResult(text, is_error=True, raised=raised)
-
-
-def _is_cancelled(ctx: Context, effect: Effect) -> bool:
-    """If not, a `CancelledError` came from something that the tool awaited, and is an error like any other."""
-    runner = asyncio.current_task()
-    return bool(effect.only_replays() or ctx.interrupted or (runner and runner.cancelling()))

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 from typing import Any
 
-from remit.actors.agent.approvals import is_edit
+from remit.actors.agent.approvals import hooks_passed, is_edit
 from remit.actors.agent.repeats import may_repeat
 from remit.actors.core.around import round_step
 from remit.actors.core.context import Context
 from remit.actors.core.effects import Effect
 from remit.actors.core.hook_calls import HookFailed, call_hook, last_shown, wait_to_call_hooks, wrong_value
+from remit.actors.core.hooks import HookMethod
 from remit.actors.journal.records import EffectBegun
-from remit.actors.tools.base import Tool
+from remit.actors.tools.base import Tool, ToolError
 from remit.protocol.content import ToolCall, ToolResult
 from remit.protocol.errors import Blocked, Revise
 from remit.protocol.framing import as_text
+from remit.protocol.messages import Answer
 
 
 def call_of(effect: Effect, call_id: str) -> ToolCall:
@@ -28,11 +30,13 @@ def call_of(effect: Effect, call_id: str) -> ToolCall:
     return ToolCall(effect.name, arguments, call_id)
 
 
-async def before_tool(ctx: Context, effect: Effect, call_id: str, id: str) -> ToolResult | None:
+async def before_tool(
+    ctx: Context, effect: Effect, call_id: str, id: str, methods: Sequence[HookMethod]
+) -> ToolResult | None:
     """Sets the effect's arguments to what the hooks make of them. Gives a result if one stands in for the call."""
     if not effect.caller.may_start():
         await wait_to_call_hooks(id)
-    methods, first, call = ctx.task.hooks.before_tool, 0, call_of(effect, call_id)
+    first, call = 0, call_of(effect, call_id)
     if effect.run.log.is_replay and (earlier := last_shown(id, methods)) is not None:
         first, ((arguments,),) = earlier
         call.arguments = deepcopy(arguments)
@@ -50,13 +54,31 @@ async def before_tool(ctx: Context, effect: Effect, call_id: str, id: str) -> To
     return None
 
 
+async def before_approved_call(ctx: Context, effect: Effect, call_id: str, answer: Answer) -> ToolResult | None:
+    """Like `before_tool`. Edited arguments pass all hooks again, and others those that came while the call waited."""
+    id, methods = f"{effect.path}.a", ctx.task.hooks.before_tool
+    if effect.is_edited:
+        effect.arguments = answer.arguments
+        return await before_tool(ctx, effect, call_id, id, methods) if methods else None
+    if not (methods and effect.run.log.is_replay):
+        return None
+    approved, passed = effect.arguments, hooks_passed(effect)
+    given = await before_tool(ctx, effect, call_id, id, [method for method in methods if method.key not in passed])
+    if given is None and effect.arguments != approved:
+        raise ToolError(
+            "This call did not run, since a new rule changes the arguments that were approved. Make it again."
+        )
+    return given
+
+
 async def after_tool(
     ctx: Context, effect: Effect, tool: Tool | None, call_id: str, work: Callable[[], Awaitable[ToolResult]]
 ) -> ToolResult:
     """What the hooks make of the result of `work`."""
     methods, log = ctx.task.hooks.after_tool, effect.run.log
     if log.is_replay and (earlier := last_shown(effect.path, methods)) is not None:
-        first, result = earlier[0], ToolResult(*earlier[1][0])
+        first, (fields, *typed) = earlier
+        result, effect.typed = ToolResult(*fields), tuple(*typed)
         if (begun := effect.step.last(EffectBegun)) is not None:
             approval = log.summary.answers.get(f"{effect.path}.a")
             effect.attempt, effect.is_edited = begun.attempt, approval is not None and is_edit(effect, approval)
@@ -69,7 +91,8 @@ async def after_tool(
         if log.is_replay and effect.caller.only_replays():
             await wait_to_call_hooks(effect.path)
         for method in methods[first:]:
-            given = await call_hook(effect.path, method, (ctx, call, result), (result,))
+            shown = (result, effect.typed) if effect.typed and effect.typed[0] == result.text else (result,)
+            given = await call_hook(effect.path, method, (ctx, call, result), shown)
             if isinstance(given, str):
                 result = result._replace(text=given)
             elif isinstance(given, ToolResult):

@@ -138,10 +138,16 @@ class Context(ScopeCalls, Generic[Deps]):
         return self.task.run.history(self.task.history_key)
 
     def turns_before_history(self) -> list[tuple[str, list[dict[str, str]]]]:
-        """The turns from before this actor had a history: who owned each at its end, and its messages."""
+        """The turns from before this actor had a history: who owned each at its end, and its messages.
+
+        One that did not complete has no messages here, since a guard may have stopped them.
+        """
         conversation = self.task.run.conversation
         turns = () if conversation is None else conversation.turns_before(self.history)
-        return [(self.current_name(turn.outcome.current_owner or ""), turn.as_messages()) for turn in turns]
+        return [
+            (self.current_name(turn.outcome.current_owner or ""), turn.as_messages() if turn.outcome.ok else [])
+            for turn in turns
+        ]
 
     def history_named(self, name: str) -> History:
         """A further history of this actor, kept as its own is."""

@@ -165,7 +165,7 @@ def _draw_up(
     if parent is not None:
         inputs = _inputs_of(contract, terms, parent)
         if withheld and not run.log.fits(id, inputs):
-            # What was sent is compared, so that a role may change what it receives. Format 1 has what was received.
+            # Unless the log has what was received, what was sent counts, so that a role may change what it takes.
             inputs = _inputs_of(Contract.assembled(sent), terms, parent)
     if run.log.is_replay and caller is not None and caller.reads_the_world:
         free_id = run.log.free_id(CONTRACT, id, name, inputs)

@@ -47,7 +47,7 @@ class Effect(Scope):
     """One effect. Steps that it takes itself are numbered under it."""
 
     __slots__ = (
-        *("arguments", "attempt", "call_id", "caller", "inputs", "is_edited", "name", "step", "timeout"),
+        *("arguments", "attempt", "call_id", "caller", "inputs", "is_edited", "name", "step", "timeout", "typed"),
         *("_is_paused", "_place", "_seconds_left"),
     )
 
@@ -61,6 +61,8 @@ class Effect(Scope):
         """The model's name for it, if it is a tool call."""
         self.is_edited = False
         """Whether a person changed its arguments."""
+        self.typed: tuple[Any, ...] = ()
+        """What a final tool gave, as text and as the agent's output."""
         self._is_paused = False
         self.timeout: asyncio.Timeout | None = None
         self._seconds_left = 0.0

@@ -32,6 +32,10 @@ def wrong_value(method: HookMethod, value: Any, wanted: str) -> HookFailed:
     return HookFailed(f"{method.label} must return None or {wanted}, not a {type(value).__name__}.")
 
 
+def _raised_by(method: HookMethod, error: BaseException) -> HookFailed:
+    return HookFailed(f"{method.label} raised {failure_of(error).message}")
+
+
 class HookScope(Scope):
     """`shown` holds what a model or tool gave, as tuples of fields, which is not on record yet.
 
@@ -98,8 +102,10 @@ async def call_hook(
         return await _go_on(steps, awaited)
     except (Blocked, Revise, Escalate, Crash):
         raise
-    except Exception as error:
-        raise HookFailed(f"{method.label} raised {failure_of(error).message}") from error
+    except (Exception, asyncio.CancelledError) as error:
+        if isinstance(error, asyncio.CancelledError) and caller.is_being_cancelled():
+            raise
+        raise _raised_by(method, error) from error
     finally:
         own.has_returned = True
         if own._made_of is None:
@@ -214,8 +220,10 @@ async def through_submit_hooks(methods: Sequence[HookMethod], goal: Any, princip
                 continue
         except Blocked:
             raise
-        except Exception as error:
-            raise HookFailed(f"{method.label} raised {failure_of(error).message}") from error
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and (runner := asyncio.current_task()) and runner.cancelling():
+                raise
+            raise _raised_by(method, error) from error
         if isinstance(goal, str) and not (isinstance(given, str) and given.strip()):
             raise HookFailed(f"{method.label} must return None or a text that is not empty, not {given!r:.40}.")
         if isinstance(given, bool):

@@ -14,7 +14,7 @@ from remit.actors.core.run_state import RunState
 from remit.actors.core.slots import Slot
 from remit.actors.core.thread_pool import Place
 from remit.actors.journal.records import BranchesCancelled
-from remit.protocol.lifecycle import WORKING
+from remit.protocol.lifecycle import DROPPED, WORKING
 
 
 class Scope:
@@ -65,6 +65,11 @@ class Scope:
 
     def only_replays(self) -> bool:
         return self.replay_only or (self.above is not None and self.above.only_replays())
+
+    def is_being_cancelled(self) -> bool:
+        """Ask in its code. If not, a `CancelledError` came from something that it awaited, and is a plain error."""
+        runner = asyncio.current_task()
+        return self.only_replays() or self.run.phase is DROPPED or bool(runner and runner.cancelling())
 
     @property
     def has_timed_out(self) -> bool:

@@ -328,8 +328,7 @@ class Task(Scope):
         return [kind for kind in role.completion.required_evidence if kind not in made]
 
     def _end_with(self, error: BaseException) -> None:
-        is_cancelled = self.replay_only or self.run.phase is DROPPED or (self.runner and self.runner.cancelling())
-        if isinstance(error, asyncio.CancelledError) and is_cancelled:
+        if isinstance(error, asyncio.CancelledError) and self.is_being_cancelled():
             self.status, failure = "cancelled", CANCELLED
         else:
             self.status, failure = ending_for(error, self.actor.definition.role)

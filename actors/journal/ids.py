@@ -17,7 +17,8 @@ A part is a number, a key that a handler chose, or one of the runtime's own, whi
     q    a reply's citations                y1   a caveat on a model call
 
 A part that begins `v~` is one read or write of the state, `when~NAME` is a tool's condition, `patch~` begins
-a verdict of `ctx.patched`, and `lost~` the caveat for a history that has no place.
+a verdict of `ctx.patched`, and `lost~` the caveat for a history that has no place. `typed~` is the value that an
+answer's text was made of, and `passed~` names the hooks that a call had passed when its approval was asked for.
 A handoff's edge keys its condition as `when-TARGET`, and a refusal as `refused`.
 `3-2` is the second thing that was asked for in place 3, by an effect that was entered again and had read other data.
 """

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from time import time
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from remit.actors.journal.records import (
 from remit.actors.journal.summary import resting_record
 from remit.protocol.errors import AlreadyAnswered, Closed, Conflict, DefinitionError, NotFound, RemitError
 from remit.protocol.messages import Answer, Failure, Question, Status, Submission
+from remit.protocol.schemas import without_unknown_keys
 
 REQUESTS: dict[str, type[RunRequest]] = {}
 DUE = "due"
@@ -200,7 +202,7 @@ class RetryRequest(RunRequest):
 
 def _check_arguments(question: Question, answer: Answer, parse: Callable[[dict[str, Any]], object] | None) -> None:
     """`parse` is the tool's own check, which is at hand only where the run's handlers are."""
-    from remit.actors.core.output import SchemaOutput
+    from remit.actors.core.output import InvalidOutput, SchemaOutput
 
     if question.kind == "approval" and not question.takes_edits:
         raise DefinitionError(
@@ -213,7 +215,12 @@ def _check_arguments(question: Question, answer: Answer, parse: Callable[[dict[s
     if answer.arguments == question.arguments:
         return  # A form may send back what it was shown, such as "5" for a number, which the tool has taken.
     try:
-        SchemaOutput({"title": "call"} | (question.parameters or {})).check(answer.arguments)
+        schema = {"title": "call"} | (question.parameters or {})
+        # A nested model would drop a misspelt key, and the tool would get a default that nobody chose.
+        with suppress(InvalidOutput):
+            SchemaOutput(strict := without_unknown_keys(schema)).check(question.arguments)
+            schema = strict
+        SchemaOutput(schema).check(answer.arguments)
         if parse is not None:
             parse(answer.arguments or {})
     except Exception as error:

@@ -155,6 +155,9 @@ async def test_a_remote_server_that_was_restarted_serves_the_next_call(path, pro
             assert (await system.run(calls("box__whoami"))).output == "nobody"
         finally:
             await asyncio.to_thread(first.__exit__, None, None, None)
+        # The server's end is in the socket by now. A call that is sent before the client has read it is in doubt.
+        for _ in range(100):
+            await asyncio.sleep(0)
         with serving(app(box_office()), int(url.rpartition(":")[2])):
             assert (await system.run(calls("box__whoami"))).output == "nobody"
             await system.mcp.detach("box")

@@ -11,12 +11,12 @@ from enum import Enum
 from typing import Annotated
 
 import pytest
-from pydantic import AfterValidator, BaseModel
+from pydantic import AfterValidator, BaseModel, Field
 
-from remit import Agent, AlreadyAnswered, Blocked, DefinitionError, ReplayError, System, tool, workflow
+from remit import Agent, AlreadyAnswered, Blocked, DefinitionError, Hook, ReplayError, System, tool, workflow
 from remit.testing import ToolCall
 from tests.durability.helpers import ticks
-from tests.policy.helpers import hook
+from tests.policy.helpers import hook, raising
 from tests.replay.helpers import calling, first_question, flow, on_every_store, only_question
 
 
@@ -106,6 +106,47 @@ async def test_edited_arguments_pass_the_hooks_again(site, warm_runs):
         question = only_question(await system.run("go"))
         assert (await system.answer(question.id, approve=True, arguments={"cents": cents})).output.endswith(said)
     assert paid == [12]
+
+
+class BankAccount(BaseModel):
+    account: str
+    sort_code: str = Field("00", alias="sortCode")
+
+
+async def test_an_edit_with_a_key_that_a_nested_model_would_drop_is_refused():
+    @tool(approval=True)
+    async def pay(payee: BankAccount) -> str:
+        return payee.sort_code
+
+    model = calling("pay", payee={"account": "1", "sortCode": "55"})
+    async with System(Agent("a", tools=[pay], model=model)) as system:
+        question = only_question(await system.run("go"))
+        with pytest.raises(DefinitionError, match=r"\$.payee: .*'sort_code' was unexpected"):
+            await system.answer(question.id, approve=True, arguments={"payee": {"account": "1", "sort_code": "99"}})
+        done = await system.answer(question.id, approve=True, arguments={"payee": {"account": "1", "sortCode": "99"}})
+    assert done.output.endswith("\n99")
+
+
+@pytest.mark.parametrize(
+    ("before_tool", "said"),
+    [
+        (raising(Blocked("Payments are frozen.")), "Payments are frozen."),
+        (lambda ctx, call: ToolCall("pay", {"cents": 9_000}), "a new rule changes the arguments"),
+        (lambda ctx, call: None, "paid 102"),
+    ],
+)
+async def test_a_hook_that_comes_while_a_call_waits_binds_it_and_earlier_ones_are_not_called_again(
+    site, before_tool, said
+):
+    class Fee(Hook):
+        def before_tool(self, ctx, call):
+            return ToolCall("pay", {"cents": call.arguments["cents"] + 2})
+
+    system = await site.deploy(clerk(paid := []), hooks=[Fee()])
+    question = only_question(await system.run("go"))
+    system = await site.deploy(clerk(paid), hooks=[Fee(), hook(before_tool=before_tool)])
+    assert said in (await system.answer(question.id, approve=True)).output
+    assert paid == ([102] if said == "paid 102" else [])
 
 
 EXPIRED = "This call was denied, and it did not run. The approval expired before anyone gave it."

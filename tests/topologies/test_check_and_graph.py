@@ -3,6 +3,7 @@ import pytest
 from remit import Agent, Budget, McpServer, Role, Smart, check, graph, pathways, tool, workflow
 from remit.demos import desk as demo
 from remit.topologies import Chain, EvaluatorOptimizer, ExecutorReviewer, Maker, Map, Parallel, Peers, Router
+from tests.policy.helpers import hook
 from tests.topologies.helpers import giving
 
 A, B = Agent("a", max_turns=1), Agent("b", max_turns=2)
@@ -67,6 +68,7 @@ def test_faults(root, fault):
         (Agent("t", tools=[pay], role=role(must_not=["pya"])), "bars nothing"),
         (ExecutorReviewer("t", A, Agent("x", tools=[pay])), "writes=()"),
         (Peers("t", [A, B], allowed_handoffs={}), "no handoff leads to 'b'"),
+        (Peers("t", [Agent("x", hooks=[hook(on_submit=lambda goal, principal: None)]), B]), "put the hook on 't'"),
         (Maker("t", Maker("m", A)), "more model calls than the budget allows"),
     ],
 )

@@ -24,6 +24,8 @@ Some general rules are as tolerant as they are because of format 1:
 - It let one principal send to another's conversation, so `Eraser.principal` looks for turns in those of others.
 - Its ids are hexadecimal, which `new_ids.ID_CHARACTER` matches too.
 - Its claims on SQLite are locks of length 1, so those that name a node are longer.
+- It took an empty reply for an answer, so an agent does not send one back where the log has its contract end there.
+- Its digest of a contract covers what a role received, so that is accepted beside what was sent.
 - Its digests are upgraded to tests, so a `Fingerprint` may be a function.
 - Its values do not say which expression gave them, so a rerun also finds a value by its step's id.
 """
