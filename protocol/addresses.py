@@ -2,7 +2,11 @@
 
 import re
 
-_ADDRESS = r"(?i)://|^\s*(postgres|nats)[\w+]*:|(^|\s)(host|hostaddr|dbname|password)\s*="
+_ADDRESS = r"""(?ix) ://
+    | ^\s* (postgres|nats|sqlite) [\w+]* :
+    | ^\s* (postgres|postgresql|nats) //
+    | ^\s* (\w+/+)? [^\s/:@]+ : [^\s/\\@]+ @  # USER:PASSWORD@
+    | (^|\s) (host|hostaddr|dbname|password) \s* ="""
 _PASSWORD = r"(?i)(:/{1,2}[^\s:/@]*:)\S+(?=@)|(password\s*=\s*)('[^']*'|[^\s&]+)"
 
 

@@ -45,6 +45,7 @@ from remit.actors.journal.records import (
     ValueNoted,
 )
 from remit.actors.journal.state_writes import StateWrite, state_write_in
+from remit.actors.journal.turns import Turn, turns_in
 from remit.protocol.content import ESCALATE, TRANSFER
 
 __all__ = [
@@ -84,6 +85,7 @@ __all__ = [
     "TaskClosed",
     "TaskOpened",
     "ToolReturned",
+    "Turn",
     "TurnEnded",
     "TurnQueued",
     "Unreadable",
@@ -92,4 +94,5 @@ __all__ = [
     "fingerprint_of",
     "paths_above",
     "state_write_in",
+    "turns_in",
 ]

@@ -48,7 +48,10 @@ async def spawn(
     step = run.log.step(MODEL_CALL, f"{id}.m", task.actor_name)
     if (given := step.last(BudgetGiven)) is None:
         if to not in definitions:
-            raise DefinitionError(f"only an actor of the System can be spawned, not {to!r}. {suggest(to, definitions)}")
+            way_out = "Give it to the System, or give the command a whole file as its target. Then retry the run."
+            raise DefinitionError(
+                f"only an actor of the System can be spawned, not {to!r}. {suggest(to, definitions)} {way_out}"
+            )
         if not scope.may_start():
             await wait_to_start(scope, step)
         share = _share_of(task, budget)

@@ -22,16 +22,19 @@ from remit.protocol.messages import Outcome
 
 
 class Turn(NamedTuple):
+    """A finished turn of a conversation."""
+
     queued: TurnQueued
     ended: TurnEnded
     outcome: Outcome
 
     @property
     def message(self) -> str:
-        """Only its start, if the record has no more."""
+        """What was sent. Only its start, if the record has no more."""
         return self.queued.title if self.queued.goal is None else self.queued.goal
 
     def as_messages(self) -> list[dict[str, str]]:
+        """Each with a `role` and a `content`."""
         if self.queued.compact:
             return []
         messages = [*map(dict, self.queued.history or ())]
@@ -43,14 +46,15 @@ class Turn(NamedTuple):
 
 
 def turns_in(records: Sequence[Record]) -> list[Turn]:
-    """The finished ones, oldest first."""
-    begun, turns = dict[str, TurnQueued](), []
-    for record in records:
+    """The finished turns in a conversation's records, in the order of their messages, however they ended."""
+    begun, turns = dict[str, tuple[int, TurnQueued]](), dict[int, Turn]()
+    for position, record in enumerate(records):
         if isinstance(record, TurnQueued):
-            begun[record.step] = record
+            begun[record.step] = position, record
         elif isinstance(record, TurnEnded) and record.outcome is not None:
-            turns.append(Turn(begun[record.step], record, record.outcome))
-    return turns
+            place, queued = begun[record.step]
+            turns[place] = Turn(queued, record, record.outcome)
+    return [turns[place] for place in sorted(turns)]
 
 
 class Draft:

@@ -1,11 +1,12 @@
 """Find faults in a topology, and the most model calls that it can make. No code that a card names is run.
 
 With --journal or --cluster, also load the code and try every open run against it. No model, tool or step is called,
-and nothing is written.
+and nothing is written. Since that runs the code, $REMIT_JOURNAL and $REMIT_CLUSTER do not stand in for these options.
 """
 
 import argparse
 import asyncio
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     targets.add_target(parser)
     targets.add_model_option(parser)
     parser.add_argument("--to", metavar="NAME", help="check only this actor and those under it")
-    targets.add_journal_option(parser)
+    targets.add_journal_option(parser, has_default=False)
     targets.add_deps_option(parser)
 
 
@@ -45,6 +46,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"No root is the default, so a run needs --to: {one_line(', '.join(root.name for root in cards.roots))}")
     if cards.has_stand_ins and not has_runs:
         print("The code that the cards name was not imported, so what it may do was not checked.")
+    if not has_runs and (name := next(filter(os.environ.get, ("REMIT_CLUSTER", "REMIT_JOURNAL")), None)):
+        print(f'No open run was checked. To check them, add --{name.removeprefix("REMIT_").lower()} "${name}".')
     can_go_on = _check_open_runs(args, cards.roots) if has_runs and report.actors else True
     return BAD_USAGE if not report.ok else COMPLETED if can_go_on else NOT_COMPLETED
 

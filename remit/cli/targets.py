@@ -29,6 +29,8 @@ from remit.text import harmless
 if TYPE_CHECKING:
     from remit.cards import Cards
 
+_NAMESPACE = "remit"
+
 
 def add_target(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
     meaning = "file.py:name, module:name, a card, or a folder of cards"
@@ -61,18 +63,15 @@ def name(text: str) -> str:
     return text
 
 
-def add_journal_option(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+def add_journal_option(parser: argparse.ArgumentParser, *, optional: bool = False, has_default: bool = True) -> None:
     group = parser.add_mutually_exclusive_group()
-    meaning = "a file, or a postgresql:// URL; default: $REMIT_JOURNAL, or the current folder's own"
-    group.add_argument("--journal", metavar="FILE|URL", help=meaning)
+    default = "; default: $REMIT_JOURNAL, or the current folder's own" if has_default else ""
+    group.add_argument("--journal", metavar="FILE|URL", help=f"a file, or a postgresql:// URL{default}")
     if optional:
         group.add_argument("--no-journal", action="store_true", help="keep nothing on disk")
-    add_cluster_options(parser, group)
-
-
-def add_cluster_options(parser: argparse.ArgumentParser, group: argparse._ActionsContainer | None = None) -> None:
-    (group or parser).add_argument("--cluster", metavar="URL", help="a cluster's servers; default: $REMIT_CLUSTER")
-    parser.add_argument("--namespace", default="remit", metavar="NAME", help="the application's name in the cluster")
+    default = "; default: $REMIT_CLUSTER" if has_default else ""
+    group.add_argument("--cluster", metavar="URL", help=f"a cluster's servers{default}")
+    parser.add_argument("--namespace", default=_NAMESPACE, metavar="NAME", help="the application's name in the cluster")
     parser.add_argument("--nats", action="append", metavar="OPTION=TEXT", help="such as user_credentials=FILE")
 
 
@@ -91,6 +90,11 @@ def cluster_of(args: argparse.Namespace, **settings: Any) -> Cluster | None:
 
 def journal_of(args: argparse.Namespace) -> Path | str | None:
     """The journal's file or URL, or `None` with --no-journal."""
+    if (getattr(args, "namespace", _NAMESPACE) != _NAMESPACE or getattr(args, "nats", None)) and not cluster_of(args):
+        raise DefinitionError(
+            "--namespace and --nats go with --cluster URL, and would be ignored here. "
+            "For a journal in PostgreSQL, put ?schema=NAME in its URL."
+        )
     if getattr(args, "no_journal", False):
         return None
     if given := args.journal or os.environ.get("REMIT_JOURNAL"):

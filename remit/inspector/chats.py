@@ -39,16 +39,18 @@ class ChatTurn:
 
 
 async def chat_turns(journal: Journal, conversation: str) -> list[ChatTurn]:
-    turns, finished = dict[str, ChatTurn](), 0
+    turns = dict[str, ChatTurn]()
     for record in await journal.conversation_records(conversation):
         if isinstance(record, TurnQueued):
             turns[record.step] = ChatTurn(record)
         elif isinstance(record, TurnEnded) and record.outcome is None:
             turns.pop(record.step, None)
         elif isinstance(record, TurnEnded):
-            finished += 1
-            turns[record.step].outcome, turns[record.step].number = record.outcome, finished
-    for turn in list(turns.values())[max(0, finished - _TURNS_IN_DETAIL) :]:
+            turns[record.step].outcome = record.outcome
+    finished = [turn for turn in turns.values() if turn.outcome]
+    for number, turn in enumerate(finished, 1):
+        turn.number = number
+    for turn in list(turns.values())[max(0, len(finished) - _TURNS_IN_DETAIL) :]:
         if log := await journal.log_of_turn(turn.queued):
             turn.run, turn.outcome = Timeline(log), turn.outcome or log.outcome
     return list(turns.values())

@@ -36,6 +36,9 @@ async def test_an_interruption_cancels_all_before_it(shop, journal):
         await shop.entered.wait()
         assert (await system.run("now", conversation="c", if_busy="interrupt")).output == "slow|now"
         assert [(await run).status for run in earlier] == ["cancelled"] * 2
+        assert [message for message, _ in await system.journal.turns("c")] == ["slow", "queued", "now"]
+        await system.journal.rewind("c", turns=1)
+        assert await system.journal.messages("c") == [{"role": "user", "content": "slow"}]
 
 
 async def test_a_waiting_conversation_names_its_questions_or_is_interrupted(shop, journal):

@@ -203,6 +203,7 @@ class TestBehindPgBouncer(TestPostgresStore):
 
 async def test_a_url_is_a_journal(postgres, nodes):
     url = f"{postgres.url.replace('postgresql', 'postgres')}?application_name=desk&schema={nodes.schema}"
+    url += "&connect_timeout=5&keepalives=1&channel_binding=prefer"
     async with System(Agent("a"), model=FunctionModel(lambda request: "hi"), journal=url) as system:
         await system.run("hello", run_id="r")
     async with Journal(url) as journal:
@@ -286,6 +287,11 @@ async def test_a_user_needs_no_more_than_a_schema_of_its_own(postgres, nodes):
         ("postgresql://remit@127.0.0.1:{port}/postgres?password={secret}", "Check the user and the password"),
         ("postgresql://remit:{right}@127.0.0.1:{port}/missing", "Create that database"),
         ("postgresql://remit:{right}@127.0.0.1:{port}/postgres?sslmode=odd", "cannot be used"),
+        ("postgresql://remit:{right}@127.0.0.1:{port}/postgres?channel_binding=require", "does not support that"),
+        (
+            "postgresql://remit:{right}@127.0.0.1:{port}/postgres?sslmode=verify-ca&sslrootcert=ca.pem",
+            "sslrootcert=ca.pem is",
+        ),
         ("postgresql://remit:{right}@127.0.0.1:{port}/postgres?schema=a;b", "schema must be"),
         *(
             (f"postgresql://remit:{odd}@127.0.0.1:{{port}}/postgres", "Percent-encode")

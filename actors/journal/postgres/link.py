@@ -46,8 +46,10 @@ class Endpoint:
         said = getattr(error, "message", None) or ("" if is_malformed else str(error))
         cause = self.address.hide_secrets(f"{type(error).__name__}: {said}".rstrip(": ."))
         is_cut_off = isinstance(error, OSError | asyncpg.InterfaceError | asyncpg.InternalClientError)
-        if state.startswith(_PASSING) or (is_cut_off and not isinstance(error, asyncpg.ClientConfigurationError)):
-            explained: JournalError = Unavailable(
+        if isinstance(error, FileNotFoundError) and (option := self.address.missing_file()):
+            explained = JournalError(f"The journal {self.address} cannot be used: the file of {option} is missing.")
+        elif state.startswith(_PASSING) or (is_cut_off and not isinstance(error, asyncpg.ClientConfigurationError)):
+            explained = Unavailable(
                 f"The journal {self.address} cannot be reached ({cause}). Check that the server is up, and the URL."
             )
         else:

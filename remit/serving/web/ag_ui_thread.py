@@ -7,8 +7,8 @@ from typing import Any
 
 from ag_ui import core as ui
 
-from remit import Event, NotFound, Outcome, RunLog, Submission, id_from, work_reported_by
-from remit.records import TurnEnded, TurnQueued
+from remit import Event, NotFound, RunLog, Submission, id_from, work_reported_by
+from remit.records import Turn, TurnQueued, turns_in
 from remit.serving.web.ag_ui_turn import TurnTeller, whole_text
 from remit.serving.web.shown import as_json, shown_event
 from remit.serving.web.visits import Visit
@@ -84,22 +84,19 @@ class ChatThread:
         """The messages of the finished turns, without those of the run `but`."""
         if self._history is None:
             turns = await self._turns()
-            self._history = [(turn.step, await self._messages_of(turn, outcome)) for turn, outcome in turns]
+            self._history = [(turn.queued.step, await self._messages_of(turn)) for turn in turns]
         return [message for run_id, messages in self._history if run_id != but for message in messages]
 
-    async def _turns(self) -> list[tuple[TurnQueued, Outcome]]:
+    async def _turns(self) -> list[Turn]:
         """Those that have finished. `journal.turns` would read each one's log as well."""
-        begun, turns = dict[str, TurnQueued](), []
-        with suppress(NotFound):
-            for record in await self._journal.conversation_records(self.id):
-                if isinstance(record, TurnQueued):
-                    begun[record.step] = record
-                elif isinstance(record, TurnEnded) and record.outcome is not None:
-                    turns.append((begun[record.step], record.outcome))
-        return turns
+        try:
+            return turns_in(await self._journal.conversation_records(self.id))
+        except NotFound:
+            return []
 
-    async def _messages_of(self, turn: TurnQueued, outcome: Outcome) -> list[ui.Message]:
+    async def _messages_of(self, finished: Turn) -> list[ui.Message]:
         """The turn of a run that was pruned has only its message and its answer."""
+        turn, _, outcome = finished
         sent: Submission | TurnQueued = turn
         teller = TurnTeller(turn.step)
         log = self._ended_logs.pop(turn.step, None) or await self._journal.log_of_turn(turn)
