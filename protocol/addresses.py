@@ -4,10 +4,10 @@ import re
 
 _ADDRESS = r"""(?ix) ://
     | ^\s* (postgres|nats|sqlite) [\w+]* :
-    | ^\s* (postgres|postgresql|nats) //
-    | ^\s* (\w+/+)? [^\s/:@]+ : [^\s/\\@]+ @  # USER:PASSWORD@
+    | ^\s* (postgres|postgresql|nats) (\+\w+)? //
+    | ^\s* ([\w+]*/+)? [^\s/:@]+ : [^\s/\\@]+ @  # USER:PASSWORD@
     | (^|\s) (host|hostaddr|dbname|password) \s* ="""
-_PASSWORD = r"(?i)(:/{1,2}[^\s:/@]*:)\S+(?=@)|(password\s*=\s*)('[^']*'|[^\s&]+)"
+_PASSWORD = r"(?i)((?::/{1,2}|//|(?<!\S))[^\s:/@]*:)(?!/)\S+(?=@)|(password\s*=\s*)('[^']*'|[^\s&]+)"
 
 
 def is_address(text: str) -> bool:

@@ -45,7 +45,9 @@ _SEARCHED_ITEMS, _SEARCHED_DEPTH = 16, 8
 _idle_packers: list[Any] = []
 _unpack = partial(msgpack.unpackb, strict_map_key=False, unicode_errors="surrogatepass")
 _amounts_of = attrgetter(*budget.AMOUNTS)
-_FACTORIES = {factory.__name__: factory for factory in (list, set, dict, int, float, str)}
+_FACTORIES = {
+    factory.__name__: factory for factory in (list, set, dict, int, float, str, bool, Decimal, Counter, deque)
+}
 # Tag: the type, how to take it apart, how to build it. A subclass comes before its base.
 _STANDARD: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "tuple": (tuple, list, tuple),

@@ -201,6 +201,10 @@ class Answer(Message):
     on_behalf_of: str | None = None
     """Whom the one who answered claims to speak for. Nothing has checked it."""
 
+    def __bool__(self) -> bool:
+        """A denial is false, so that `if await ctx.ask(...)` does not go on after one."""
+        return self.approve is not False
+
 
 class Failure(Message):
     """Why a task did not complete, and where. `kind` is an exception's class name or a word such as `budget`.

@@ -6,7 +6,7 @@ The `step` of a run's record is a path, such as `0.2.1`, and that of a conversat
 from remit.actors.core.edits import EDITED
 from remit.actors.core.waiting import EXPIRED, TIME_UP
 from remit.actors.journal.fingerprints import fingerprint_of
-from remit.actors.journal.ids import paths_above
+from remit.actors.journal.ids import TYPED, paths_above
 from remit.actors.journal.origins import Rewritten
 from remit.actors.journal.records import (
     ROOT,
@@ -55,6 +55,7 @@ __all__ = [
     "ROOT",
     "TIME_UP",
     "TRANSFER",
+    "TYPED",
     "AnswerGiven",
     "AnswerReturned",
     "ArtifactKept",

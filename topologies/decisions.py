@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from remit.actors.agent.agent import Agent
 from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition
+from remit.actors.core.exceptions import LimitReached
 from remit.actors.mcp.server import McpServer
 from remit.actors.models.base import Model, Settings
 from remit.protocol.errors import RemitError, suggest
@@ -74,6 +75,19 @@ def brief(contract: Contract) -> list[Note]:
 
 def unknown(what: str, name: str, known: Iterable[str]) -> str:
     return f"There is no {what} {name!r}. {suggest(name, known)}"
+
+
+async def confirm_repeats(ctx: Context, in_doubt: dict[str, str], planned: Iterable[str]) -> None:
+    """Have a person agree before an actor gets more work whose last may have taken effect. A plan can reword a task.
+
+    `in_doubt` has what happened to each such actor, by name. Those that a person agrees to are taken out of it.
+    """
+    for name in sorted(in_doubt.keys() & set(planned)) if in_doubt else ():
+        what = in_doubt.pop(name)
+        if next_is(ctx, "other", otherwise=True):
+            prompt = f"Give {name} more work? Its last task may have taken effect, and this may repeat it: {what}"
+            if not await ctx.ask(prompt, kind="approval", fingerprint="repeat"):
+                raise LimitReached(f"a person kept {name} from working again after: {what}", reason="unknown_effect")
 
 
 async def decide(

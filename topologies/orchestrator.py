@@ -13,13 +13,24 @@ from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import LimitReached
 from remit.actors.core.options import Options
 from remit.actors.models.base import Model, Settings
+from remit.actors.tools.base import may_have_taken_effect
 from remit.protocol.budget import Budget
 from remit.protocol.framing import as_text
 from remit.protocol.generics import Out
 from remit.protocol.messages import Artifact, Contract, Note, Outcome, Verdict
 from remit.protocol.options import PositiveCount, checked
 from remit.protocol.roles import Permit
-from remit.topologies.decisions import TRIES, Roster, adviser, brief, by_name, decide, tools_under, unknown
+from remit.topologies.decisions import (
+    TRIES,
+    Roster,
+    adviser,
+    brief,
+    by_name,
+    confirm_repeats,
+    decide,
+    tools_under,
+    unknown,
+)
 from remit.topologies.lineups import has_got_past, member_named
 from remit.topologies.terms import Calls, carried, demanded, excerpt, keep, may_see, note, request_of
 
@@ -66,6 +77,7 @@ class _Board:
     notes: list[Note] = field(default_factory=list)
     items: dict[str, Artifact] = field(default_factory=dict)
     subjects: dict[str, Artifact] = field(default_factory=dict)
+    in_doubt: dict[str, str] = field(default_factory=dict)
     tasks: int = 0
     shown: int = 0
 
@@ -162,6 +174,7 @@ class Orchestrator(Workflow[Out]):
                 if left <= 0 and not has_got_past(ctx):
                     break
                 left -= 1
+                await confirm_repeats(ctx, board.in_doubt, (task.worker for step in decision.steps for task in step))
                 await self._carry_out(ctx, decision.steps, board)
             elif decision.is_complete:
                 answer, verdict = await self._conclude(ctx, board, opened)
@@ -251,6 +264,8 @@ class Orchestrator(Workflow[Out]):
         board.tasks += 1
         id, asked = f"r{board.tasks}", excerpt(task.objective)
         if not outcome.ok:
+            if task.worker in self.workers and may_have_taken_effect(self.workers[task.worker], outcome):
+                board.in_doubt[task.worker] = f"{outcome.status}: {outcome.error}"
             ctx.caveat(f"task {id} for {task.worker} gave no result: {outcome.error}")
             board.notes.append(note(self.name, f"{id} ({asked}) is {outcome.status}: {outcome.error}", "missing"))
             return

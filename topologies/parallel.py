@@ -10,6 +10,7 @@ from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import TaskFailed
 from remit.actors.core.options import Options
+from remit.actors.core.output import InvalidOutput, output_for
 from remit.protocol.errors import RemitError
 from remit.protocol.framing import as_text, frame
 from remit.protocol.generics import Out
@@ -227,6 +228,12 @@ class Map(Parallel[Out]):
 
     def _joined(self, ctx: Context, jobs: list[Job], outputs: dict[int, Any]) -> Any:
         """An item that gave nothing leaves `None`, so that each result keeps its item's place."""
+        if len(outputs) < len(jobs) and (item := output_for(_item_of(ctx.returns))) is not None:
+            try:
+                item.check(None)
+            except InvalidOutput:
+                problem = f"an item that gave nothing leaves None in the list, which {item.name} does not allow"
+                raise RemitError(f"{problem}. Declare the output as list[{item.name} | None].") from None
         return [outputs.get(index) for index in range(len(jobs))]
 
 

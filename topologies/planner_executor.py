@@ -12,12 +12,13 @@ from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import LimitReached
 from remit.actors.core.options import Options
 from remit.actors.models.base import Model, Settings
+from remit.actors.tools.base import may_have_taken_effect
 from remit.protocol.budget import Budget
 from remit.protocol.framing import as_text
 from remit.protocol.generics import Out
 from remit.protocol.messages import Artifact, Contract, Note
 from remit.protocol.options import Count, PositiveCount, checked
-from remit.topologies.decisions import TRIES, Roster, adviser, brief, by_name, decide
+from remit.topologies.decisions import TRIES, Roster, adviser, brief, by_name, confirm_repeats, decide
 from remit.topologies.lineups import has_got_past, member_named
 from remit.topologies.plans import Plan, PlanStep, StepReport
 from remit.topologies.terms import Calls, carried, excerpt, framed, keep, note, request_of, wants_text
@@ -35,6 +36,7 @@ class _Result(NamedTuple):
     artifacts: Sequence[Artifact] = ()
     trouble: str = ""
     stale: Sequence[str] = ()
+    is_in_doubt: bool = False
 
 
 class PlannerExecutor(Workflow[Out]):
@@ -84,6 +86,7 @@ class PlannerExecutor(Workflow[Out]):
     async def handle(self, ctx: Context, contract: Contract) -> Any:
         finished: dict[str, _Result] = {}
         news: list[Note] = []
+        in_doubt: dict[str, str] = {}
         for version in count(1):
             kept = [note(r.step.executor, f"{id}: {excerpt(r.output, 500)}", "finished") for id, r in finished.items()]
             plan = await decide(
@@ -97,12 +100,14 @@ class PlannerExecutor(Workflow[Out]):
             if plan.impossible:
                 raise LimitReached(f"{self.planner.name} has no plan: {plan.impossible}", reason="no_plan")
             keep(ctx, "plan", plan, f"version {version}")
+            await confirm_repeats(ctx, in_doubt, (step.executor for step in plan.steps if step.id not in finished))
             if not (broken := await self._run(ctx, plan, finished)):
                 ends = [finished[id] for id in plan.ends()]
                 return ends[0].output if len(ends) == 1 else framed(note(r.step.executor, r.output) for r in ends)
             troubles = [note(r.step.executor, f"step {r.step.id}: {r.trouble}", "trouble") for r in broken]
             why = "; ".join(trouble.text for trouble in troubles)
             ctx.caveat(f"version {version} of the plan broke at {why}")
+            in_doubt |= {result.step.executor: result.trouble for result in broken if result.is_in_doubt}
             _forget(finished, {id for result in broken for id in result.stale})
             news = [*(n for n in news if n.kind == "trouble"), note(self.planner.name, plan, "plan"), *troubles]
             if version > self.max_replans and not has_got_past(ctx):
@@ -157,13 +162,16 @@ class PlannerExecutor(Workflow[Out]):
         outcome = await ctx.attempt(executor, step.objective, budget=self.step_budget, history=False, **terms)
         output = outcome.output
         if not outcome.ok:
-            return _Result(step, None, trouble=f"{outcome.status}: {outcome.error}")
+            trouble = f"{outcome.status}: {outcome.error}"
+            return _Result(step, None, trouble=trouble, is_in_doubt=may_have_taken_effect(executor, outcome))
         if isinstance(output, StepReport):
             if trouble := _trouble(output):
                 return _Result(step, None, trouble=trouble, stale=output.changed_dependencies)
             if not (output := output.observations).strip() and is_last and not outcome.artifacts:
                 return _Result(step, None, trouble="its report is empty, so there is no answer")
         unmet = self.accept and await ctx.step(self.accept, step, output, idempotent=True, name="accept")
+        if unmet is None and self.accept and not has_got_past(ctx):
+            raise self.fault("accept must give True, False or the criteria that a result fails, not None.")
         if unmet is False:
             return _Result(step, None, trouble=f"its result was not accepted: {excerpt(output)}")
         if unmet and unmet is not True:

@@ -116,8 +116,13 @@ class Router(Workflow[Out]):
             return await ctx.delegate(chooser, question, returns=choice, history=self.use_history, **terms)  # type: ignore[no-any-return]
         if self.route is None:
             return Route(agent=next(iter(self.agents)))
-        route = await ctx.step(self.route, contract, idempotent=True, name="route")
-        if route is None:
+        choose = self.route
+
+        async def storable_route(contract: Contract) -> Any:
+            route = await ctx.call(choose, contract)
+            return route.name if isinstance(route, Definition) else route
+
+        if (route := await ctx.step(storable_route, contract, idempotent=True, name="route")) is None:
             return None
         picked = route if isinstance(route, Route) else Route(agent=str(getattr(route, "name", route)))
         if ctx.current_name(picked.agent) not in self.agents:

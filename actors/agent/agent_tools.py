@@ -10,10 +10,10 @@ from remit.actors.agent.conditions import holds_for_call, holds_for_contract
 from remit.actors.agent.options import AgentTool, HistorySource, HistoryTarget
 from remit.actors.agent.transcript import is_turn, notes_of
 from remit.actors.core.output import InvalidOutput, Output, output_for
-from remit.actors.tools.base import ResultUnknown, Tool, ToolError, Toolset
+from remit.actors.tools.base import ResultUnknown, Tool, ToolError, Toolset, may_have_taken_effect
 from remit.actors.tools.docstrings import docstring_of
 from remit.protocol.framing import as_text
-from remit.protocol.messages import Note, Outcome
+from remit.protocol.messages import Note
 
 if TYPE_CHECKING:
     from remit.actors.core.context import Context
@@ -112,7 +112,7 @@ class AgentTools(Toolset):
         if not outcome.ok:
             ctx.caveat(f"went on without {child.name}: {outcome.error}")
             problem = f"{child.name} did not complete ({outcome.status}): {outcome.error}"
-            if _may_have_taken_effect(child, outcome):
+            if may_have_taken_effect(child, outcome):
                 raise ResultUnknown(f"{problem.rstrip('.')}. Its result is unknown: it may have taken effect.")
             raise ToolError(problem)
         if self._target == "none":
@@ -124,12 +124,6 @@ class AgentTools(Toolset):
         asked, answered = Note(source=parent, text=as_text(goal)), Note(source=child.name, text=as_text(outcome.output))
         ctx.history_named(remembered).entries.append([turn, key, [asked, *working, answered]])
         return answered.text
-
-
-def _may_have_taken_effect(child: Definition, outcome: Outcome) -> bool:
-    """The tools of an agent keep their own doubts. A worker or a remote agent is an effect itself."""
-    kind = outcome.failure.kind if outcome.failure else ""
-    return kind == ResultUnknown.__name__ or (kind in ("timeout", "deadline") and child.is_unrepeatable)
 
 
 def _documentation_of(child: Definition) -> str:

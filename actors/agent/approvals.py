@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from asyncio import CancelledError
 from datetime import timedelta
 from inspect import isawaitable
 from math import isnan
@@ -82,7 +83,9 @@ async def _is_needed(ctx: Context, effect: Effect, tool: Tool, call_id: str, par
         with numbered_apart(f"{effect.path}.g.approval"):
             is_needed = condition(call, ctx) if len(needed_by(condition)) > 1 else condition(call)
             is_needed = await is_needed if isawaitable(is_needed) else is_needed
-    except Exception as error:
+    except (Exception, CancelledError) as error:
+        if isinstance(error, CancelledError) and effect.is_being_cancelled():
+            raise
         raise HookFailed(f"the approval condition of {tool.name} raised {failure_of(error).message}") from error
     if is_needed is None:
         raise HookFailed(f"the approval condition of {tool.name} returned None. It must return True or False.")

@@ -10,7 +10,7 @@ import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from remit.actors.agent.answers import keep_typed_answer
+from remit.actors.agent.answers import TypedAnswer, as_typed_answer, keep_typed_answer
 from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, PAUSED, REVISE, answer_in, is_answer
 from remit.actors.agent.transcript import THINKING, Transcript
@@ -44,11 +44,12 @@ async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
     if hooks.after_contract and not is_aside:
         after += answer_hooks(task) if task.answers_for else hooks.after_contract
     if log.is_replay and (earlier := last_shown(step.id, after)) is not None:
-        first, (fields, call.rest, *typed) = earlier
+        first, (fields, call.rest, *more) = earlier
         reply, bill = Reply(*fields), partial(call.bill_draft, None)
+        typed = TypedAnswer(*more[0]) if more else None
         call.bills.take_over_draft()
     else:
-        first, typed, reply = 0, [], await call.get_reply(is_aside or hooks.holds_stream)
+        first, typed, reply = 0, None, await call.get_reply(is_aside or hooks.holds_stream)
         bill = partial(call.bill_draft, reply)
 
     try:
@@ -57,7 +58,7 @@ async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
                 bill()
                 await wait_to_call_hooks(step.id)
             for method in after[first:]:
-                shown = reply, call.rest, *typed
+                shown = (reply, call.rest, typed) if typed else (reply, call.rest)
                 if method in hooks.after_model:
                     if (given := await call_hook(step.id, method, (ctx, reply), shown, bill)) is not None:
                         reply = _replaced(method, reply, given)
@@ -65,13 +66,13 @@ async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
                     if task.expected is None:
                         output, mark = text_of(reply.content), None
                     else:
-                        reply, output = (reply, snapshot(typed[0][1])) if typed else _typed(task, reply)
+                        reply, output = (reply, snapshot(typed.value)) if typed else _typed(task, reply)
                         mark = mark_of(output)
                     given = await call_hook(step.id, method, (ctx, output), shown, bill)
                     if given is not None or (mark is not None and mark_of(output) != mark):
                         vetted = output_check(task.expected)(method, output, output if given is None else given)
                         reply = _with_text(reply, text := as_text(vetted))
-                        typed = [] if isinstance(vetted, str) else [(text, vetted)]
+                        typed = as_typed_answer(task, text, vetted)
                 elif reply.stop_reason not in _AT_WORK:
                     reply = reply._replace(content=[])  # What is neither an answer nor a step to one passes no guard.
         except (Blocked, Revise, HookFailed) as refusal:
@@ -84,7 +85,7 @@ async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
         if log.is_replay:
             log.require_asked(f"{step.id}.g", "after_")
         if typed and reply.content:
-            keep_typed_answer(task, step.id, typed[0])
+            keep_typed_answer(task, step.id, typed)
         return _record(call, reply, is_aside)
     except Exception:
         bill()
@@ -148,7 +149,7 @@ def _typed(task: Task, reply: Reply) -> tuple[Reply, Any]:
     assert expected is not None
     answer = answer_in(reply.content, expected)
     try:
-        return reply if answer == reply.text else _with_text(reply, answer), expected.check(answer)
+        return reply if answer == reply.text else _with_text(reply, answer), expected.check(answer, is_written=True)
     except InvalidOutput as error:
         # An error from a JSON schema quotes the answer, which has passed no guard.
         problem = "not valid by its schema" if isinstance(expected, SchemaOutput) else error
@@ -157,12 +158,12 @@ def _typed(task: Task, reply: Reply) -> tuple[Reply, Any]:
 
 def _with_text(reply: Reply, text: str) -> Reply:
     """The text takes the place of all the text blocks."""
-    first = next((place for place, block in enumerate(reply.content) if block["type"] in ("text", "tool_use")), None)
-    before, after = (reply.content, []) if first is None else (reply.content[:first], reply.content[first:])
-    # Later thinking is bound to the old text. The new text follows what the provider's own tools did.
-    others = [block for block in after if block["type"] not in ("text", "tool_use", *THINKING)]
-    calls = [block for block in after if block["type"] == "tool_use"]
-    said = {"type": "text", "text": text}
     # A paused reply is sent back to be continued, and may not end in text.
-    content = [*before, said, *others] if reply.stop_reason in PAUSED else [*before, *others, said]
-    return reply._replace(content=content + calls)
+    is_paused, kinds = reply.stop_reason in PAUSED, [block["type"] for block in reply.content]
+    starts = {*kinds} - {*THINKING, "compaction"} if is_paused else {"text", "tool_use"}
+    first = next((place for place, kind in enumerate(kinds) if kind in starts), len(kinds))
+    before, after = reply.content[:first], reply.content[first:]
+    # Later thinking is bound to the old text. The new text follows what the provider's own tools have finished.
+    others = [block for block in after if block["type"] not in ("text", "tool_use", *THINKING)]
+    calls, said = [block for block in after if block["type"] == "tool_use"], {"type": "text", "text": text}
+    return reply._replace(content=[*before, *([said, *others] if is_paused else [*others, said]), *calls])

@@ -73,7 +73,7 @@ async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call_id: st
                 raise
         else:
             result = await _result_of(ctx, effect, offer, tool, call_id, is_vetted)
-        if effect.typed and effect.typed[0] == result.text:
+        if effect.typed and effect.typed.text == result.text:
             keep_typed_answer(task, effect.path, effect.typed)
         if effect.is_edited:
             result = result._replace(text=with_notice_of_edit(result.text, effect.arguments))
@@ -191,7 +191,7 @@ async def _result_of(
             return ToolResult(value)
         result = _as_result(effect, value)
         if tool.final:
-            effect.typed = as_typed_answer(ctx.task.expected, result.text, value)
+            effect.typed = as_typed_answer(ctx.task, result.text, value)
         return result
     except (Escalate, Crash, HookFailed):
         raise

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 from typing import Any
 
+from remit.actors.agent.answers import TypedAnswer
 from remit.actors.agent.approvals import hooks_passed, is_edit
 from remit.actors.agent.repeats import may_repeat
 from remit.actors.core.around import round_step
@@ -63,7 +64,9 @@ async def before_approved_call(ctx: Context, effect: Effect, call_id: str, answe
     if not (methods and effect.run.log.is_replay):
         return None
     approved, passed = effect.arguments, hooks_passed(effect)
-    given = await before_tool(ctx, effect, call_id, id, [method for method in methods if method.key not in passed])
+    # Hooks of one class are known only by their places. So if there is one more, any of them may be the new one.
+    new = {method.label for method in methods if method.key not in passed}
+    given = await before_tool(ctx, effect, call_id, id, [method for method in methods if method.label in new])
     if given is None and effect.arguments != approved:
         raise ToolError(
             "This call did not run, since a new rule changes the arguments that were approved. Make it again."
@@ -77,8 +80,8 @@ async def after_tool(
     """What the hooks make of the result of `work`."""
     methods, log = ctx.task.hooks.after_tool, effect.run.log
     if log.is_replay and (earlier := last_shown(effect.path, methods)) is not None:
-        first, (fields, *typed) = earlier
-        result, effect.typed = ToolResult(*fields), tuple(*typed)
+        first, (fields, *more) = earlier
+        result, effect.typed = ToolResult(*fields), TypedAnswer(*more[0]) if more else None
         if (begun := effect.step.last(EffectBegun)) is not None:
             approval = log.summary.answers.get(f"{effect.path}.a")
             effect.attempt, effect.is_edited = begun.attempt, approval is not None and is_edit(effect, approval)
@@ -91,7 +94,7 @@ async def after_tool(
         if log.is_replay and effect.caller.only_replays():
             await wait_to_call_hooks(effect.path)
         for method in methods[first:]:
-            shown = (result, effect.typed) if effect.typed and effect.typed[0] == result.text else (result,)
+            shown = (result, effect.typed) if effect.typed and effect.typed.text == result.text else (result,)
             given = await call_hook(effect.path, method, (ctx, call, result), shown)
             if isinstance(given, str):
                 result = result._replace(text=given)

@@ -140,14 +140,14 @@ class Context(ScopeCalls, Generic[Deps]):
     def turns_before_history(self) -> list[tuple[str, list[dict[str, str]]]]:
         """The turns from before this actor had a history: who owned each at its end, and its messages.
 
-        One that did not complete has no messages here, since a guard may have stopped them.
+        A guard may have stopped one that did not complete, or that left no history here. Such a turn has no messages.
         """
-        conversation = self.task.run.conversation
-        turns = () if conversation is None else conversation.turns_before(self.history)
-        return [
-            (self.current_name(turn.outcome.current_owner or ""), turn.as_messages() if turn.outcome.ok else [])
-            for turn in turns
-        ]
+        conversation, found = self.task.run.conversation, []
+        for turn in () if conversation is None else conversation.turns_before(self.history):
+            owner = self.current_name(turn.outcome.current_owner or "")
+            was_heard = turn.outcome.ok and (turn.ended.added or owner != self.task.actor_name)
+            found.append((owner, turn.as_messages() if was_heard else []))
+        return found
 
     def history_named(self, name: str) -> History:
         """A further history of this actor, kept as its own is."""

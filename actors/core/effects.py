@@ -47,7 +47,8 @@ class Effect(Scope):
     """One effect. Steps that it takes itself are numbered under it."""
 
     __slots__ = (
-        *("arguments", "attempt", "call_id", "caller", "inputs", "is_edited", "name", "step", "timeout", "typed"),
+        *("arguments", "attempt", "call_id", "caller", "inputs", "is_edited", "name", "step", "timeout"),
+        *("result_schema", "typed"),
         *("_is_paused", "_place", "_seconds_left"),
     )
 
@@ -61,8 +62,10 @@ class Effect(Scope):
         """The model's name for it, if it is a tool call."""
         self.is_edited = False
         """Whether a person changed its arguments."""
-        self.typed: tuple[Any, ...] = ()
-        """What a final tool gave, as text and as the agent's output."""
+        self.typed: Any = None
+        """What a final tool gave, if that is of its agent's output type."""
+        self.result_schema: dict[str, Any] | None = None
+        """What a result must fit that a person gives in its place."""
         self._is_paused = False
         self.timeout: asyncio.Timeout | None = None
         self._seconds_left = 0.0
@@ -272,7 +275,7 @@ class Effect(Scope):
             prompt += f" Restore the code before you approve, since in the last try {stopped.how}."
         step = question_at(self.caller, f"{self.path}.u{begun.attempt}", None)
         shown = {"kind": "unknown_effect", "prompt": prompt, "tool": self.name, "arguments": self.arguments}
-        return await ask(self.caller, step, **shown, call_id=self.call_id or None)
+        return await ask(self.caller, step, **shown, call_id=self.call_id or None, answer_schema=self.result_schema)
 
 
 async def run_step(
@@ -283,6 +286,7 @@ async def run_step(
     args: Sequence[Any],
     idempotent: bool,
     is_draft: bool = False,
+    result_schema: dict[str, Any] | None = None,
 ) -> Any:
     """`fn(*args)`, once. An exception is recorded too, and raised as `StepFailed`. The caller records a draft."""
     caller = SCOPE.get()
@@ -290,6 +294,7 @@ async def run_step(
         id = caller.run.log.free_id(r.EFFECT, id, caller.actor_name, inputs)
     effect = Effect(caller, id, name, None, inputs)
     if effect.step.records:
+        effect.result_schema = result_schema
         if returned := effect.step.last(r.StepReturned):
             return snapshot(returned.value)
         if raised := effect.step.last(r.StepRaised):

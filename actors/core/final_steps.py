@@ -15,9 +15,10 @@ async def run_final_step(
     ctx: Any, id: str, name: str, inputs: Any, fn: Callable[..., Any], args: Sequence[Any], idempotent: bool
 ) -> Any:
     task = ctx.task
+    schema = task.expected.schema if task.expected else None
     if not (task.hooks.after_contract or (task.step.records and task.run.log.has_hook_steps(id))):
-        return await run_step(id, name, inputs, fn, args, idempotent)
-    work = partial(run_step, id, name, inputs, fn, args, idempotent)
+        return await run_step(id, name, inputs, fn, args, idempotent, False, schema)
+    work = partial(run_step, id, name, inputs, fn, args, idempotent, result_schema=schema)
     methods, log = answer_hooks(task), task.run.log
     step = log.step(EFFECT, id, task.actor_name)
     if step.last(StepReturned):

@@ -19,7 +19,8 @@ from remit.actors.core.scope import SCOPE, Scope
 from remit.actors.core.waiting import wait_to_start
 from remit.actors.journal.records import VALUE, ValueKept
 from remit.actors.journal.steps import Step
-from remit.protocol.errors import Blocked, RemitError, Revise
+from remit.protocol.codec import encode
+from remit.protocol.errors import Blocked, CodecError, RemitError, Revise
 from remit.protocol.framing import as_json
 from remit.protocol.messages import Contract, Handoff
 
@@ -202,7 +203,12 @@ def mark_of(value: Any) -> bytes | None:
     """Tells whether a hook has changed in place what it was shown."""
     if type(value) is Contract or type(value) is Handoff:
         value = value.input  # The rest is frozen.
-    return None if value is None or type(value) is str else as_json(value)
+    if value is None or type(value) is str:
+        return None
+    try:
+        return encode(value)  # Unlike JSON, it has the fields that are excluded.
+    except CodecError:
+        return as_json(value)
 
 
 def _verdict_step(scope: Scope, id: str, seam: str) -> Step:

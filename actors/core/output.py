@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from remit.protocol.framing import as_json, as_text
 from remit.protocol.schemas import fields_in, has_union_of_objects
 
 _FENCED = r"(?s)\s*```[a-zA-Z]*\r?\n(.*)```\s*"
+_STRUCTURED = ("{", "[", "```")
 
 
 class InvalidOutput(RemitError):
@@ -49,18 +51,37 @@ class Output:
         except PydanticUserError as error:
             raise DefinitionError(f"{self.name} has no JSON schema. Use a pydantic model or plain data.") from error
 
-    def check(self, value: Any) -> Any:
-        """`value` as this type. Text is read as JSON, since that is how models and people give values."""
+    def check(self, value: Any, is_written: bool = False) -> Any:
+        """`value` as this type. Text is read as JSON, since that is how models and people give values.
+
+        Unless it `is_written` by one of those, a plain text stays one where the type allows that, as `str | int` does.
+        """
         if self.type is str:
             return as_text(value)
         try:
             if isinstance(value, str):
-                return self._from_text(value)
-            if isinstance(value, BaseModel) and not (isinstance(self.type, type) and isinstance(value, self.type)):
+                is_own = not (is_written or value.lstrip().startswith(_STRUCTURED)) and self._takes_as_it_is(value)
+                return value if is_own else self._from_text(value)
+            if isinstance(value, BaseModel):
+                if self._takes_as_it_is(value):
+                    return value
                 return self._validated(self._adapter.validate_json, as_json(value))
             return self._validated(self._adapter.validate_python, value)
         except ValidationError as error:
             raise InvalidOutput(f"not a valid {self.name}: {explain(error)}") from error
+
+    def _takes_as_it_is(self, value: Any) -> bool:
+        """By way of JSON it could become another member of a union, lose fields, or be changed again by a validator."""
+        try:
+            return self._adapter.validate_python(value) is value
+        except ValidationError:
+            return False
+
+    def is_written_whole(self, value: Any, text: str) -> bool:
+        """Whether `text` is the JSON of `value`, with no field that only a subclass has."""
+        with suppress(ValueError):
+            return self._adapter.dump_json(value, by_alias=True, warnings=False).decode() == text
+        return False
 
     def _validated(self, validate: Callable[..., Any], given: Any) -> Any:
         value = validate(given)
@@ -97,7 +118,7 @@ class SchemaOutput(Output):
         # An empty registry, so that a $ref is never fetched from the network.
         self._validator = Draft202012Validator(schema, registry=Registry())
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: Any, is_written: bool = False) -> Any:
         is_text = self.type.get("type") == "string"
         if isinstance(value, str) and (not is_text or value.startswith('"')):
             try:
@@ -105,10 +126,13 @@ class SchemaOutput(Output):
             except ValueError as error:
                 if not is_text:
                     raise InvalidOutput(f"not a valid {self.name}: invalid JSON: {error}") from error
-        errors = self._validator.iter_errors(from_json(as_json(value)))
-        if problems := [f"{error.json_path}: {error.message}" for error in errors]:
+        if problems := self.problems_of(value):
             raise InvalidOutput(f"not a valid {self.name}: {'; '.join(problems[:10])}")
         return value
+
+    def problems_of(self, value: Any) -> list[str]:
+        errors = self._validator.iter_errors(from_json(as_json(value)))
+        return [f"{error.json_path}: {error.message}" for error in errors]
 
 
 def output_for(spec: Any) -> Output | None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import pykka
 
 from remit.actors.core.definition import Definition
+from remit.actors.core.effects import snapshot
 from remit.actors.core.exceptions import Crash
 from remit.actors.core.final_steps import run_final_step
 from remit.actors.core.options import Options
@@ -61,6 +62,9 @@ class Worker(Definition[Out]):
             await asyncio.to_thread(resource.stop)
 
     async def handle(self, ctx: Context, contract: Contract) -> Any:
+        if contract.input is not None:
+            # A replay does not run it again, so what it changed in its input must not reach its sender.
+            contract = ctx.task.contract = contract.model_copy(update={"input": snapshot(contract.input)})
         fn, args = self.fn, [contract]
         if self._asks:
             if self._owns_actor and not ctx.resource.is_alive():

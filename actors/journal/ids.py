@@ -17,8 +17,8 @@ A part is a number, a key that a handler chose, or one of the runtime's own, whi
     q    a reply's citations                y1   a caveat on a model call
 
 A part that begins `v~` is one read or write of the state, `when~NAME` is a tool's condition, `patch~` begins
-a verdict of `ctx.patched`, and `lost~` the caveat for a history that has no place. `typed~` is the value that an
-answer's text was made of, and `passed~` names the hooks that a call had passed when its approval was asked for.
+a verdict of `ctx.patched`, and `lost~` the caveat for a history that has no place. `passed~` names the hooks that a
+call had passed when its approval was asked for.
 A handoff's edge keys its condition as `when-TARGET`, and a refusal as `refused`.
 `3-2` is the second thing that was asked for in place 3, by an effect that was entered again and had read other data.
 """
@@ -28,6 +28,8 @@ from collections.abc import Iterable
 
 START = "d"
 """The timer of a run that is to start later."""
+TYPED = ".typed~"
+"""After a step's id, that of the record of its answer: a list of the text, and the value that this was made of."""
 IN_DOUBT = "!unknown"
 """The key of a history that all agents of a conversation share. `core/doubts.py` says what it holds."""
 _KEY = r"(?![a-z]\d{0,9}$)[a-zA-Z][a-zA-Z0-9_-]{1,199}"

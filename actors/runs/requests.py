@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from time import time
 from typing import Any, NamedTuple
 
@@ -105,6 +104,8 @@ class AnswerRequest(RunRequest):
         question.check(self._answer)
         if self._answer.arguments is not None:
             _check_arguments(question, self._answer, attempt.argument_checks.get(self._step))
+        if question.kind == "unknown_effect" and self._answer.approve is None and question.answer_schema is not None:
+            _check_result(question, question.answer_schema, self._answer.text)
         return AnswerGiven(self._step, question.actor, time(), self._answer, self.key)
 
 
@@ -216,17 +217,27 @@ def _check_arguments(question: Question, answer: Answer, parse: Callable[[dict[s
         return  # A form may send back what it was shown, such as "5" for a number, which the tool has taken.
     try:
         schema = {"title": "call"} | (question.parameters or {})
-        # A nested model would drop a misspelt key, and the tool would get a default that nobody chose.
-        with suppress(InvalidOutput):
-            SchemaOutput(strict := without_unknown_keys(schema)).check(question.arguments)
-            schema = strict
         SchemaOutput(schema).check(answer.arguments)
+        # A nested model would drop a misspelt key, and the tool would get a default that nobody chose.
+        unknown_keys = SchemaOutput(without_unknown_keys(schema)).problems_of
+        if new := sorted({*unknown_keys(answer.arguments)} - {*unknown_keys(question.arguments)}):
+            raise InvalidOutput(new[0])
         if parse is not None:
             parse(answer.arguments or {})
     except Exception as error:
         raise DefinitionError(
             f"{question.id}: these arguments do not fit {question.tool or 'the call'}: {error}"
         ) from error
+
+
+def _check_result(question: Question, schema: dict[str, Any], text: str | None) -> None:
+    """Once it was recorded as the result, a text that does not fit would fail the run for good."""
+    from remit.actors.core.output import InvalidOutput, SchemaOutput
+
+    try:
+        SchemaOutput(schema).check(text)
+    except InvalidOutput as error:
+        raise DefinitionError(f"{question.id}: text= must be JSON that fits `answer_schema`, and is {error}") from error
 
 
 def expired_in(attempt: RunState) -> list[str]:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Coroutine, Generator, Sequence
+from contextlib import suppress
 from functools import partial
 from types import coroutine
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
+
+from pydantic_core import from_json
 
 from remit.actors.core.endings import CANCELLED, failure_of
 from remit.actors.core.hook_calls import HookFailed, through_submit_hooks
@@ -24,6 +27,7 @@ from remit.protocol.errors import Blocked
 from remit.protocol.messages import Failure, Outcome, Status, Submission
 
 Vetting = Coroutine[Any, None, Submission]
+_PLAIN_DATA = (dict, list, int, float, bool)
 
 
 def submit_through_hooks(
@@ -102,10 +106,15 @@ async def _is_retry(opened: OpenSystem, sent: Submission) -> bool:
 
 
 async def _vetted(methods: Sequence[HookMethod], submission: Submission) -> Submission:
-    sent, principal = submission.goal if submission.input is None else submission.input, submission.principal
-    goal = await through_submit_hooks(methods, sent, principal)
+    # A client may send plain data where text is expected, so a guard is shown that as its JSON.
+    is_text = submission.input is None or type(submission.input) in _PLAIN_DATA
+    principal = submission.principal
+    goal = await through_submit_hooks(methods, submission.goal if is_text else submission.input, principal)
     if goal is submission.goal and not submission.history:
         return submission
+    if is_text and submission.input is not None:
+        with suppress(ValueError):
+            goal = submission.input if goal == submission.goal else from_json(goal)
     changes = {"input": None} | goal_fields(goal)
     if submission.history:
         texts = [await through_submit_hooks(methods, each["content"], principal) for each in submission.history]

@@ -117,6 +117,9 @@ def tool(fn: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
 def _check(subject: str, fn: Any, options: ToolOptions) -> None:
     if not callable(fn):
         raise DefinitionError(f"a tool is made of a function, not {fn!r:.80}. Options go by keyword, as in name=.")
+    if isinstance(inspect.unwrap(fn.func if isinstance(fn, partial) else fn), Tool):
+        advice = "Wrap the plain function, and put @tool outermost, so that its options hold."
+        raise DefinitionError(f"{subject} is made of what is a tool already. {advice}")
     if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
         raise DefinitionError(f"{subject} is a generator. Return its result, and report steps with ctx.progress.")
     if inspect.isfunction(fn) and next(iter(inspect.signature(fn).parameters), None) == "self":

@@ -65,7 +65,7 @@ class EditorSession:
             return schema.PromptResponse(stop_reason="cancelled")
         finally:
             self._turn = None
-        meta = {"remit": record_of(outcome, self.id)}
+        meta = {"remit": record_of(outcome, self.id, is_operator=True)}
         if outcome.status in ("completed", "waiting", "cancelled"):
             cancelled = outcome.status == "cancelled" or turn.cancelling()
             return schema.PromptResponse(stop_reason="cancelled" if cancelled else "end_turn", field_meta=meta)

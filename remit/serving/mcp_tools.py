@@ -41,6 +41,7 @@ from remit.text import one_line
 ANSWER, RESUME, CANCEL = "remit_answer", "remit_resume", "remit_cancel"
 # Stateless clients give up after ten forms in one call, and would never learn the conversation's handle.
 _MAX_FORMS = 8
+_RUNS_LOOKED_AT = 100
 
 Result = types.CallToolResult | types.InputRequiredResult
 
@@ -197,10 +198,18 @@ class _Call:
             raise Busy(f"This conversation has an unfinished run. Use {RESUME}, {ANSWER} or {CANCEL} first.") from None
 
     async def _open(self, handle: str) -> str | None:
-        """Take up a conversation that this server gave out. Gives the id of its last run, unless that was pruned."""
+        """Take up a conversation that this server gave out.
+
+        Gives the id of its newest run that waits for a person, which may be background work, or else of its last run.
+        """
         self._handle, journal = handle, self._system.journal
-        if runs := await journal.runs(conversation=self._conversation, limit=1):
-            return runs[0].id if runs[0].actor in self._served else None
+        if runs := await journal.runs(conversation=self._conversation, limit=_RUNS_LOOKED_AT):
+            if not any(run.actor in self._served for run in runs):
+                return None
+            for run in runs:
+                if run.status == "waiting" and (outcome := await journal.outcome(run.id)) and for_a_person(outcome):
+                    return run.id
+            return runs[0].id
         try:
             await journal.histories(self._conversation)
         except NotFound:
@@ -275,7 +284,7 @@ class _Call:
 
     def _result(self, outcome: Outcome, cancelling: bool = False) -> types.CallToolResult:
         """Many clients show their model the text alone, so the text says all that it needs to go on."""
-        record = record_of(outcome, self._handle)
+        record = record_of(outcome, self._handle, is_operator=self._client is None)
         if outcome.ok:
             text = "" if record["output"] is None else as_text(record["output"])
         else:

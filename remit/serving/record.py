@@ -1,6 +1,7 @@
 """What a client is told of a run and of its questions."""
 
 import json
+import re
 from typing import Any
 
 from pydantic import BaseModel
@@ -9,6 +10,13 @@ from remit import Outcome, Question, Status, Transfer, Usage
 from remit.console.answers import expiry
 from remit.extending import plain
 from remit.text import harmless
+
+# A failure is quoted after its task, its exception's name, or the model, server, page, agent or tool that had it.
+_QUOTED_FAILURE = re.compile(
+    r"(\(task [\w.~-]{1,2000}\)|Error|Exception|fell back from \S{1,200}|MCP server \S{1,200}|could not be read"
+    r"|may still be running|went on without the result of \S{1,200}): .*",
+    re.DOTALL,
+)
 
 
 class RunRecord(BaseModel):
@@ -28,11 +36,28 @@ class RunRecord(BaseModel):
     usage: Usage
 
 
-def record_of(outcome: Outcome, conversation: str) -> dict[str, Any]:
+def record_of(outcome: Outcome, conversation: str, is_operator: bool) -> dict[str, Any]:
     """Tracebacks and artifacts stay on the server."""
     given = dict(outcome) | {"conversation": conversation, "output": outcome.output if outcome.ok else None}
+    if not is_operator:
+        given["error"] = error_for_callers(outcome)
+        given["caveats"] = [without_quoted_failure(caveat) for caveat in outcome.caveats]
+        given["handoffs"] = [dict(each) | {"reason": without_quoted_failure(each.reason)} for each in outcome.handoffs]
     record: dict[str, Any] = sendable({name: given[name] for name in RunRecord.model_fields})
     return record
+
+
+def error_for_callers(outcome: Outcome) -> str | None:
+    """The text of an exception may name a host, a file, a query or a key. Only an operator is told it."""
+    if outcome.error is None:
+        return None
+    if outcome.status == "failed" or outcome.failure is None:
+        return f"The run ended as {outcome.status}. The service's operator can see why."
+    return without_quoted_failure(outcome.failure.message)
+
+
+def without_quoted_failure(text: str) -> str:
+    return _QUOTED_FAILURE.sub(r"\1", text)
 
 
 def sendable(value: Any) -> Any:

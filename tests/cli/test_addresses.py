@@ -9,6 +9,7 @@ MISTYPED = [
     "host=db user=desk password=s3cret",
     "postgresql:/desk:s3cret@db/desk",
     "postgresql//desk:s3cret@db/desk",
+    "postgresql+asyncpg//desk:s3cret@db/desk",
     "postgresql//db/desk",
     "desk:s3cret@db/desk",
     "mysql://desk:s3cret@db/desk",
@@ -42,3 +43,9 @@ def test_check_says_that_it_left_the_journal_of_the_environment_alone(tmp_path, 
     monkeypatch.setenv("REMIT_JOURNAL", "postgresql://desk:s3cret@127.0.0.1/desk")
     assert main(["check", str(target)]) == 0
     assert 'No open run was checked. To check them, add --journal "$REMIT_JOURNAL".' in capsys.readouterr().out
+
+
+def test_a_login_with_no_scheme_and_no_flag_is_not_echoed_whole(capsys):
+    with pytest.raises(SystemExit):
+        main(["runs", "desk:s3cret@db/desk"])
+    assert "desk:***@db/desk" in capsys.readouterr().err

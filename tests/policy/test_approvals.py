@@ -113,17 +113,19 @@ class BankAccount(BaseModel):
     sort_code: str = Field("00", alias="sortCode")
 
 
-async def test_an_edit_with_a_key_that_a_nested_model_would_drop_is_refused():
+@pytest.mark.parametrize("stray", [{}, {"note": "The model's own."}])
+async def test_an_edit_with_a_key_that_a_nested_model_would_drop_is_refused(stray):
     @tool(approval=True)
     async def pay(payee: BankAccount) -> str:
         return payee.sort_code
 
-    model = calling("pay", payee={"account": "1", "sortCode": "55"})
+    model = calling("pay", payee={"account": "1", "sortCode": "55"} | stray)
     async with System(Agent("a", tools=[pay], model=model)) as system:
         question = only_question(await system.run("go"))
         with pytest.raises(DefinitionError, match=r"\$.payee: .*'sort_code' was unexpected"):
             await system.answer(question.id, approve=True, arguments={"payee": {"account": "1", "sort_code": "99"}})
-        done = await system.answer(question.id, approve=True, arguments={"payee": {"account": "1", "sortCode": "99"}})
+        payee = {"account": "1", "sortCode": "99"} | stray
+        done = await system.answer(question.id, approve=True, arguments={"payee": payee})
     assert done.output.endswith("\n99")
 
 
@@ -147,6 +149,15 @@ async def test_a_hook_that_comes_while_a_call_waits_binds_it_and_earlier_ones_ar
     system = await site.deploy(clerk(paid), hooks=[Fee(), hook(before_tool=before_tool)])
     assert said in (await system.answer(question.id, approve=True)).output
     assert paid == ([102] if said == "paid 102" else [])
+
+
+async def test_one_more_hook_of_the_same_class_binds_a_call_that_waits(site):
+    def denying(name):
+        return hook(before_tool=lambda ctx, call: "Denied." if call.name == name else None)
+
+    question = only_question(await (await site.deploy(clerk(paid := []), hooks=[denying("wipe")])).run("go"))
+    system = await site.deploy(clerk(paid), hooks=[denying("pay"), denying("wipe")])
+    assert ((await system.answer(question.id, approve=True)).output, paid) == ("Denied.", [])
 
 
 EXPIRED = "This call was denied, and it did not run. The approval expired before anyone gave it."

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import pykka
 import pytest
+from pydantic import BaseModel, Field
 
 from remit import (
     Agent,
@@ -433,3 +434,21 @@ async def test_what_is_set_aside_for_spawned_runs_is_not_taken_from_later_reruns
     await record(flow, journal, model := FunctionModel(lambda request: "Done."))
     async with Reruns(flow, journal, model=model, budget=Budget(model_calls=3)) as reruns:
         assert [(await reruns.run("r1")).verdict for _ in range(4)] == ["same"] * 3 + ["stopped"]
+
+
+class Receipt(BaseModel):
+    cents: int = Field(serialization_alias="paidCents")
+
+
+@pytest.mark.parametrize(("output", "given"), [(None, "Paid."), (Receipt, Receipt(cents=5))])
+async def test_a_final_tools_result_is_the_answer_again(journal, calls, output, given):
+    @tool(final=True)
+    def pay():
+        calls.append("pay")
+        return given
+
+    agent = Agent("a", tools=[pay], output=output)
+    async with System(agent, model=ScriptedModel(a=[ToolCall("pay")]), journal=journal) as system:
+        await system.run("go", run_id="r")
+    comparison = await rerun(agent, journal, "r", model=ScriptedModel(a=[ToolCall("pay")]))
+    assert (comparison.new.output, calls) == (given, ["pay"])

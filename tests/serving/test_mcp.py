@@ -18,6 +18,7 @@ from remit import Agent, DefinitionError, Journal, System, ask_human, tool
 from remit.cli import main
 from remit.serving import mcp_server, serve_http
 from remit.testing import ApiStandIn, FunctionModel, ToolCall
+from remit.topologies import Peers
 from tests.cards.helpers import card, write
 
 SERVED = str(Path(__file__).with_name("served.py"))
@@ -155,7 +156,7 @@ async def test_outputs_caveats_and_failures(url):
         assert "Caveat: twice: only two were asked" in typed.content[1].text
         failed = await call(client, "desk", message="crash")
         assert (failed["is_error"], failed["status"], failed["output"]) == (True, "failed", None)
-        assert "the model broke" in failed["text"] and "Traceback" not in json.dumps(failed)
+        assert "operator can see why" in failed["text"] and "the model broke" not in json.dumps(failed)
         spent = await call(client, "brief", message="whoami {}")
         assert (spent["is_error"], spent["status"], spent["final_owner"]) == (True, "escalated", None)
         assert (await call(client, "odd", message="go"))["text"].startswith("caf")
@@ -416,3 +417,26 @@ async def test_a_folder_of_cards_is_served_with_a_tool_for_each_root(tmp_path):
             record = (await client.call_tool("poet", {"message": "Go"})).structured_content
     assert listed["poet"] == "Writes verse." and "critic" in listed
     assert (record["output"], record["final_owner"]) == ("Roses are red.", "poet")
+
+
+async def test_a_client_with_no_token_is_the_operator_and_is_told_why_a_run_failed():
+    model = FunctionModel(lambda request: 1 / 0)
+    async with System(Agent("a"), model=model) as system, Client(mcp_server(system)) as client:
+        failed = await call(client, "a", message="go")
+    assert "ZeroDivisionError" in failed["text"] and "Traceback" not in json.dumps(failed)
+
+
+async def test_the_approval_of_a_peers_background_call_can_be_answered_after_another_message():
+    @tool(approval=True, background=True)
+    async def refund() -> str:
+        return "paid"
+
+    model = FunctionModel(lambda request: ToolCall("refund") if request.last_text == "refund" else "Fine.")
+    desk = Peers("desk", [Agent("clerk", tools=[refund]), Agent("other")])
+    async with System(desk, model=model) as system, Client(mcp_server(system, caller_approves=True)) as client:
+        handle = (await call(client, "desk", message="refund"))["conversation"]
+        await system.until_idle()
+        await call(client, "desk", message="Any news?", conversation=handle)
+        [question] = (await call(client, "remit_resume", conversation=handle))["waiting"]
+        done = await call(client, "remit_answer", conversation=handle, question_id=question["id"], approve=True)
+    assert done["output"] == "paid"

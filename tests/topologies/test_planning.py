@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from remit import Agent, Budget, ModelError, Verdict, Worker
-from remit.testing import ScriptedModel, ToolCall
+from remit import Agent, Budget, ModelError, ResultUnknown, System, Verdict, Worker
+from remit.testing import ScriptedModel, ToolCall, replay
 from remit.topologies import Assignment, Decision, Orchestrator, Plan, PlannerExecutor, PlanStep, StepReport
 from tests.mcp_client.servers import raw
 from tests.topologies.helpers import giving, run, scripted
@@ -239,3 +239,40 @@ async def test_a_task_s_tools_also_limit_the_worker_s_mcp_servers(tmp_path):
     with ScriptedModel({"t-planner": [tasks, DONE], "a": ["one", "two"], **ENDING}) as model:
         assert (await run(Orchestrator("t", [Agent("a", mcp=[raw(tmp_path)])]), model=model)).ok
     assert [bool(request.tools) for request in model.requests if request.agent == "a"] == [False, True]
+
+
+@pytest.mark.parametrize(("approve", "status", "tries"), [(True, "completed", 2), (False, "escalated", 1)])
+@pytest.mark.parametrize("kind", [PlannerExecutor, Orchestrator])
+async def test_work_that_may_have_taken_effect_is_not_planned_again_without_a_persons_word(
+    tmp_path, kind, approve, status, tries
+):
+    entered = []
+
+    async def pay(contract):
+        entered.append(contract.goal)
+        if len(entered) == 1:
+            raise ResultUnknown("the bank hung up")
+        return "Paid."
+
+    objectives = ["Pay it.", "Pay it, please."]
+    if kind is Orchestrator:
+        decisions = [*(step(task("pay", each)) for each in objectives), DONE]
+    else:
+        decisions = [Plan(steps=[PlanStep(id="a", executor="pay", objective=each)]) for each in objectives]
+    root = kind("t", [Worker("pay", pay)])
+    options = {"model": ScriptedModel({"t-planner": decisions, **ENDING}), "journal": tmp_path / "j.db"}
+    async with System(root, **options) as system:
+        [question] = (await system.run("go")).waiting
+    assert "the bank hung up" in question.prompt and len(entered) == 1
+    async with System(root, **options) as system:
+        outcome = await system.answer(question.id, approve=approve)
+    assert (outcome.status, len(entered)) == (status, tries)
+    assert (await replay(root, options["journal"], outcome.run_id)).status == status
+
+
+async def test_an_accept_function_that_gives_none_accepts_nothing():
+    planner = Worker("planner", lambda contract: Plan(steps=[PlanStep(id="a", executor="w", objective="Match.")]))
+    root = PlannerExecutor("t", [Worker("w", lambda contract: "Mismatch.")], planner=planner, accept=lambda *_: None)
+    async with System(root) as system:
+        outcome = await system.run("go")
+    assert outcome.status == "failed" and "accept must give True, False or" in outcome.error

@@ -10,8 +10,9 @@ from unittest.mock import ANY
 
 import pytest
 
-from remit import Agent, Hook, SqliteStore, System, workflow
-from remit.testing import ScriptedModel
+from remit import Agent, Hook, Reply, SqliteStore, System, workflow
+from remit.testing import ScriptedModel, ToolCall
+from remit.topologies import Peers
 from tests.web import shop
 from tests.web.clients import chat, events_in, run
 
@@ -242,3 +243,54 @@ async def test_a_reload_reads_each_turn_once_and_shows_those_that_were_pruned(se
     assert [count for (shelf, _), count in reads.items() if shelf == "run"] == [1, 1]
     assert await site.system.journal.prune(0) == 2
     assert await reloaded() == said
+
+
+class Redacting(Hook):
+    def after_contract(self, ctx, output):
+        return output.replace("1234", "[code]")
+
+
+@pytest.mark.parametrize("wrap", [lambda agent: agent, lambda agent: Peers("desk", [agent])], ids=["alone", "peer"])
+async def test_under_an_output_guard_a_chat_has_the_answer_once_and_no_other_text(send, serve, wrap):
+    async def look() -> str:
+        return "Fine."
+
+    model = ScriptedModel(a=[["It is 1234.", ToolCall("look")], "It is 1234."])
+    other = await serve(System(wrap(Agent("a", tools=[look])), model=model, hooks=[Redacting()]))
+    for seen in (await send("hi", url=f"{other.url}/ag-ui"), await send(tab=2, url=f"{other.url}/ag-ui")):
+        assert [text for role, text in seen.said if role == "assistant" and text] == ["It is [code]."]
+        assert "1234." not in json.dumps(seen.events)
+
+
+async def test_half_an_answer_that_ended_in_a_refusal_is_not_in_the_history(send, serve):
+    refusal = Reply([{"type": "text", "text": "First, take"}], "refusal", "m", 1, 1)
+    other = await serve(System(Agent("a"), model=ScriptedModel(a=[refusal])))
+    await send("how?", url=f"{other.url}/ag-ui", ends="RUN_ERROR")
+    assert (await send(tab=2, url=f"{other.url}/ag-ui")).said == [("user", "how?")]
+
+
+async def test_a_message_that_queued_behind_an_approval_is_answered_on_the_stream_that_resumes(serve):
+    may_ask = asyncio.Event()
+
+    @workflow
+    async def desk(ctx, contract):
+        if contract.goal == "refund":
+            await may_ask.wait()
+            await ctx.ask("Refund?", kind="approval")
+        return f"done: {contract.goal}"
+
+    async def post(**more):
+        message = {"id": "m2", "role": "user", "content": "behind"}
+        return events_in(
+            await site.dana.post("/ag-ui", json={"threadId": "t", "runId": "r", "messages": [message]} | more)
+        )
+
+    site = await serve(System(desk))
+    await site.system.start("refund", conversation="t", principal="acme").accepted()
+    queued = asyncio.create_task(post())
+    while len(await site.system.journal.runs(conversation="t")) < 2:
+        await asyncio.sleep(0)
+    may_ask.set()
+    [interrupt] = (await queued)[-1]["outcome"]["interrupts"]
+    events = await post(resume=[{"interruptId": interrupt["id"], "status": "resolved", "payload": True}])
+    assert [each["delta"] for each in events if "delta" in each] == ["done: refund", "done: behind"]

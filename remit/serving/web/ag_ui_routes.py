@@ -62,8 +62,10 @@ class AgUiExchange:
         message = last if isinstance(last, ui.UserMessage) and not is_ours else None
         if given.resume:
             await self._resume(given.resume)
-            if message is not None and thread.run_id_for(message.id) not in thread.listed:
-                self._next_message = message
+            if message is not None and self._teller is not None:
+                id = thread.run_id_for(message.id)
+                is_queued = id in thread.unfinished and id != self._teller.run_id
+                self._next_message = message if is_queued or id not in thread.listed else None
         elif message is not None:
             await self._send(message)
             assert self._run is not None

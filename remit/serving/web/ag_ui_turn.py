@@ -186,8 +186,10 @@ class TurnTeller:
             yield task.announcement
 
     def _finish_task(self, event: e.TaskFinished, task: _TaskShown) -> Told:
-        if task.last_reply is not None:
-            yield from self._close(task.last_reply)
+        if (reply := task.last_reply) is not None:
+            if reply.is_writing and reply.subagent is None:  # An output that a guard has let go comes from no model.
+                self._last_words = "".join(reply.text)
+            yield from self._close(reply)
         if task.subagent is None or task.announcement is None or task is not self._tasks.get(event.task_id):
             return
         del self._announced[task.subagent]
@@ -255,7 +257,7 @@ class TurnTeller:
                 yield ui.ToolCallEndEvent(tool_call_id=id, subagent_run_id=call.subagent)
 
     def _take_back(self, path: str) -> Told:
-        """A call that starts again voids what it has streamed."""
+        """A call that starts again, or ends in a refusal, voids what it has streamed."""
         if (reply := self._replies.get(path)) is not None:
             yield from self._close(reply)
             self.must_correct |= bool(reply.text or reply.calls)
@@ -264,7 +266,9 @@ class TurnTeller:
             reply.text, reply.calls = [], {}
 
     def _finish_reply(self, reply: _ReplyShown, event: e.ModelFinished) -> Told:
-        if not reply.text:
+        if event.stop_reason == "refusal":
+            yield from self._take_back(event.task_id)
+        elif not reply.text:
             yield from self._write(reply, event.text)
         yield from self._close(reply)
         if reply.subagent is None:

@@ -1,25 +1,15 @@
-"""Outcomes and events as a caller sees them.
+"""Outcomes and events as a caller sees them. Only an operator is told the text of an exception."""
 
-The text of an exception may name a host, a file, a query or a key. Only an operator is told it.
-"""
-
-import re
 from typing import Any, Literal
 
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_json
 
 from remit import ArtifactRef, Citation, Event, Outcome, Question, Transfer, Usage
-from remit.serving.record import sendable
+from remit.serving.record import error_for_callers, sendable, without_quoted_failure
 from remit.serving.web.callers import Caller
 
 RunStatus = Literal["running", "queued", "dead_letter", "waiting", "completed", "failed", "escalated", "cancelled"]
-# A failure is quoted after its task, its exception's name, or the model, server, page, agent or tool that had it.
-_QUOTED_FAILURE = re.compile(
-    r"(\(task [\w.~-]{1,2000}\)|Error|Exception|fell back from \S{1,200}|MCP server \S{1,200}|could not be read"
-    r"|may still be running|went on without the result of \S{1,200}): .*",
-    re.DOTALL,
-)
 
 
 class RunResult(BaseModel):
@@ -47,7 +37,7 @@ _RESULT_FIELDS = tuple(RunResult.model_fields)
 def shown_outcome(outcome: Outcome, caller: Caller) -> dict[str, Any]:
     """The fields of a `RunResult`."""
     return {name: getattr(outcome, name, None) for name in _RESULT_FIELDS} | {
-        "error": _error_of(outcome, caller),
+        "error": outcome.error if caller.is_operator else error_for_callers(outcome),
         "error_kind": outcome.failure and outcome.failure.kind,
         "caveats": [shown_text(caveat, caller) for caveat in outcome.caveats],
         "handoffs": [_shown_transfer(transfer, caller) for transfer in outcome.handoffs],
@@ -55,16 +45,8 @@ def shown_outcome(outcome: Outcome, caller: Caller) -> dict[str, Any]:
     }
 
 
-def _error_of(outcome: Outcome, caller: Caller) -> str | None:
-    if caller.is_operator or outcome.error is None:
-        return outcome.error
-    if outcome.status == "failed" or outcome.failure is None:
-        return f"The run ended as {outcome.status}. The service's operator can see why."
-    return shown_text(outcome.failure.message, caller)
-
-
 def shown_text(text: str, caller: Caller) -> str:
-    return text if caller.is_operator else _QUOTED_FAILURE.sub(r"\1", text)
+    return text if caller.is_operator else without_quoted_failure(text)
 
 
 def _shown_transfer(transfer: Transfer, caller: Caller) -> Transfer:

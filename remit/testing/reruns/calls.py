@@ -40,6 +40,8 @@ class EnteredCall:
     sent_by: Hashable = None
     """For a step, the key of the nearest replayed tool above it."""
     result: Result | None = None
+    typed: Any = None
+    """The value that a final tool's result was made of."""
     left_behind: list[LeftBehind] = field(default_factory=list)
 
 
@@ -67,6 +69,8 @@ class CallIndex:
                 self.calls[record.step].result = record
             case r.ArtifactKept() | r.CaveatNoted():
                 self._leave_behind(record)
+            case r.ValueKept() if record.step.endswith(r.TYPED) and (id := record.step[: -len(r.TYPED)]) in self.calls:
+                _, self.calls[id].typed = record.value
             case r.ValueKept() if write := r.state_write_in(record):
                 self._leave_behind(write)
                 checksum = hash(r.fingerprint_of([write.key, write.value, write.is_deletion]))

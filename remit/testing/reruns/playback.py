@@ -113,7 +113,7 @@ class Playback:
             case None:
                 # It may have lost a race, and be about to lose it again. If not, the run comes to rest here.
                 await ctx.ask(f"{what} has no recorded result", answer_schema=_NO_RESULT)
-        return self.given[call.step]
+        return self.given[call.step] if old.typed is None else old.typed
 
     def _call_like(self, new: EnteredCall, call: SimulatedCall, works_outside: bool) -> EnteredCall | None:
         for recording in self._recordings_for(new.kind == "tool"):
@@ -149,7 +149,8 @@ class Playback:
             return None
         await self._catch_up()
         recorded = [(wait, question) for question in waiting if (wait := self._waits[question.step])]
-        if answered := [(wait.place, question, wait.answer) for wait, question in recorded if wait.answer]:
+        answered = [(wait.place, question, wait.answer) for wait, question in recorded if wait.answer is not None]
+        if answered:
             return min(answered, key=lambda each: each[0])[1:]
         new = [each for each in waiting if not (self._waits[each.step] or each.answer_schema == _NO_RESULT)]
         if (timers := [question for question in new if question.kind == "timer"]) and self._repeats < MOST_REPEATS:

@@ -49,7 +49,8 @@ class StageHand(Hook):
         return result if result.raised else self._given(ctx) or result
 
     def after_contract(self, ctx: Context, output: Any) -> Any:
-        return self._given(ctx)
+        """A final tool's result has passed through the hooks above, and has become the output since."""
+        return None if isinstance(given := self._given(ctx), ToolResult) else given
 
     def _given(self, ctx: Context) -> Any:
         """The result that was given for the step that this hook guards, if any."""
