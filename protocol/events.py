@@ -113,7 +113,7 @@ class PartialOutput(BaseEvent):
 
 
 class ModelFinished(BaseEvent):
-    """A model has replied. `text` is all its text, or empty if that is a summary or an output guard holds it back."""
+    """A model has replied. `text` is all its text, or empty if an output guard holds that back."""
 
     kind: Literal["model_finished"] = "model_finished"
     model: str

@@ -6,7 +6,7 @@ The `step` of a run's record is a path, such as `0.2.1`, and that of a conversat
 from remit.actors.core.edits import EDITED
 from remit.actors.core.waiting import EXPIRED, TIME_UP
 from remit.actors.journal.fingerprints import fingerprint_of
-from remit.actors.journal.ids import TYPED, paths_above
+from remit.actors.journal.ids import TYPED, is_in_compaction, paths_above
 from remit.actors.journal.origins import Rewritten
 from remit.actors.journal.records import (
     ROOT,
@@ -93,6 +93,7 @@ __all__ = [
     "ValueKept",
     "ValueNoted",
     "fingerprint_of",
+    "is_in_compaction",
     "paths_above",
     "state_write_in",
     "turns_in",

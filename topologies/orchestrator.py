@@ -13,7 +13,6 @@ from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import LimitReached
 from remit.actors.core.options import Options
 from remit.actors.models.base import Model, Settings
-from remit.actors.tools.base import may_have_taken_effect
 from remit.protocol.budget import Budget
 from remit.protocol.framing import as_text
 from remit.protocol.generics import Out
@@ -264,7 +263,7 @@ class Orchestrator(Workflow[Out]):
         board.tasks += 1
         id, asked = f"r{board.tasks}", excerpt(task.objective)
         if not outcome.ok:
-            if task.worker in self.workers and may_have_taken_effect(self.workers[task.worker], outcome):
+            if task.worker in self.workers and self.workers[task.worker].may_have_taken_effect(outcome):
                 board.in_doubt[task.worker] = f"{outcome.status}: {outcome.error}"
             ctx.caveat(f"task {id} for {task.worker} gave no result: {outcome.error}")
             board.notes.append(note(self.name, f"{id} ({asked}) is {outcome.status}: {outcome.error}", "missing"))

@@ -10,7 +10,6 @@ from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import TaskFailed
 from remit.actors.core.options import Options
-from remit.actors.core.output import InvalidOutput, output_for
 from remit.protocol.errors import RemitError
 from remit.protocol.framing import as_text, frame
 from remit.protocol.generics import Out
@@ -228,12 +227,9 @@ class Map(Parallel[Out]):
 
     def _joined(self, ctx: Context, jobs: list[Job], outputs: dict[int, Any]) -> Any:
         """An item that gave nothing leaves `None`, so that each result keeps its item's place."""
-        if len(outputs) < len(jobs) and (item := output_for(_item_of(ctx.returns))) is not None:
-            try:
-                item.check(None)
-            except InvalidOutput:
-                problem = f"an item that gave nothing leaves None in the list, which {item.name} does not allow"
-                raise RemitError(f"{problem}. Declare the output as list[{item.name} | None].") from None
+        if len(outputs) < len(jobs) and isinstance(item := _item_of(ctx.returns), type) and item is not object:
+            problem = f"an item that gave nothing leaves None in the list, which {item.__name__} does not allow"
+            raise RemitError(f"{problem}. Declare the output as list[{item.__name__} | None].")
         return [outputs.get(index) for index in range(len(jobs))]
 
 

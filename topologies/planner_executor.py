@@ -12,7 +12,6 @@ from remit.actors.core.definition import Definition, Workflow
 from remit.actors.core.exceptions import LimitReached
 from remit.actors.core.options import Options
 from remit.actors.models.base import Model, Settings
-from remit.actors.tools.base import may_have_taken_effect
 from remit.protocol.budget import Budget
 from remit.protocol.framing import as_text
 from remit.protocol.generics import Out
@@ -163,7 +162,7 @@ class PlannerExecutor(Workflow[Out]):
         output = outcome.output
         if not outcome.ok:
             trouble = f"{outcome.status}: {outcome.error}"
-            return _Result(step, None, trouble=trouble, is_in_doubt=may_have_taken_effect(executor, outcome))
+            return _Result(step, None, trouble=trouble, is_in_doubt=executor.may_have_taken_effect(outcome))
         if isinstance(output, StepReport):
             if trouble := _trouble(output):
                 return _Result(step, None, trouble=trouble, stale=output.changed_dependencies)

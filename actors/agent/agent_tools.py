@@ -10,7 +10,7 @@ from remit.actors.agent.conditions import holds_for_call, holds_for_contract
 from remit.actors.agent.options import AgentTool, HistorySource, HistoryTarget
 from remit.actors.agent.transcript import is_turn, notes_of
 from remit.actors.core.output import InvalidOutput, Output, output_for
-from remit.actors.tools.base import ResultUnknown, Tool, ToolError, Toolset, may_have_taken_effect
+from remit.actors.tools.base import ResultUnknown, Tool, ToolError, Toolset
 from remit.actors.tools.docstrings import docstring_of
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Note
@@ -112,7 +112,7 @@ class AgentTools(Toolset):
         if not outcome.ok:
             ctx.caveat(f"went on without {child.name}: {outcome.error}")
             problem = f"{child.name} did not complete ({outcome.status}): {outcome.error}"
-            if may_have_taken_effect(child, outcome):
+            if child.may_have_taken_effect(outcome):
                 raise ResultUnknown(f"{problem.rstrip('.')}. Its result is unknown: it may have taken effect.")
             raise ToolError(problem)
         if self._target == "none":

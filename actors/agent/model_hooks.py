@@ -101,7 +101,7 @@ def _record(call: NewCall, reply: Reply, is_aside: bool) -> r.ModelReplied:
     is_withheld = task.hooks.holds_output and (task.is_held_above or not is_answer(reply.stop_reason, reply.content))
     if call.bills_so_far:
         call.bills.take_back_draft()
-    return call.record(reply, is_aside or is_withheld)
+    return call.record(reply, is_aside or is_withheld, is_withheld)
 
 
 async def before_model(

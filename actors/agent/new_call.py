@@ -101,10 +101,10 @@ class NewCall:
             finally:
                 task.ledger.settle(held, tokens, cost)
 
-    def record(self, reply: Reply, quiet: bool) -> r.ModelReplied:
+    def record(self, reply: Reply, quiet: bool, is_held: bool = False) -> r.ModelReplied:
         sent = self.stream.call.sent("" if quiet else reply.text) if self.stream else None
         step = self.step
-        replied = step.add(r.ModelReplied(step.id, step.actor, time(), *reply, *self.rest, quiet, sent))
+        replied = step.add(r.ModelReplied(step.id, step.actor, time(), *reply, *self.rest, quiet, sent, is_held))
         self.task.replies.append(replied)
         return replied
 

@@ -14,7 +14,7 @@ from remit.actors.core.output import Output, output_for
 from remit.protocol.budget import Budget
 from remit.protocol.errors import DefinitionError
 from remit.protocol.generics import Out, OutputType
-from remit.protocol.messages import Contract
+from remit.protocol.messages import Contract, Outcome
 from remit.protocol.options import check_options, require_choice, require_known
 from remit.protocol.roles import Role
 
@@ -152,6 +152,11 @@ class Definition(Generic[Out]):
     def next_owner(self, histories: Mapping[str, Sequence[Any]]) -> str:
         """Who would own a conversation's next message, given its histories."""
         return self.name
+
+    def may_have_taken_effect(self, outcome: Outcome) -> bool:
+        """For a contract of its own that did not complete. The tools of an agent keep their own doubts."""
+        kind = outcome.failure.kind if outcome.failure else ""
+        return kind == "ResultUnknown" or (kind in ("timeout", "deadline") and self.is_unrepeatable)
 
     def most_calls(self, calls: Callable[[Definition], float]) -> float:
         """The most model calls that one contract can make, given the same of each member. Infinite if unknown."""

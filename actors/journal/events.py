@@ -39,7 +39,7 @@ def _task_finished(record: r.TaskClosed) -> dict[str, Any]:
 
 
 def _model_finished(record: r.ModelReplied) -> dict[str, Any]:
-    own = {"text": "" if record.is_quiet else text_of(record.content), "usage": usage_of([record])}
+    own = {"text": "" if record.is_held else text_of(record.content), "usage": usage_of([record])}
     return own | {"model": record.model, "stop_reason": record.stop_reason, "seconds": record.seconds}
 
 

@@ -39,6 +39,11 @@ def is_key(part: object) -> bool:
     return isinstance(part, str) and re.fullmatch(_KEY, part) is not None
 
 
+def is_in_compaction(step: str) -> bool:
+    """Whether the step is part of summarising a history before a model call."""
+    return re.search(r"\.k\d\b", step) is not None
+
+
 def paths_above(step: str) -> Iterable[str]:
     """The step's own id, then each one that it lies under."""
     while step:

@@ -305,7 +305,8 @@ class ModelReplied(Record):
     """The fields of a `Reply`, and more.
 
     `offer` is a checksum of the system prompt and tools. `lowered_by` is the task whose budget lowered `max_tokens`.
-    If it `is_quiet`, its text is never given as deltas. `sent` is `None` if nobody watched the call.
+    If it `is_quiet`, its text is never given as deltas, and if it `is_held` by an output guard, in no event.
+    `sent` is `None` if nobody watched the call.
     """
 
     content: list[Block]
@@ -326,6 +327,7 @@ class ModelReplied(Record):
     lowered_by: str
     is_quiet: bool = False
     sent: Sent | None = None
+    is_held: bool = False
 
     @property
     def text(self) -> str:

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from remit.protocol.content import Block
 from remit.protocol.errors import DefinitionError, RemitError
 from remit.protocol.framing import as_text
-from remit.protocol.messages import Outcome
 from remit.protocol.schemas import fields_in
 
 if TYPE_CHECKING:
@@ -29,12 +28,6 @@ class ToolError(RemitError):
 
 class ResultUnknown(ToolError):
     """The call may or may not have taken effect. Unless the tool is idempotent, an identical call needs approval."""
-
-
-def may_have_taken_effect(child: Definition, outcome: Outcome) -> bool:
-    """The tools of an agent keep their own doubts. A worker or a remote agent is an effect itself."""
-    kind = outcome.failure.kind if outcome.failure else ""
-    return kind == ResultUnknown.__name__ or (kind in ("timeout", "deadline") and child.is_unrepeatable)
 
 
 class Toolset:

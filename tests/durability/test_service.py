@@ -31,7 +31,7 @@ async def test_chat_approval_and_refusals(tmp_path):
             ("/runs", {"goal": "hello", "conversation": "c"}, 409),
             ("/runs", {"goal": " "}, 422),
             ("/runs", {"goal": "a" * 20_001}, 422),
-            ("/runs", {"goal": {"card": "4111 1111 1111 1111"}}, 422),
+            ("/runs", {"goal": ["a" * 20_001]}, 422),
             ("/questions/nobody:1/answer", {"approve": True}, 404),
         ]:
             async with service.http.post(route, json=body) as response:

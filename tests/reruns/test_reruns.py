@@ -436,11 +436,11 @@ async def test_what_is_set_aside_for_spawned_runs_is_not_taken_from_later_reruns
         assert [(await reruns.run("r1")).verdict for _ in range(4)] == ["same"] * 3 + ["stopped"]
 
 
-class Receipt(BaseModel):
+class Charge(BaseModel):
     cents: int = Field(serialization_alias="paidCents")
 
 
-@pytest.mark.parametrize(("output", "given"), [(None, "Paid."), (Receipt, Receipt(cents=5))])
+@pytest.mark.parametrize(("output", "given"), [(None, "Paid."), (Charge, Charge(cents=5))])
 async def test_a_final_tools_result_is_the_answer_again(journal, calls, output, given):
     @tool(final=True)
     def pay():

@@ -11,7 +11,7 @@ from unittest.mock import ANY
 import pytest
 
 from remit import Agent, Hook, Reply, SqliteStore, System, workflow
-from remit.testing import ScriptedModel, ToolCall
+from remit.testing import FunctionModel, ScriptedModel, ToolCall
 from remit.topologies import Peers
 from tests.web import shop
 from tests.web.clients import chat, events_in, run
@@ -294,3 +294,16 @@ async def test_a_message_that_queued_behind_an_approval_is_answered_on_the_strea
     [interrupt] = (await queued)[-1]["outcome"]["interrupts"]
     events = await post(resume=[{"interruptId": interrupt["id"], "status": "resolved", "payload": True}])
     assert [each["delta"] for each in events if "delta" in each] == ["done: refund", "done: behind"]
+
+
+async def test_the_summary_of_a_long_history_is_no_message(send, serve):
+    def reply(request):
+        return "A summary." if "summar" in request.last_text.lower() else "An answer."
+
+    model = FunctionModel(reply)
+    model.context_window = 1_000
+    other = await serve(System(Agent("a"), model=model))
+    for _ in range(5):
+        seen = await send("word " * 200, url=f"{other.url}/ag-ui")
+    assert "A summary." in repr(await other.system.journal.histories("t"))
+    assert {text for role, text in seen.said if role == "assistant"} == {"An answer."}

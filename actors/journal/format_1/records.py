@@ -12,6 +12,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from remit.actors.journal import records as r
+from remit.actors.journal.ids import is_in_compaction
 from remit.actors.journal.records import KINDS, Record
 from remit.protocol import codec
 from remit.protocol.content import ToolResult
@@ -20,7 +21,6 @@ from remit.protocol.messages import Outcome, Question, Submission
 
 _MOVED_CLASSES: dict[str, type] = {"remit.actors.tools.base:ToolResult": ToolResult}
 _COMPACTION = re.compile(r"\.k\d$")
-_IN_COMPACTION = re.compile(r"\.k\d\b")
 _MCP_ROUND = re.compile(r"\.i(\d)$")
 # Loans of budget mattered only while a call was in flight.
 _OBSOLETE = frozenset({"borrow", "loan", "repaid", "allowance"})
@@ -58,7 +58,7 @@ class Format1Reader:
             case "model":
                 fields: Any = (*value[:9], "", "", None, None, *value[9:])  # A `Reply` had nine fields.
                 replied = r.ModelReplied(*at, *fields)
-                replied.is_quiet = self._is_compacting or bool(_IN_COMPACTION.search(step))
+                replied.is_quiet = self._is_compacting or is_in_compaction(step)
                 return [r.ModelCalled(*at, 0, 0.0), replied]
             case "heard":
                 return [r.SteeringHeard(f"{step}.h", actor, time, value)]

@@ -9,6 +9,7 @@ from ag_ui import core as ui
 
 from remit import Event, Outcome, as_text
 from remit import events as e
+from remit.records import is_in_compaction
 from remit.serving.record import sendable
 from remit.serving.web.shown import as_json
 
@@ -97,7 +98,7 @@ class TurnTeller:
                 yield from self._write_arguments(self._reply_to(event, task), event.call_id, event.tool, event.text)
             case e.ModelStarted():
                 yield from self._take_back(event.task_id)
-            case e.ModelFinished():
+            case e.ModelFinished() if not is_in_compaction(event.task_id):
                 yield from self._finish_reply(self._reply_to(event, task), event)
             case e.ToolStarted():
                 yield from self._show_call(event, task, event.call_id, event.tool, event.arguments)
