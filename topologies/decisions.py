@@ -82,12 +82,12 @@ async def confirm_repeats(ctx: Context, in_doubt: dict[str, str], planned: Itera
 
     `in_doubt` has what happened to each such actor, by name. Those that a person agrees to are taken out of it.
     """
-    for name in sorted(in_doubt.keys() & set(planned)) if in_doubt else ():
-        what = in_doubt.pop(name)
-        if next_is(ctx, "other", otherwise=True):
-            prompt = f"Give {name} more work? Its last task may have taken effect, and this may repeat it: {what}"
-            if not await ctx.ask(prompt, kind="approval", fingerprint="repeat"):
-                raise LimitReached(f"a person kept {name} from working again after: {what}", reason="unknown_effect")
+    names = sorted(in_doubt.keys() & set(map(ctx.current_name, planned))) if in_doubt else []
+    what, who = "; ".join(map(in_doubt.pop, names)), " and ".join(names) or "an actor"
+    if next_is(ctx, "other", otherwise=bool(names)):  # A question that was asked binds, whatever the actor is now.
+        prompt = f"Give {who} more work? The last task may have taken effect, and this may repeat it: {what}"
+        if not await ctx.ask(prompt, kind="approval", fingerprint="repeat"):
+            raise LimitReached(f"a person kept {who} from repeating work. {what}".strip(), reason="unknown_effect")
 
 
 async def decide(

@@ -263,8 +263,8 @@ class Orchestrator(Workflow[Out]):
         board.tasks += 1
         id, asked = f"r{board.tasks}", excerpt(task.objective)
         if not outcome.ok:
-            if task.worker in self.workers and self.workers[task.worker].may_have_taken_effect(outcome):
-                board.in_doubt[task.worker] = f"{outcome.status}: {outcome.error}"
+            if (worker := self.workers.get(ctx.current_name(task.worker))) and worker.may_have_taken_effect(outcome):
+                board.in_doubt[worker.name] = f"{outcome.status}: {outcome.error}"
             ctx.caveat(f"task {id} for {task.worker} gave no result: {outcome.error}")
             board.notes.append(note(self.name, f"{id} ({asked}) is {outcome.status}: {outcome.error}", "missing"))
             return

@@ -106,7 +106,7 @@ class PlannerExecutor(Workflow[Out]):
             troubles = [note(r.step.executor, f"step {r.step.id}: {r.trouble}", "trouble") for r in broken]
             why = "; ".join(trouble.text for trouble in troubles)
             ctx.caveat(f"version {version} of the plan broke at {why}")
-            in_doubt |= {result.step.executor: result.trouble for result in broken if result.is_in_doubt}
+            in_doubt |= {ctx.current_name(r.step.executor): r.trouble for r in broken if r.is_in_doubt}
             _forget(finished, {id for result in broken for id in result.stale})
             news = [*(n for n in news if n.kind == "trouble"), note(self.planner.name, plan, "plan"), *troubles]
             if version > self.max_replans and not has_got_past(ctx):

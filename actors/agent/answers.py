@@ -46,7 +46,7 @@ def checked_answer(task: Task, expected: Output, id: str, text: str) -> Any:
     if kept is not None and (answer := TypedAnswer(*kept.value)).text == text:
         return expected.check(snapshot(answer.value))
     try:
-        return expected.check(text, is_written=True)
+        return expected.check(text)
     except MalformedMember as error:
         was_completed = task.ended_before and task.status is None
         if was_completed and task.run.log.left_out(task.path, task.count) is None:

@@ -149,7 +149,7 @@ def _typed(task: Task, reply: Reply) -> tuple[Reply, Any]:
     assert expected is not None
     answer = answer_in(reply.content, expected)
     try:
-        return reply if answer == reply.text else _with_text(reply, answer), expected.check(answer, is_written=True)
+        return reply if answer == reply.text else _with_text(reply, answer), expected.check(answer)
     except InvalidOutput as error:
         # An error from a JSON schema quotes the answer, which has passed no guard.
         problem = "not valid by its schema" if isinstance(expected, SchemaOutput) else error

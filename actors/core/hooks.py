@@ -29,7 +29,7 @@ class Hook:
     described_as = "an instance of a Hook subclass"
 
     def on_submit(self, goal: Any, principal: str | None) -> Any:
-        """Before anything of a run is stored. May give another goal. One of plain data comes as its JSON."""
+        """Before anything of a run is stored. May give another goal. One of plain data is shown as texts."""
 
     def before_contract(self, ctx: Any, contract: Contract) -> Any:
         """May give another goal as text, or a copy of the contract with another goal, input, context or attachments."""

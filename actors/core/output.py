@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import BaseModel, PydanticUserError, ValidationError
 from pydantic_core import ErrorDetails, from_json, to_json
@@ -14,7 +15,6 @@ from remit.protocol.framing import as_json, as_text
 from remit.protocol.schemas import fields_in, has_union_of_objects
 
 _FENCED = r"(?s)\s*```[a-zA-Z]*\r?\n(.*)```\s*"
-_STRUCTURED = ("{", "[", "```")
 
 
 class InvalidOutput(RemitError):
@@ -39,7 +39,7 @@ class Output:
     def __init__(self, type_: Any) -> None:
         from pydantic import TypeAdapter
 
-        self.type = type_
+        self.type, self._members = type_, _members_of(type_)
         self.name: str = getattr(type_, "__name__", str(type_))
         self.schema: dict[str, Any] | None = None
         try:
@@ -51,31 +51,20 @@ class Output:
         except PydanticUserError as error:
             raise DefinitionError(f"{self.name} has no JSON schema. Use a pydantic model or plain data.") from error
 
-    def check(self, value: Any, is_written: bool = False) -> Any:
-        """`value` as this type. Text is read as JSON, since that is how models and people give values.
-
-        Unless it `is_written` by one of those, a plain text stays one where the type allows that, as `str | int` does.
-        """
+    def check(self, value: Any) -> Any:
+        """`value` as this type. Text is read as JSON, since that is how models and people give values."""
         if self.type is str:
             return as_text(value)
         try:
             if isinstance(value, str):
-                is_own = not (is_written or value.lstrip().startswith(_STRUCTURED)) and self._takes_as_it_is(value)
-                return value if is_own else self._from_text(value)
-            if isinstance(value, BaseModel):
-                if self._takes_as_it_is(value):
-                    return value
-                return self._validated(self._adapter.validate_json, as_json(value))
+                return self._from_text(value)
+            if isinstance(value, BaseModel) and self.type not in type(value).__mro__:
+                # By way of JSON, a member of a union could become another, lose fields, or be validated twice.
+                is_member = type(value) in self._members
+                return value if is_member else self._validated(self._adapter.validate_json, as_json(value))
             return self._validated(self._adapter.validate_python, value)
         except ValidationError as error:
             raise InvalidOutput(f"not a valid {self.name}: {explain(error)}") from error
-
-    def _takes_as_it_is(self, value: Any) -> bool:
-        """By way of JSON it could become another member of a union, lose fields, or be changed again by a validator."""
-        try:
-            return self._adapter.validate_python(value) is value
-        except ValidationError:
-            return False
 
     def is_written_whole(self, value: Any, text: str) -> bool:
         """Whether `text` is the JSON of `value`, with no field that only a subclass has."""
@@ -118,7 +107,7 @@ class SchemaOutput(Output):
         # An empty registry, so that a $ref is never fetched from the network.
         self._validator = Draft202012Validator(schema, registry=Registry())
 
-    def check(self, value: Any, is_written: bool = False) -> Any:
+    def check(self, value: Any) -> Any:
         is_text = self.type.get("type") == "string"
         if isinstance(value, str) and (not is_text or value.startswith('"')):
             try:
@@ -133,6 +122,17 @@ class SchemaOutput(Output):
     def problems_of(self, value: Any) -> list[str]:
         errors = self._validator.iter_errors(from_json(as_json(value)))
         return [f"{error.json_path}: {error.message}" for error in errors]
+
+
+def _members_of(type_: Any) -> list[Any]:
+    """Those of a union, at any depth, that have no check but their own."""
+    from pydantic import Discriminator, Tag
+    from pydantic.fields import FieldInfo
+
+    origin, parts = get_origin(type_), get_args(type_)
+    if origin is Annotated and all(isinstance(note, FieldInfo | Discriminator | Tag) for note in parts[1:]):
+        return _members_of(parts[0])
+    return [member for part in parts for member in _members_of(part)] if origin in (Union, UnionType) else [type_]
 
 
 def output_for(spec: Any) -> Output | None:

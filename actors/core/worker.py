@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import pykka
 
+from remit.actors.core.copying import copy_of_data
 from remit.actors.core.definition import Definition
-from remit.actors.core.effects import snapshot
 from remit.actors.core.exceptions import Crash
 from remit.actors.core.final_steps import run_final_step
 from remit.actors.core.options import Options
@@ -64,7 +64,7 @@ class Worker(Definition[Out]):
     async def handle(self, ctx: Context, contract: Contract) -> Any:
         if contract.input is not None:
             # A replay does not run it again, so what it changed in its input must not reach its sender.
-            contract = ctx.task.contract = contract.model_copy(update={"input": snapshot(contract.input)})
+            contract = ctx.task.contract = contract.model_copy(update={"input": copy_of_data(contract.input, {})})
         fn, args = self.fn, [contract]
         if self._asks:
             if self._owns_actor and not ctx.resource.is_alive():

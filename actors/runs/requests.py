@@ -235,7 +235,8 @@ def _check_result(question: Question, schema: dict[str, Any], text: str | None) 
     from remit.actors.core.output import InvalidOutput, SchemaOutput
 
     try:
-        SchemaOutput(schema).check(text)
+        if (expected := SchemaOutput(schema)).problems_of(text):  # A plain word needs no quotes.
+            expected.check(text)
     except InvalidOutput as error:
         raise DefinitionError(f"{question.id}: text= must be JSON that fits `answer_schema`, and is {error}") from error
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Generator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from contextlib import suppress
 from functools import partial
 from types import coroutine
@@ -23,7 +23,9 @@ from remit.actors.runs.failures import log_failure
 from remit.actors.runs.handle import Run
 from remit.actors.runs.open_system import OpenSystem
 from remit.actors.runs.submissions import goal_fields
+from remit.actors.runs.texts import with_each_text
 from remit.protocol.errors import Blocked
+from remit.protocol.framing import as_text
 from remit.protocol.messages import Failure, Outcome, Status, Submission
 
 Vetting = Coroutine[Any, None, Submission]
@@ -106,21 +108,29 @@ async def _is_retry(opened: OpenSystem, sent: Submission) -> bool:
 
 
 async def _vetted(methods: Sequence[HookMethod], submission: Submission) -> Submission:
-    # A client may send plain data where text is expected, so a guard is shown that as its JSON.
-    is_text = submission.input is None or type(submission.input) in _PLAIN_DATA
-    principal = submission.principal
-    goal = await through_submit_hooks(methods, submission.goal if is_text else submission.input, principal)
+    sent, principal = submission.goal if submission.input is None else submission.input, submission.principal
+    if type(sent) in _PLAIN_DATA:
+        goal = await _vetted_data(sent, partial(through_submit_hooks, methods, principal=principal))
+    else:
+        goal = await through_submit_hooks(methods, sent, principal)
     if goal is submission.goal and not submission.history:
         return submission
-    if is_text and submission.input is not None:
-        with suppress(ValueError):
-            goal = submission.input if goal == submission.goal else from_json(goal)
     changes = {"input": None} | goal_fields(goal)
     if submission.history:
         texts = [await through_submit_hooks(methods, each["content"], principal) for each in submission.history]
         earlier = zip(submission.history, texts, strict=True)
         changes["history"] = tuple(each | {"content": goal_fields(text)["goal"]} for each, text in earlier)
     return submission.model_copy(update=changes)
+
+
+async def _vetted_data(data: Any, vet: Callable[[str], Awaitable[str]]) -> Any:
+    """A client may send data where text is expected. So hooks see each text in it, and then its JSON for the rest."""
+    as_sent = as_text(data := await with_each_text(data, vet))
+    if (text := await vet(as_sent)) == as_sent:
+        return data
+    with suppress(ValueError):
+        return from_json(text)
+    return text
 
 
 def _never_started(submission: Submission, status: Status, failure: Failure) -> Outcome:

@@ -200,13 +200,13 @@ class _Call:
     async def _open(self, handle: str) -> str | None:
         """Take up a conversation that this server gave out.
 
-        Gives the id of its newest run that waits for a person, which may be background work, or else of its last run.
+        Gives the id of its last run. If that has ended, background work that waits for a person comes first.
         """
         self._handle, journal = handle, self._system.journal
         if runs := await journal.runs(conversation=self._conversation, limit=_RUNS_LOOKED_AT):
             if not any(run.actor in self._served for run in runs):
                 return None
-            for run in runs:
+            for run in () if runs[0].is_unfinished else runs:
                 if run.status == "waiting" and (outcome := await journal.outcome(run.id)) and for_a_person(outcome):
                     return run.id
             return runs[0].id

@@ -4,13 +4,12 @@ import asyncio
 from collections import defaultdict
 from decimal import Decimal
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 
-from remit import Agent, DefinitionError, System, Worker, tool, workflow
-from remit.testing import ScriptedModel
+from remit import DefinitionError, System, Worker, tool, workflow
 from remit.topologies import Chain, Map, Router
 from tests.replay.helpers import flow, forever, only_question
 
@@ -29,7 +28,7 @@ class CreditNote(BaseModel):
     [
         (Invoice | CreditNote, CreditNote(cents=5)),
         (Invoice | None, Invoice(cents=5, is_held=True)),
-        (str | int, "123"),
+        (Annotated[Invoice | CreditNote, Field(description="Either.")] | None, CreditNote(cents=5)),
     ],
 )
 async def test_a_member_of_a_union_goes_up_through_topologies_as_it_is(output, given):
@@ -38,22 +37,30 @@ async def test_a_member_of_a_union_goes_up_through_topologies_as_it_is(output, g
     assert (type(found), found) == (type(given), given)
 
 
-@pytest.mark.parametrize(("text", "value"), [("123", 123), ('"123"', "123")])
-async def test_a_models_text_is_read_as_json_once(text, value):
-    async with System(Chain("c", [Agent("a")], output=str | int), model=ScriptedModel(a=[text])) as system:
-        assert (await system.run("go")).output == value
+async def test_a_subclass_of_a_member_loses_the_fields_that_the_union_does_not_have():
+    class Internal(CreditNote):
+        margin: int
+
+    async with System(Worker("w", lambda contract: Internal(cents=5, margin=1), output=CreditNote | None)) as system:
+        assert (await system.run("go")).output == CreditNote(cents=5)
 
 
-async def test_what_a_worker_changes_in_its_input_does_not_reach_its_sender():
+class Order(BaseModel):
+    lines: list[dict[str, int]]
+    parent: Any = Field(None, exclude=True)
+    queue: Any = Field(None, exclude=True)
+
+
+async def test_a_worker_gets_a_copy_of_the_data_in_its_input_and_shares_the_rest():
     async def add_fee(contract):
-        contract.input["cents"] += 1
+        contract.input.lines[0]["cents"] += 1
+        contract.input.queue.put_nowait(contract.input.parent is contract.input)
 
-    async def send(ctx):
-        await ctx.delegate("fee", invoice := {"cents": 100})
-        return invoice
-
-    async with System(flow(send, Worker("fee", add_fee))) as system:
-        assert (await system.run("go")).output == {"cents": 100}
+    order = Order(lines=[{"cents": 100}], queue=asyncio.Queue())
+    order.parent = order
+    async with System(flow(lambda ctx: ctx.delegate("fee", order), Worker("fee", add_fee))) as system:
+        assert (await system.run("go")).ok
+    assert (order.lines, order.queue.get_nowait()) == ([{"cents": 100}], True)
 
 
 async def test_a_stored_dict_of_decimals_keeps_its_default(tmp_path):
@@ -77,23 +84,30 @@ async def test_a_denial_is_false(approve):
         assert (await system.answer(only_question(await system.run("go")).id, approve=approve)).output is approve
 
 
-async def test_a_result_that_a_person_gives_for_a_worker_must_fit_its_output(tmp_path):
+@pytest.mark.parametrize(
+    ("output", "wrong", "text", "value"),
+    [
+        (CreditNote, "It was paid.", '{"cents": 5}', CreditNote(cents=5)),
+        (Literal["paid"] | None, "Yes.", "paid", "paid"),
+    ],
+)
+async def test_a_result_that_a_person_gives_for_a_worker_must_fit_its_output(tmp_path, output, wrong, text, value):
     entered = asyncio.Event()
 
     async def pay(contract):
         entered.set()
         await forever()
 
-    worker = Worker("pay", pay, output=CreditNote)
+    worker = Worker("pay", pay, output=output)
     async with System(worker, journal=tmp_path / "j.db", drain=0) as system:
         system.start("go", run_id="r")
         await entered.wait()
     async with System(worker, journal=tmp_path / "j.db") as system:
         question = only_question(await system.resume("r"), "unknown_effect")
-        assert question.answer_schema == CreditNote.model_json_schema()
+        assert question.answer_schema == TypeAdapter(output).json_schema()
         with pytest.raises(DefinitionError, match="must be JSON that fits"):
-            await system.answer(question.id, text="It was paid.")
-        assert (await system.answer(question.id, text='{"cents": 5}')).output == CreditNote(cents=5)
+            await system.answer(question.id, text=wrong)
+        assert (await system.answer(question.id, text=text)).output == value
 
 
 async def test_a_route_may_be_an_actor_with_a_journal_too(tmp_path):

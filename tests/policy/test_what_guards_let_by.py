@@ -1,6 +1,7 @@
 """Nothing gets round a guard, and what passes one is not changed on the way."""
 
 import asyncio
+import re
 from datetime import date
 from threading import Lock
 from typing import Annotated, Any
@@ -51,12 +52,12 @@ async def test_a_message_that_a_hook_answered_in_the_groups_place_reaches_no_pee
     [
         (["4111"], ["[card]"]),
         ({"4111": {"a": "is 4111"}}, {"[card]": {"a": "is [card]"}}),
-        ({"day": date(2027, 1, 4)}, {"day": date(2027, 1, 4)}),
+        ({"day": date(2027, 1, 4), 1: "Card:\n4111"}, {"day": date(2027, 1, 4), 1: "Card:\n[card]"}),
         ([4111], "[[card]]"),
     ],
 )
 async def test_plain_data_does_not_get_past_a_submit_hook_that_is_written_for_text(sent, received):
-    guard = hook(on_submit=lambda goal, principal: goal.replace("4111", "[card]"))
+    guard = hook(on_submit=lambda goal, principal: re.sub(r"\b4111", "[card]", goal))
     async with System(Worker("w", lambda contract: contract.input or contract.goal), hooks=[guard]) as system:
         assert (await system.run(sent)).output == received
 

@@ -243,8 +243,9 @@ async def test_a_task_s_tools_also_limit_the_worker_s_mcp_servers(tmp_path):
 
 @pytest.mark.parametrize(("approve", "status", "tries"), [(True, "completed", 2), (False, "escalated", 1)])
 @pytest.mark.parametrize("kind", [PlannerExecutor, Orchestrator])
+@pytest.mark.parametrize("then", [{"name": "pay"}, {"name": "settle", "was": "pay"}], ids=["same", "renamed"])
 async def test_work_that_may_have_taken_effect_is_not_planned_again_without_a_persons_word(
-    tmp_path, kind, approve, status, tries
+    tmp_path, kind, approve, status, tries, then
 ):
     entered = []
 
@@ -264,6 +265,7 @@ async def test_work_that_may_have_taken_effect_is_not_planned_again_without_a_pe
     async with System(root, **options) as system:
         [question] = (await system.run("go")).waiting
     assert "the bank hung up" in question.prompt and len(entered) == 1
+    root = kind("t", [Worker(fn=pay, **then)])
     async with System(root, **options) as system:
         outcome = await system.answer(question.id, approve=approve)
     assert (outcome.status, len(entered)) == (status, tries)
