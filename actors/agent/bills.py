@@ -50,10 +50,13 @@ class Bills:
 
     def note_overdraft(self, tokens: int, cost: float) -> None:
         """Call with what a reply used beyond the room that was held for it."""
-        task = self._ctx.task
-        if not task.ledger.has_left(tokens, cost):
-            caveat = task.run.log.step(r.CAVEAT, f"{self._step.id}.y2", self._step.actor)
-            caveat.once(r.CaveatNoted, "a model call used more than was foreseen, and went over the budget")
+        if not self._ctx.task.ledger.has_left(tokens, cost):
+            self.note("a model call used more than was foreseen, and went over the budget", number=2)
+
+    def note(self, caveat: str, number: int = 3) -> None:
+        if self.may_write:
+            id = f"{self._step.id}.y{number}"
+            self._ctx.task.run.log.step(r.CAVEAT, id, self._step.actor, keyed=True).once(r.CaveatNoted, caveat)
 
     # A reply that its hooks hold is a draft. It is billed once a hook waits for anything, which most never do.
 

@@ -8,12 +8,11 @@ from collections.abc import Awaitable, Sequence
 from functools import partial
 
 from remit.actors.agent.new_call import Complete, NewCall
+from remit.actors.agent.unreported import UnreportedUsage
 from remit.actors.core.budgets import Reservation
-from remit.actors.models.base import Model, Reply, Request
+from remit.actors.models.base import Model, ModelError, Reply, Request, Trouble
 from remit.protocol.content import Block
-from remit.protocol.framing import as_json
 
-_NO_USAGE = "the server reported no usage, so the budget counted a token for each byte"
 _MARGIN, _MARGIN_TOKENS = 1.02, 16
 _MOST_ADDED_TOKENS = 1_000
 """What a provider may put in a prompt by itself, such as how to call tools. Only a count or a reply shows it."""
@@ -23,6 +22,10 @@ _RELEASE_DATE = re.compile(r"-\d{4}-?\d\d-?\d\d$")
 
 
 class MeteredCall(NewCall):
+    _troubled: Model | None = None
+    _trouble: Trouble
+    """That of the model `_troubled`. It outlasts a request, so that to ask for room again gives no new attempts."""
+
     async def get_reply(self, quiet: bool) -> Reply:
         if self.offer.sent.hosted:
             from remit.actors.agent.hosted_budget import capped
@@ -82,23 +85,22 @@ class MeteredCall(NewCall):
         return bound if count is None else max(count, min(bound, int(count * _MARGIN) + _MARGIN_TOKENS))
 
     def _send(self, complete: Complete, model: Model, request: Request) -> Awaitable[Reply]:
-        request.on_attempt = partial(self.bills.require_room, request.on_attempt)
-        return super()._send(partial(self._with_usage, complete), model, request)
+        if model is not self._troubled:
+            self._troubled, self._trouble = model, Trouble()
+        request.trouble = self._trouble
+        unreported = UnreportedUsage(self.bills, model, request, self.guess[0])
+        return super()._send(partial(self._with_usage, complete, unreported), model, request)
 
-    async def _with_usage(self, complete: Complete, model: Model, request: Request) -> Reply:
-        """A provider's reply is never free. If it counted for nothing, the budget would never be used up."""
-        reply = await complete(model, request)
+    async def _with_usage(
+        self, complete: Complete, unreported: UnreportedUsage, model: Model, request: Request
+    ) -> Reply:
+        try:
+            reply = await complete(model, request)
+        except ModelError:
+            unreported.bill_broken_try()
+            raise
         self.transcript.memo.setdefault((MeteredCall, model.name), reply.model)
-        if reply.input_tokens or reply.output_tokens or not reply.provider:
-            return reply
-        read, written = self.guess[0], min(request.max_tokens, len(as_json(reply.content)))
-        return reply._replace(
-            input_tokens=read,
-            output_tokens=written,
-            cost=model.worst_cost(read, written),
-            detail=reply.detail or _NO_USAGE,
-            context_tokens=0,
-        )
+        return unreported.filled_in(reply)
 
     def _accept(self, reply: Reply, held: Reservation) -> Reply:
         reply = super()._accept(reply, held)

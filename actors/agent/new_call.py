@@ -19,6 +19,7 @@ from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step
 from remit.actors.models.base import NOBODY, Model, ModelError, Reply, Request, Settings, ignore_text
 from remit.protocol.content import text_of
+from remit.protocol.errors import DefinitionError
 from remit.protocol.framing import without_markup
 
 if TYPE_CHECKING:
@@ -74,7 +75,13 @@ class NewCall:
             model = self.models[place]
             if not task.may_start():
                 await wait_to_start(task, step)
-            held = await self._reserve(model)
+            try:
+                held = await self._reserve(model)
+            except DefinitionError as error:  # No budget can hold for this model, but one may for the next.
+                if not (place and self._falls_back(place, ModelError(str(error)))):
+                    raise
+                place += 1
+                continue
             self.bills_so_far = self.stream = reply = None
             tokens, cost = self.guess
             try:

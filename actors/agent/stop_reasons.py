@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from remit.actors.core.output import Output
+from remit.actors.models.native import NATIVE
 from remit.protocol.content import Block, text_of
 
 OVERFLOW = "model_context_window_exceeded"
@@ -24,7 +25,11 @@ def is_answer(reason: str, content: Sequence[Block]) -> bool:
 
 
 def answer_in(content: Sequence[Block], expected: Output | None) -> str:
-    """All the text. For a typed answer, what the model said before its last hosted tool's result is only talk."""
+    """All the text. For a typed answer, what the model said before its last hosted tool's result is only talk.
+
+    So is what it calls commentary.
+    """
     if len(content) > 1 and expected is not None and expected.schema is not None:
         content = content[max((place for place, block in enumerate(content) if "tool_use_id" in block), default=0) :]
+        content = [block for block in content if block.get(NATIVE, {}).get("phase") != "commentary"] or content
     return text_of(content)

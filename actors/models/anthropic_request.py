@@ -18,6 +18,7 @@ from remit.protocol.content import Block
 
 _CACHE_CONTROL = {"5m": {"type": "ephemeral"}, "1h": {"type": "ephemeral", "ttl": "1h"}}
 _THINKING = ("thinking", "redacted_thinking")
+_LEAST_THINKING = 1_024
 _SPLIT_NOTE = "remit_split"
 _NOTES = {_SPLIT_NOTE, FOUND}
 
@@ -145,6 +146,12 @@ def build_body(
     fields: dict[str, Any] = {"model": model, "thinking": settings.thinking, "output_config": config or None}
     fields |= _what_the_model_takes(model, request) | extra
     fields |= {"max_tokens": abilities_of(model).max_tokens(request.max_tokens), "stream": True}
+    if (thinking := fields["thinking"]) and thinking.get("budget_tokens", 0) >= fields["max_tokens"]:
+        # A budget may have lowered `max_tokens`, which must be the greater.
+        fits = fields["max_tokens"] > _LEAST_THINKING
+        fields["thinking"] = (
+            thinking | {"budget_tokens": max(_LEAST_THINKING, fields["max_tokens"] // 2)} if fits else None
+        )
     if container is not None:
         own = fields.get("container")  # As an object, it names skills to load.
         fields["container"] = {"id": container} | own if isinstance(own, dict) else own or container

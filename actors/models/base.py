@@ -133,6 +133,14 @@ def _ignore(used: "Reply") -> None:
     pass
 
 
+@dataclass(slots=True)
+class Trouble:
+    """How many attempts of a call have failed, and since when, by the event loop's clock."""
+
+    attempts: int = 0
+    since: float | None = None
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     """One model call.
@@ -160,6 +168,8 @@ class Request:
     has_fallback: bool = False
     on_retry: Callable[[str, str, float], None] | None = None
     """Takes the model's name, its error and the seconds until the next try."""
+    trouble: Trouble | None = None
+    """Shared by the requests of one call, if a budget may have it make another."""
 
     @property
     def system(self) -> str:

@@ -162,9 +162,11 @@ class ChatExchange(Exchange):
         if usage := event.get("usage"):
             self._usage = usage
         if not (choices := event.get("choices")):
+            if event.get("object") == "error":
+                self._finish_reason = "error"
             return
-        if reason := choices[0].get("finish_reason"):
-            self._finish_reason = reason
+        if reason := "error" if choices[0].get("error") else choices[0].get("finish_reason"):
+            self._finish(reason)
         delta = choices[0].get("delta") or {}
         if not delta.keys() <= _PLAIN_FIELDS:
             self._take_reasoning(delta)
@@ -178,6 +180,11 @@ class ChatExchange(Exchange):
             self._refusal.append(refusal)
         for call in delta.get("tool_calls") or ():
             self._take_call(call)
+
+    def _finish(self, reason: str) -> None:
+        """Once a reply has been cut off, a later `stop` does not make it whole."""
+        if self._finish_reason is None or _STOP_REASONS.get(self._finish_reason.lower()) == "end_turn":
+            self._finish_reason = reason
 
     def _think(self, field: str, text: str) -> None:
         self._reasoning.setdefault(field, []).append(text)
@@ -205,6 +212,8 @@ class ChatExchange(Exchange):
         function, sent_id, place = piece.get("function") or {}, piece.get("id") or None, piece.get("index")
         name, arguments = function.get("name") or "", function.get("arguments") or ""
         call = self._open_calls.get(place)
+        if call and name and sent_id and (sent_id, name, [arguments]) == (call.sent_id, call.name, call.arguments):
+            return  # The whole call has come a second time.
         if call is None or (name and call.name and _begins_another(call, sent_id, arguments)):
             call = self._open_calls[place] = _StreamedCall(sent_id)
             self._calls.append(call)

@@ -72,6 +72,7 @@ class Exchange(ABC):
         request = self.request
         if not (extra := dict(request.settings.extra or ())):
             return extra
+        extra.pop("betas", None)  # That is for Claude, of which this may be a fallback.
         caps = dict.fromkeys(OUTPUT_LIMITS, request.max_tokens) | {"max_tool_calls": request.max_hosted_uses}
         return extra | {name: min(extra[name], cap) for name, cap in caps.items() if cap and extra.get(name)}
 

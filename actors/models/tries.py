@@ -6,7 +6,7 @@ import random
 from contextlib import suppress
 from math import inf
 
-from remit.actors.models.base import Model, ModelError, Request
+from remit.actors.models.base import Model, ModelError, Request, Trouble
 from remit.actors.models.health import SLOW_FAILURE_SECONDS, Health
 from remit.actors.models.limiter import Limiter
 
@@ -30,8 +30,7 @@ class Tries:
         self._most_attempts, self._seconds = _limits_of(request)
         self._longest_wait = LONGEST_WAIT if self._seconds == inf else max(LONGEST_WAIT, self._seconds)
         self._deadline = inf if request.deadline is None else request.deadline
-        self._attempts = 0
-        self._troubled_since: float | None = None
+        self._trouble = request.trouble or Trouble()
         self._probed: Health | None = None
         self._next_probe_in: float | None = None
 
@@ -71,9 +70,9 @@ class Tries:
         """Return when the model is well, or this call is to probe it. A probe that fails is an attempt for all."""
         seen, is_announced = health.failed_probes, False
         while health.is_down:
-            self._attempts, seen = self._attempts + health.failed_probes - seen, health.failed_probes
-            if self._attempts >= self._most_attempts:
-                raise self._down(health, f"Gave up after {self._attempts} attempts.")
+            self._trouble.attempts, seen = self._trouble.attempts + health.failed_probes - seen, health.failed_probes
+            if self._trouble.attempts >= self._most_attempts:
+                raise self._down(health, f"Gave up after {self._trouble.attempts} attempts.")
             if health.is_probe_due and not (health.probes_in_flight and self._request.has_fallback):
                 self._probed = health
                 return health.begin_probe()
@@ -101,12 +100,12 @@ class Tries:
             if health is not None:
                 health.recover()  # It has answered, and the fault is with the request or the key.
             raise error
-        self._attempts += 1
-        if self._troubled_since is None:
-            self._troubled_since = began
+        self._trouble.attempts += 1
+        if self._trouble.since is None:
+            self._trouble.since = began
         asked, ends = error.retry_after or 0.0, self._patience_ends()
         health = health or Health(self._model, self._limiter, self._ailing)
-        doublings = self._attempts - 1 if self._probed is None else self._probed.failed_probes + 2
+        doublings = self._trouble.attempts - 1 if self._probed is None else self._probed.failed_probes + 2
         delay = max(asked, self._first_delay * 2 ** min(doublings, _DOUBLINGS) * random.uniform(1, 1.5))
         request = self._request
         which = request.run_id, request.agent, hash(request.last_text)
@@ -119,8 +118,8 @@ class Tries:
             raise _given_up(error, f"The server asks for a wait of {delay:.0f} s; {longest}.")
         if error.overloaded and not health.is_down:
             self._limiter.pause(delay)
-        if self._attempts >= self._most_attempts:
-            raise _given_up(error, f"Gave up after {self._attempts} attempts.")
+        if self._trouble.attempts >= self._most_attempts:
+            raise _given_up(error, f"Gave up after {self._trouble.attempts} attempts.")
         if health.is_down:
             if request.has_fallback:
                 raise self._down(health, _SKIPPED)
@@ -141,9 +140,9 @@ class Tries:
 
     def _patience_ends(self) -> float:
         """It is counted from the call's first trouble, so a long reply that breaks off is still tried again."""
-        if self._troubled_since is None:
-            self._troubled_since = self._loop.time()
-        return self._troubled_since + self._seconds
+        if self._trouble.since is None:
+            self._trouble.since = self._loop.time()
+        return self._trouble.since + self._seconds
 
     @property
     def _out_of_patience(self) -> str:

@@ -7,7 +7,7 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from remit import Agent, ModelError, OpenAIModel, Settings, System
+from remit import Agent, ModelError, OpenAIModel, Retries, Settings, System
 from remit.actors.models.base import INVALID_JSON
 from remit.actors.models.openai_demands import Demand, Demands
 from remit.testing import ApiFault, ApiReply, ApiStandIn
@@ -215,3 +215,25 @@ async def test_a_stream_that_ends_early_is_never_an_answer(vendor):
     async with serving(other, [ApiReply("Half", breaks="early_end")], imitates=vendor) as (_, model):
         with pytest.raises(ModelError, match="ended before"):
             await Chat().send(model, "Hi")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        {"choices": [{"delta": {}, "error": {"code": 502, "message": "upstream"}}]},
+        {"choices": None, "object": "error", "message": "engine dead", "code": 500},
+    ],
+)
+async def test_a_reply_that_ends_in_an_error_is_not_taken_for_whole(error):
+    with pytest.raises(ModelError):
+        await from_chunks({"content": "The dose is 1"}, error, chat=Chat(retries=Retries(attempts=1)))
+
+
+async def test_a_reply_that_was_cut_off_stays_so():
+    ends = [{"choices": [{"delta": {}, "finish_reason": reason}]} for reason in ("length", "stop")]
+    assert (await from_chunks({"content": "The dose is 1"}, *ends)).stop_reason == "max_tokens"
+
+
+async def test_a_whole_call_that_is_sent_twice_is_one_call():
+    whole = piece('{"a": 1}', "add", id="c1", index=0)
+    assert [block["input"] for block in (await from_chunks(whole, whole)).content] == [{"a": 1}]

@@ -9,8 +9,20 @@ import httpx2
 import openai
 import pytest
 
-from remit import Agent, AnthropicModel, Budget, HostedTool, ModelError, OpenAIModel, Settings, System
-from remit.testing import ApiStandIn
+from remit import (
+    Agent,
+    AnthropicModel,
+    Budget,
+    HostedTool,
+    ModelError,
+    OpenAIModel,
+    Retries,
+    Settings,
+    System,
+    WebSearch,
+)
+from remit.actors.models import pool
+from remit.testing import ApiFault, ApiReply, ApiStandIn
 from tests.models.helpers import Chat, call, claude, gpt, responses, serving
 from tests.models.test_mistakes import raw_call
 
@@ -84,6 +96,81 @@ async def test_a_budget_holds_on_a_server_that_reports_no_usage():
     assert outcome.failure.kind == "budget"
     assert 0 < outcome.usage.input_tokens + outcome.usage.output_tokens <= 3_000
     assert "reported no usage" in outcome.caveats[0]
+
+
+async def test_a_budget_counts_a_reply_whose_usage_has_only_its_input():
+    said = {"choices": [{"delta": {"content": "hi " * 200}, "finish_reason": "stop"}]}
+    async with (
+        streaming(said, {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": None}}) as model,
+        System(Agent("a"), model=model) as system,
+    ):
+        outcome = await system.run("Go", budget=Budget(tokens=3_000))
+    assert outcome.usage.input_tokens == 9 and outcome.usage.output_tokens >= 600
+    assert "reported no usage" in outcome.caveats[0]
+
+
+@every_format
+async def test_a_budget_counts_replies_that_broke_off(make, monkeypatch):
+    monkeypatch.setattr(pool, "FIRST_DELAY", 0.001)
+    with ApiStandIn(lambda request: ApiReply("x" * 3_000, breaks="drop")) as api:
+        async with System(Agent("a"), model=make(api)) as system:
+            outcome = await system.run("Go", budget=Budget(tokens=1_000))
+    assert outcome.failure.kind == "budget"
+    assert 0 < sum(request.usage["output_tokens"] for request in api.requests) <= 1_000
+
+
+async def test_to_ask_a_budget_for_room_again_gives_no_more_attempts(monkeypatch):
+    monkeypatch.setattr(pool, "FIRST_DELAY", 0.001)
+    settings = Settings(retries=Retries(attempts=2))
+    with ApiStandIn(lambda request: ApiReply("x" * 3_000, breaks="drop")) as broken, ApiStandIn(["Done"]) as spare:
+        async with System(Agent("a"), model=claude(broken), fallback=[responses(spare)], settings=settings) as system:
+            assert (await system.run("Go", budget=Budget(cost=0.05))).output == "Done"
+    assert len(broken.requests) == 2
+
+
+@pytest.mark.parametrize(("cost", "thinks"), [(0.1, True), (0.01, False)])
+async def test_thinking_fits_in_the_limit_that_a_budget_leaves(cost, thinks):
+    settings = Settings(thinking={"type": "enabled", "budget_tokens": 8_000})
+    with ApiStandIn(["Done"]) as api:
+        async with System(Agent("a"), model=claude(api, "claude-sonnet-4-5"), settings=settings) as system:
+            assert (await system.run("Go", budget=Budget(cost=cost))).output == "Done"
+    assert ("thinking" in api.requests[0].body) == thinks and api.refused == []
+
+
+async def test_a_fallback_is_not_sent_claudes_betas():
+    settings = Settings(extra={"betas": ["some-beta"]}, retries=Retries(attempts=1))
+    with ApiStandIn([ApiFault(529)]) as down, ApiStandIn(["Done"]) as spare:
+        async with System(Agent("a"), model=claude(down), fallback=[responses(spare)], settings=settings) as system:
+            assert (await system.run("Go")).output == "Done"
+    assert "betas" not in spare.requests[0].body
+
+
+async def test_a_fallback_for_which_no_budget_can_hold_is_skipped():
+    agent, settings = Agent("a", tools=[WebSearch()]), Settings(retries=Retries(attempts=1))
+    with ApiStandIn([ApiFault(529)]) as down, ApiStandIn(["Done"]) as spare:
+        fallback = [gpt(spare), responses(spare)]
+        async with System(agent, model=claude(down), fallback=fallback, settings=settings) as system:
+            outcome = await system.run("Go", budget=Budget(cost=1))
+    assert outcome.output == "Done" and "cannot cap" in outcome.caveats[-1]
+
+
+async def test_commentary_is_no_part_of_a_typed_answer():
+    items = [
+        {"type": "message", "id": phase, "phase": phase, "content": [{"type": "output_text", "text": words}]}
+        for phase, words in (("commentary", "Let me look."), ("final_answer", '{"n": 42}'))
+    ]
+    events = [
+        {"type": f"response.output_item.{stage}", "output_index": place, "item": item}
+        for place, item in enumerate(items)
+        for stage in ("added", "done")
+    ]
+    whole = {"type": "response.completed", "response": {"status": "completed", "output": items}}
+    async with (
+        streaming(*events, whole, api="responses") as model,
+        System(Agent("a", output=dict[str, int]), model=model) as system,
+    ):
+        outcome = await system.run("Go")
+    assert (outcome.output, outcome.usage.model_calls) == ({"n": 42}, 1)
 
 
 async def test_an_agents_offer_keeps_nothing_for_each_conversations_container():
