@@ -31,5 +31,6 @@ def answer_in(content: Sequence[Block], expected: Output | None) -> str:
     """
     if len(content) > 1 and expected is not None and expected.schema is not None:
         content = content[max((place for place, block in enumerate(content) if "tool_use_id" in block), default=0) :]
-        content = [block for block in content if block.get(NATIVE, {}).get("phase") != "commentary"] or content
+        if final := text_of([block for block in content if block.get(NATIVE, {}).get("phase") != "commentary"]):
+            return final
     return text_of(content)

@@ -1,28 +1,40 @@
 """What a budget counts where a server reports no usage. If that were nothing, it would never be used up."""
 
 from remit.actors.agent.bills import Bills
-from remit.actors.models.base import Model, Reply, Request
+from remit.actors.models.base import Listener, Model, Reply, Request
 from remit.protocol.framing import as_json
 
-_NO_USAGE = "the server reported no usage, so the budget counted a token for each byte"
+_NO_USAGE = "a reply was cut off or its server reported no usage, so the budget counted a token for each byte"
 _FIRST_COUNT = 1
 """The output tokens that a stream may report before it has written anything."""
 _MOST_BYTES_IN_FIRST_COUNT = 200
 
 
-class UnreportedUsage:
+class UnreportedUsage(Listener):
     """It listens to the tries of one request, whose input has at most `most_read` tokens."""
 
     def __init__(self, bills: Bills, model: Model, request: Request, most_read: int) -> None:
         self._bills, self._model, self._most_read, self._most_written = bills, model, most_read, request.max_tokens
         self._on_text, self._on_attempt = request.on_text, request.on_attempt
         request.on_text, request.on_attempt, request.on_billed = self._take_text, self._begin_try, self._take_bill
+        self._listener, request.listener = request.listener, self
         self._streamed = 0
-        """The bytes of text in the current try that are in no bill."""
+        """The bytes that the model has written in the current try, and that are in no bill."""
+
+    def thinking(self, text: str) -> None:
+        self._count(text)
+        self._listener.thinking(text)
+
+    def arguments(self, call_id: str, tool: str, text: str) -> None:
+        self._count(text)
+        self._listener.arguments(call_id, tool, text)
 
     def _take_text(self, text: str) -> None:
-        self._streamed += len(text) if text.isascii() else len(text.encode(errors="replace"))
+        self._count(text)
         self._on_text(text)
+
+    def _count(self, text: str) -> None:
+        self._streamed += len(text) if text.isascii() else len(text.encode(errors="replace"))
 
     def _begin_try(self, model: str) -> None:
         self.bill_broken_try()
@@ -44,11 +56,14 @@ class UnreportedUsage:
     def filled_in(self, reply: Reply) -> Reply:
         if reply.output_tokens > _FIRST_COUNT or not reply.provider:
             return reply
-        size = len(as_json(reply.content))
-        if (reply.input_tokens or reply.output_tokens) and size <= _MOST_BYTES_IN_FIRST_COUNT:
+        if (reply.input_tokens or reply.output_tokens) and self._streamed <= _MOST_BYTES_IN_FIRST_COUNT:
             return reply
+        size = len(as_json(reply.content))
         return self._guessed(reply, size)._replace(detail=reply.detail or _NO_USAGE, context_tokens=0)
 
     def _guessed(self, used: Reply, size: int) -> Reply:
         read, written = used.input_tokens or self._most_read, min(self._most_written, size)
-        return used._replace(input_tokens=read, output_tokens=written, cost=self._model.worst_cost(read, written))
+        # What was reported keeps its price, which is much lower for input that was read from the cache.
+        added = self._model.worst_cost(read - used.input_tokens, max(0, written - used.output_tokens))
+        cost = used.cost if added is None else added + (used.cost or 0.0)
+        return used._replace(input_tokens=read, output_tokens=written, cost=cost)

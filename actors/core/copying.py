@@ -1,6 +1,7 @@
 """A copy of the data in a value, for code that may change it."""
 
 import copy
+from collections import deque
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -8,17 +9,19 @@ from pydantic import BaseModel
 
 from remit.protocol.objects import declared_fields
 
+_COLLECTIONS = (dict, list, set, deque, bytearray)
+
 
 def copy_of_data(value: Any, made: dict[int, Any]) -> Any:
-    """Dicts, lists, sets and the fields of models and dataclasses are copied. `made` has the copies so far, by id.
+    """Collections and the fields of models and dataclasses are copied. `made` has the copies so far, by id.
 
     All else is shared, since a second queue, lock or client would not do what the first does.
     """
     kind: type = type(value)
-    if kind is tuple:
-        return tuple(copy_of_data(item, made) for item in value)
+    if kind is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return getattr(value, "_make", tuple)(copy_of_data(item, made) for item in value)
     has_fields = isinstance(value, BaseModel) or is_dataclass(kind)
-    if not (has_fields or kind in (dict, list, set)):
+    if not (has_fields or isinstance(value, _COLLECTIONS)):
         return value
     if id(value) not in made:
         made[id(value)] = new = copy.copy(value)
@@ -26,7 +29,10 @@ def copy_of_data(value: Any, made: dict[int, Any]) -> Any:
             for name in declared_fields(kind):
                 if hasattr(value, name):
                     object.__setattr__(new, name, copy_of_data(getattr(value, name), made))
-        elif kind is not set:
-            for place in value if kind is dict else range(len(value)):
-                new[place] = copy_of_data(value[place], made)
+            if isinstance(value, BaseModel) and value.model_extra:
+                new.__pydantic_extra__ = copy_of_data(value.model_extra, made)
+        elif isinstance(value, dict | list | deque):
+            for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if (copied := copy_of_data(item, made)) is not item:
+                    new[place] = copied
     return made[id(value)]

@@ -59,9 +59,7 @@ class Output:
             if isinstance(value, str):
                 return self._from_text(value)
             if isinstance(value, BaseModel) and self.type not in type(value).__mro__:
-                # By way of JSON, a member of a union could become another, lose fields, or be validated twice.
-                is_member = type(value) in self._members
-                return value if is_member else self._validated(self._adapter.validate_json, as_json(value))
+                return self._from_model(value)
             return self._validated(self._adapter.validate_python, value)
         except ValidationError as error:
             raise InvalidOutput(f"not a valid {self.name}: {explain(error)}") from error
@@ -77,6 +75,15 @@ class Output:
         if self._has_union and self.schema and (problem := malformed_member(validate, given, self.schema)):
             raise MalformedMember(f"not a valid {self.name}: {problem}", value)
         return value
+
+    def _from_model(self, value: BaseModel) -> Any:
+        """By way of the union's JSON, a member could become another, lose fields, or be validated twice."""
+        member = next((kind for kind in type(value).__mro__ if kind in self._members), None)
+        if member is type(value):
+            return value
+        if member is not None and issubclass(member, BaseModel):
+            return member.model_validate_json(as_json(value))
+        return self._validated(self._adapter.validate_json, as_json(value))
 
     def _from_text(self, text: str) -> Any:
         try:
@@ -130,6 +137,8 @@ def _members_of(type_: Any) -> list[Any]:
     from pydantic.fields import FieldInfo
 
     origin, parts = get_origin(type_), get_args(type_)
+    if type(type_).__name__ == "TypeAliasType":  # That of `typing`, or of `typing_extensions`.
+        return _members_of(type_.__value__)
     if origin is Annotated and all(isinstance(note, FieldInfo | Discriminator | Tag) for note in parts[1:]):
         return _members_of(parts[0])
     return [member for part in parts for member in _members_of(part)] if origin in (Union, UnionType) else [type_]

@@ -146,12 +146,8 @@ def build_body(
     fields: dict[str, Any] = {"model": model, "thinking": settings.thinking, "output_config": config or None}
     fields |= _what_the_model_takes(model, request) | extra
     fields |= {"max_tokens": abilities_of(model).max_tokens(request.max_tokens), "stream": True}
-    if (thinking := fields["thinking"]) and thinking.get("budget_tokens", 0) >= fields["max_tokens"]:
-        # A budget may have lowered `max_tokens`, which must be the greater.
-        fits = fields["max_tokens"] > _LEAST_THINKING
-        fields["thinking"] = (
-            thinking | {"budget_tokens": max(_LEAST_THINKING, fields["max_tokens"] // 2)} if fits else None
-        )
+    if fields["thinking"]:
+        fields["thinking"] = _thinking_within(fields["max_tokens"], fields["thinking"], request)
     if container is not None:
         own = fields.get("container")  # As an object, it names skills to load.
         fields["container"] = {"id": container} | own if isinstance(own, dict) else own or container
@@ -160,6 +156,14 @@ def build_body(
         _add_breakpoints(turns, request, encoded, _CACHE_CONTROL[settings.cache or "5m"])
     given = encode_fields({name: value for name, value in fields.items() if value is not None})
     return encode_body(given + offer.fields, b"messages", turns)
+
+
+def _thinking_within(max_tokens: int, thinking: Block, request: Request) -> Block | None:
+    """A budget may have lowered `max_tokens`, which must exceed `budget_tokens` unless thinking is interleaved."""
+    betas = (request.settings.extra or {}).get("betas", ())
+    if thinking.get("budget_tokens", 0) < max_tokens or any(beta.startswith("interleaved-thinking") for beta in betas):
+        return thinking
+    return thinking | {"budget_tokens": max(_LEAST_THINKING, max_tokens // 2)} if max_tokens > _LEAST_THINKING else None
 
 
 def _what_the_model_takes(model: str, request: Request) -> dict[str, Any]:

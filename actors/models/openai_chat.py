@@ -183,7 +183,8 @@ class ChatExchange(Exchange):
 
     def _finish(self, reason: str) -> None:
         """Once a reply has been cut off, a later `stop` does not make it whole."""
-        if self._finish_reason is None or _STOP_REASONS.get(self._finish_reason.lower()) == "end_turn":
+        earlier = (self._finish_reason or "").lower()
+        if earlier not in _BROKEN_OFF and _STOP_REASONS.get(earlier, "end_turn") == "end_turn":
             self._finish_reason = reason
 
     def _think(self, field: str, text: str) -> None:

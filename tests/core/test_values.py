@@ -1,13 +1,14 @@
 """A value is the same wherever it goes: up through topologies, into a worker, and in a replay."""
 
 import asyncio
-from collections import defaultdict
+from collections import OrderedDict, defaultdict, deque
 from decimal import Decimal
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import pytest
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
+from typing_extensions import TypeAliasType
 
 from remit import DefinitionError, System, Worker, tool, workflow
 from remit.topologies import Chain, Map, Router
@@ -29,6 +30,7 @@ class CreditNote(BaseModel):
         (Invoice | CreditNote, CreditNote(cents=5)),
         (Invoice | None, Invoice(cents=5, is_held=True)),
         (Annotated[Invoice | CreditNote, Field(description="Either.")] | None, CreditNote(cents=5)),
+        (TypeAliasType("Paper", Invoice | CreditNote), CreditNote(cents=5)),
     ],
 )
 async def test_a_member_of_a_union_goes_up_through_topologies_as_it_is(output, given):
@@ -41,7 +43,8 @@ async def test_a_subclass_of_a_member_loses_the_fields_that_the_union_does_not_h
     class Internal(CreditNote):
         margin: int
 
-    async with System(Worker("w", lambda contract: Internal(cents=5, margin=1), output=CreditNote | None)) as system:
+    worker = Worker("w", lambda contract: Internal(cents=5, margin=1), output=Invoice | CreditNote)
+    async with System(worker) as system:
         assert (await system.run("go")).output == CreditNote(cents=5)
 
 
@@ -61,6 +64,32 @@ async def test_a_worker_gets_a_copy_of_the_data_in_its_input_and_shares_the_rest
     async with System(flow(lambda ctx: ctx.delegate("fee", order), Worker("fee", add_fee))) as system:
         assert (await system.run("go")).ok
     assert (order.lines, order.queue.get_nowait()) == ([{"cents": 100}], True)
+
+
+class Pair(NamedTuple):
+    lines: list
+
+
+class Loose(BaseModel, extra="allow"):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("holding", "lines_in"),
+    [
+        (lambda lines: defaultdict(list, lines=lines), lambda sent: sent["lines"]),
+        (lambda lines: OrderedDict(lines=lines), lambda sent: sent["lines"]),
+        (lambda lines: deque([lines]), lambda sent: sent[0]),
+        (Pair, lambda sent: sent.lines),
+        (lambda lines: Loose(lines=lines), lambda sent: sent.lines),
+    ],
+    ids=["defaultdict", "OrderedDict", "deque", "named tuple", "extra field"],
+)
+async def test_a_worker_changes_no_kind_of_collection_for_its_sender(holding, lines_in):
+    lines, worker = [], Worker("fee", lambda contract: lines_in(contract.input).append("fee"))
+    async with System(flow(lambda ctx: ctx.delegate("fee", holding(lines)), worker)) as system:
+        assert (await system.run("go")).ok
+    assert lines == []
 
 
 async def test_a_stored_dict_of_decimals_keeps_its_default(tmp_path):

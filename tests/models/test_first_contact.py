@@ -109,10 +109,31 @@ async def test_a_budget_counts_a_reply_whose_usage_has_only_its_input():
     assert "reported no usage" in outcome.caveats[0]
 
 
-@every_format
-async def test_a_budget_counts_replies_that_broke_off(make, monkeypatch):
+async def test_a_reply_of_one_token_is_believed_though_its_signature_is_long():
+    delta = {"content": "Yes", "extra_content": {"google": {"thought_signature": "A" * 400}}}
+    said = {"choices": [{"delta": delta, "finish_reason": "stop"}]}
+    async with (
+        streaming(said, {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 1}}) as model,
+        System(Agent("a"), model=model) as system,
+    ):
+        outcome = await system.run("Go", budget=Budget(tokens=3_000))
+    assert (outcome.usage.output_tokens, outcome.caveats) == (1, ())
+
+
+async def test_cached_input_keeps_its_price_in_a_reply_that_broke_off(monkeypatch):
     monkeypatch.setattr(pool, "FIRST_DELAY", 0.001)
-    with ApiStandIn(lambda request: ApiReply("x" * 3_000, breaks="drop")) as api:
+    broken = ApiReply("x" * 900, breaks="drop", usage={"input_tokens": 10, "cache_read_input_tokens": 100_000})
+    with ApiStandIn([broken, "Done"] * 2) as api:
+        async with System(Agent("a"), model=(model := claude(api))) as system:
+            reported, guessed = [(await system.run("Go", budget=b)).usage.cost for b in (None, Budget(cost=1))]
+    assert guessed - reported == pytest.approx(model.worst_cost(0, 900), rel=0.02)
+
+
+@every_format
+@pytest.mark.parametrize("written", ["x" * 3_000, call("write", text="x" * 3_000)], ids=["text", "arguments"])
+async def test_a_budget_counts_replies_that_broke_off(make, written, monkeypatch):
+    monkeypatch.setattr(pool, "FIRST_DELAY", 0.001)
+    with ApiStandIn(lambda request: ApiReply(written, breaks="drop")) as api:
         async with System(Agent("a"), model=make(api)) as system:
             outcome = await system.run("Go", budget=Budget(tokens=1_000))
     assert outcome.failure.kind == "budget"
@@ -128,13 +149,17 @@ async def test_to_ask_a_budget_for_room_again_gives_no_more_attempts(monkeypatch
     assert len(broken.requests) == 2
 
 
-@pytest.mark.parametrize(("cost", "thinks"), [(0.1, True), (0.01, False)])
-async def test_thinking_fits_in_the_limit_that_a_budget_leaves(cost, thinks):
-    settings = Settings(thinking={"type": "enabled", "budget_tokens": 8_000})
-    with ApiStandIn(["Done"]) as api:
-        async with System(Agent("a"), model=claude(api, "claude-sonnet-4-5"), settings=settings) as system:
-            assert (await system.run("Go", budget=Budget(cost=cost))).output == "Done"
-    assert ("thinking" in api.requests[0].body) == thinks and api.refused == []
+async def test_thinking_fits_in_the_limit_that_a_budget_leaves():
+    thinking = {"type": "enabled", "budget_tokens": 8_000}
+    interleaved = {"betas": ["interleaved-thinking-2025-05-14"]}
+    with ApiStandIn(["Done"] * 3) as api:
+        for cost, extra in ((0.1, None), (0.01, None), (0.1, interleaved)):
+            settings = Settings(thinking=thinking, extra=extra)
+            async with System(Agent("a"), model=claude(api, "claude-sonnet-4-5"), settings=settings) as system:
+                assert (await system.run("Go", budget=Budget(cost=cost))).output == "Done"
+    lowered, too_tight, unbounded = (request.body for request in api.requests)
+    assert 1_024 <= lowered["thinking"]["budget_tokens"] < lowered["max_tokens"] < 8_000
+    assert "thinking" not in too_tight and unbounded["thinking"] == thinking
 
 
 async def test_a_fallback_is_not_sent_claudes_betas():
@@ -154,10 +179,13 @@ async def test_a_fallback_for_which_no_budget_can_hold_is_skipped():
     assert outcome.output == "Done" and "cannot cap" in outcome.caveats[-1]
 
 
-async def test_commentary_is_no_part_of_a_typed_answer():
-    items = [
+@pytest.mark.parametrize(
+    "said", [{"commentary": "Let me look.", "final_answer": '{"n": 42}'}, {"commentary": '{"n": 42}'}]
+)
+async def test_commentary_is_a_typed_answer_only_if_nothing_else_was_said(said):
+    items = [{"type": "reasoning", "id": "r", "summary": [], "encrypted_content": "x"}] + [
         {"type": "message", "id": phase, "phase": phase, "content": [{"type": "output_text", "text": words}]}
-        for phase, words in (("commentary", "Let me look."), ("final_answer", '{"n": 42}'))
+        for phase, words in said.items()
     ]
     events = [
         {"type": f"response.output_item.{stage}", "output_index": place, "item": item}

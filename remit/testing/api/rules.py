@@ -56,9 +56,6 @@ def _check_parameters(body: Json) -> None:
         require(name not in body or _TAKES_SAMPLING.match(model), f"{name}: not supported")
     require(0 <= body.get("max_tokens", 1) <= 128_000, "max_tokens: must be between 0 and 128000")
     thinking = body.get("thinking", {}).get("type")
-    if thinking == "enabled" and "max_tokens" in body:
-        thought = body["thinking"].get("budget_tokens", 0)
-        require(thought < body["max_tokens"], "`max_tokens` must be greater than `thinking.budget_tokens`")
     require(thinking != "enabled" or _TAKES_THINKING_BUDGET.match(model), "thinking.type: use `adaptive`")
     if _ALWAYS_THINKS.match(model):
         require(thinking != "disabled", f"thinking.type: {model} does not take `disabled`")
