@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from remit.actors.core.around import round_step
 from remit.actors.core.context import Context
 from remit.actors.core.exceptions import NoRoomToRetry
+from remit.actors.core.stepping import rest_of
 from remit.actors.journal import records as r
 from remit.actors.journal.steps import Step
 from remit.actors.models.base import Model, Reply, Request
@@ -82,26 +82,27 @@ class Bills:
 
 async def round_call(call: NewCall, id: str, complete: Complete, model: Model, request: Request) -> Reply:
     """Make the call inside the `around_model` hooks, which may drop its reply. Their steps lie under `id`."""
-    task, kept, has_returned = call.task, None, False
-    draft: Reply | None = None
-    billing: asyncio.Handle | None = None
+    kept, has_returned = None, False
 
     def take(reply: Reply) -> None:
-        nonlocal draft, billing
         if has_returned:  # A hook left this call behind.
             return call.bills.add(reply)
-        draft = reply
-        if task.hooks.may_withhold_call:
-            billing = task.run.services.loop.call_soon(call.bill_draft, reply)
+        call.draft = reply
+        if not in_hooks.cr_running:  # A hook made the call in an asyncio task of its own, and is waiting.
+            call.bill_draft()
 
+    work = partial(complete, model, request)
+    in_hooks: Any = round_step(id, call.task.hooks.around_model, work, (call.ctx, model, request), Reply, take)
     try:
-        work = partial(complete, model, request)
-        kept = await round_step(id, task.hooks.around_model, work, (call.ctx, model, request), Reply, take)
+        try:
+            awaited = in_hooks.send(None)
+        except StopIteration as done:
+            kept = done.value
+        else:
+            kept = await rest_of(in_hooks, awaited, call.bill_draft)
         return kept  # type: ignore[no-any-return]
     finally:
-        has_returned = True
-        if billing is not None:
-            billing.cancel()
+        has_returned, draft, call.draft = True, call.draft, None
         if call.bills_so_far:
             call.bills.take_back_draft()
         if draft is not kept and draft is not None and (kept is None or _usage_in(draft) != _usage_in(kept)):

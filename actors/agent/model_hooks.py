@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 import copy
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from remit.actors.agent.answers import TypedAnswer, as_typed_answer, keep_typed_answer
@@ -38,61 +37,61 @@ _AT_WORK = ("tool_use", *PAUSED)
 
 async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
     """Get a draft of the reply, and record what the hooks make of it."""
-    ctx, step, task = call.ctx, call.step, call.task
+    task, id = call.task, call.step.id
     hooks, log = task.hooks, task.run.log
-    after = hooks.after_model
-    if hooks.after_contract and not is_aside:
-        after += answer_hooks(task) if task.answers_for else hooks.after_contract
-    if log.is_replay and (earlier := last_shown(step.id, after)) is not None:
-        first, (fields, call.rest, *more) = earlier
-        reply, bill = Reply(*fields), partial(call.bill_draft, None)
-        typed = TypedAnswer(*more[0]) if more else None
+    on_reply = hooks.after_model
+    on_answer = () if is_aside else answer_hooks(task) if task.answers_for else hooks.after_contract
+    if log.is_replay and (earlier := last_shown(id, on_reply + on_answer)) is not None:
+        passed, (fields, call.rest, *more) = earlier
+        on_reply, on_answer = on_reply[passed:], on_answer[max(0, passed - len(on_reply)) :]
+        reply, typed = Reply(*fields), TypedAnswer(*more[0]) if more else None
         call.bills.take_over_draft()
     else:
-        first, typed, reply = 0, None, await call.get_reply(is_aside or hooks.holds_stream)
-        bill = partial(call.bill_draft, reply)
+        typed = None
+        reply = call.draft = await call.get_reply(is_aside or hooks.holds_stream)
 
     try:
         try:
             if not task.may_start():
-                bill()
-                await wait_to_call_hooks(step.id)
-            for method in after[first:]:
-                shown = (reply, call.rest, typed) if typed else (reply, call.rest)
-                if method in hooks.after_model:
-                    if (given := await call_hook(step.id, method, (ctx, reply), shown, bill)) is not None:
-                        reply = _replaced(method, reply, given)
-                elif is_answer(reply.stop_reason, reply.content):
+                call.bill_draft()
+                await wait_to_call_hooks(id)
+            for method in on_reply:
+                shown: tuple[Any, ...] = reply, call.rest
+                if (given := await call_hook(id, method, (call.ctx, reply), shown, call.bill_draft)) is not None:
+                    reply = _replaced(method, reply, given)
+            if on_answer and is_answer(reply.stop_reason, reply.content):
+                for method in on_answer:
+                    shown = (reply, call.rest, typed) if typed else (reply, call.rest)
                     if task.expected is None:
                         output, mark = text_of(reply.content), None
                     else:
                         reply, output = (reply, snapshot(typed.value)) if typed else _typed(task, reply)
                         mark = mark_of(output)
-                    given = await call_hook(step.id, method, (ctx, output), shown, bill)
+                    given = await call_hook(id, method, (call.ctx, output), shown, call.bill_draft)
                     if given is not None or (mark is not None and mark_of(output) != mark):
                         vetted = output_check(task.expected)(method, output, output if given is None else given)
                         reply = _with_text(reply, text := as_text(vetted))
                         typed = as_typed_answer(task, text, vetted)
-                elif reply.stop_reason not in _AT_WORK:
-                    reply = reply._replace(content=[])  # What is neither an answer nor a step to one passes no guard.
+            elif on_answer and reply.stop_reason not in _AT_WORK:
+                reply = reply._replace(content=[])  # What is neither an answer nor a step to one passes no guard.
         except (Blocked, Revise, HookFailed) as refusal:
             reason = next(reason for kind, reason in _WITHHELD_AS.items() if isinstance(refusal, kind))
             reply = reply._replace(content=[], stop_reason=reason, detail=str(refusal))
         except asyncio.CancelledError:
-            if not ctx.interrupted:  # What the call used is counted all the same.
+            if not call.ctx.interrupted:  # What the call used is counted all the same.
                 _record(call, reply._replace(content=[], stop_reason=HOOK_FAILED, detail="cancelled"), is_aside)
             raise
         if log.is_replay:
-            log.require_asked(f"{step.id}.g", "after_")
+            log.require_asked(f"{id}.g", "after_")
         if typed and reply.content:
-            keep_typed_answer(task, step.id, typed)
+            keep_typed_answer(task, id, typed)
         return _record(call, reply, is_aside)
-    except Exception:
-        bill()
-        raise
-    finally:
+    except BaseException as error:
+        if isinstance(error, Exception):
+            call.bill_draft()
         if call.stream is not None:
             call.stream.call.close()
+        raise
 
 
 def _record(call: NewCall, reply: Reply, is_aside: bool) -> r.ModelReplied:

@@ -34,6 +34,8 @@ class NewCall:
 
     rest: tuple[float, int, str]
     """The fields of the record that follow those of the reply."""
+    draft: Reply | None = None
+    """The model's reply while hooks hold it, unless an earlier attempt has billed that."""
     squeezes = 0
     """How often it was refused as too long, and its transcript was compacted for that."""
 
@@ -214,9 +216,9 @@ class NewCall:
     def _add_bill(self, used: Reply) -> None:
         self.bills.add(used)
 
-    def bill_draft(self, draft: Reply | None) -> None:
-        if draft is not None:
-            self.bills.add_draft(draft)
+    def bill_draft(self) -> None:
+        if self.draft is not None:
+            self.bills.add_draft(self.draft)
 
 
 def _without_markup(reply: Reply) -> Reply:

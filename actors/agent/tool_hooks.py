@@ -21,14 +21,14 @@ from remit.protocol.errors import Blocked, Revise
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Answer
 
+_NESTING = frozenset({list, dict})
+
 
 def call_of(effect: Effect, call_id: str) -> ToolCall:
     """Its arguments are a copy, so that a hook cannot change the transcript."""
-    arguments = dict(effect.arguments or {})
-    for name, value in arguments.items():
-        if type(value) in (list, dict):
-            arguments[name] = deepcopy(value)
-    return ToolCall(effect.name, arguments, call_id)
+    arguments = effect.arguments or {}
+    is_flat = _NESTING.isdisjoint(map(type, arguments.values()))
+    return ToolCall(effect.name, dict(arguments) if is_flat else deepcopy(arguments), call_id)
 
 
 async def before_tool(

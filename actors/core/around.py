@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NoReturn
 
 from remit.actors.core.hook_calls import HookFailed, HookScope
@@ -18,6 +19,9 @@ class _AroundScope(HookScope):
 
     __slots__ = ()
 
+    def _tell_caller(self) -> None:
+        """It does not count as a call. If it did, the work inside it could never park the run."""
+
     def prepare_for_steps(self) -> NoReturn:
         seam = self.path.rpartition(".")[2].partition("-")[0]
         others = " or ".join(seam.replace("around", side) for side in ("before", "after"))
@@ -25,32 +29,39 @@ class _AroundScope(HookScope):
 
 
 async def round_step(
-    id: str, seam: Sequence[HookMethod], work: Work, arguments: Sequence[Any], gives: type, take: Callable[[Any], None]
+    id: str,
+    seam: Sequence[HookMethod],
+    work: Work,
+    arguments: tuple[Any, ...],
+    gives: type,
+    take: Callable[[Any], None] | None,
 ) -> Any:
     """Do `work` inside the `around_` methods of a seam, each of which is given `arguments`.
 
     It `gives` a result of that type, of which `take` is told before any hook.
     """
-    caller, has_proceeded = SCOPE.get(), False
+    caller, method, has_proceeded = SCOPE.get(), seam[0], False
+    if len(seam) > 1:
+        work, take = partial(round_step, id, seam[1:], work, arguments, gives, take), None
 
     async def proceed() -> Any:
         nonlocal has_proceeded
         if has_proceeded:
             advice = "To have the model try again, raise Revise in after_model or after_tool."
-            raise HookFailed(f"{seam[0].label} may call `proceed` only once. {advice}")
+            raise HookFailed(f"{method.label} may call `proceed` only once. {advice}")
         token, has_proceeded = SCOPE.set(caller), True
         try:
-            if len(seam) > 1:
-                return await round_step(id, seam[1:], work, arguments, gives, take)
-            take(result := await work())
+            result = await work()
+            if take is not None:
+                take(result)
             return result
         finally:
             SCOPE.reset(token)
 
-    token = SCOPE.set(_AroundScope(caller, id, seam[0], None))
+    token = SCOPE.set(_AroundScope(caller, id, method, None))
     try:
-        if not isinstance(result := await seam[0].call(*arguments, proceed), gives):
-            raise _not_passed_on(seam[0], result)
+        if not isinstance(result := await method.call(*arguments, proceed), gives):
+            raise _not_passed_on(method, result)
         return result
     finally:
         SCOPE.reset(token)

@@ -4,9 +4,9 @@ import asyncio
 import sys
 from collections.abc import Coroutine
 from contextvars import Context
-from typing import Any
+from typing import Any, TypeVar
 
-Work = Coroutine[Any, Any, None]
+T = TypeVar("T")
 _OWN_CALL_SOON = asyncio.BaseEventLoop.call_soon
 
 
@@ -22,17 +22,20 @@ def is_idle(loop: Any) -> bool:
 
 if sys.version_info >= (3, 12):
 
-    def eager_task(work: Work, *, loop: Any, context: Context) -> asyncio.Task[None]:
+    def eager_task(work: Coroutine[Any, Any, T], *, loop: Any, context: Context) -> asyncio.Task[T]:
         return asyncio.Task(work, loop=loop, context=context, eager_start=True)
 
 else:
 
-    def eager_task(work: Work, *, loop: Any, context: Context) -> asyncio.Task[None]:
+    def eager_task(work: Coroutine[Any, Any, T], *, loop: Any, context: Context) -> asyncio.Task[T]:
         """Python 3.11 has no such option, so the task's first step is taken out of the loop's queue and run here.
 
-        The loop must be idle, and `context` the task's alone.
+        `context` must be the task's alone. On a loop that is not asyncio's own, the task starts as usual.
         """
-        queue, place, maker = loop._ready, 0, asyncio.current_task(loop)
+        if type(loop).call_soon is not _OWN_CALL_SOON:
+            return asyncio.Task(work, loop=loop, context=context)
+        queue, maker = loop._ready, asyncio.current_task(loop)
+        place = len(queue)
         task = asyncio.Task(work, loop=loop, context=context)
         while (first_step := queue[place])._context is not context:  # Other threads add to the queue too.
             place += 1

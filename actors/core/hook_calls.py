@@ -6,9 +6,9 @@ All that hooks do round the step `ID` is numbered under `ID.g`, since a replay s
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Generator, Sequence
-from inspect import isawaitable, iscoroutine
-from types import coroutine
+from collections.abc import Awaitable, Callable, Sequence
+from inspect import isawaitable
+from types import CoroutineType
 from typing import Any
 
 from remit.actors.core.effects import snapshot
@@ -16,6 +16,7 @@ from remit.actors.core.endings import failure_of
 from remit.actors.core.exceptions import Crash, Escalate
 from remit.actors.core.hooks import HookMethod
 from remit.actors.core.scope import SCOPE, Scope
+from remit.actors.core.stepping import rest_of
 from remit.actors.core.waiting import wait_to_start
 from remit.actors.journal.records import VALUE, ValueKept
 from remit.actors.journal.steps import Step
@@ -43,23 +44,31 @@ class HookScope(Scope):
     It is recorded before the hook starts a step, since the hook must be shown the same after a crash or a wait.
     """
 
-    __slots__ = ("_made_of", "has_returned", "shown")
-    has_returned: bool
-    """Set once the hook has. An asyncio task that it left behind must not park the run."""
+    __slots__ = ("has_returned", "made_of", "shown")
+    above: Scope
 
     def __init__(self, caller: Scope, id: str, method: HookMethod, shown: Any) -> None:
-        self._made_of: tuple[Scope, str, HookMethod] | None = caller, id, method
-        self.shown = shown
+        self.made_of: tuple[Scope, str, HookMethod] | None = caller, id, method
+        """It is `None` once the scope has been set up."""
+        self.shown, self.has_returned = shown, False
 
     def __getattr__(self, name: str) -> Any:
         """Most hooks only look at what they are shown, so the rest is set up when it is first needed."""
-        if self._made_of is not None:
-            (caller, id, method), self._made_of = self._made_of, None
+        self.set_up()
+        return object.__getattribute__(self, name)
+
+    def set_up(self) -> None:
+        if self.made_of is not None:
+            (caller, id, method), self.made_of = self.made_of, None
             Scope.__init__(self, caller.run, f"{id}.g.{method.key}", caller.actor_name, caller)
             self.hooks = caller.hooks.without(method.hook)
-            if hasattr(self, "has_returned"):
-                self.never_wait_again()
-        return object.__getattribute__(self, name)
+            self._tell_caller()
+
+    def _tell_caller(self) -> None:
+        if self.has_returned:
+            self.never_wait_again()  # An asyncio task that the hook left behind must not park the run.
+        else:
+            self.above.begin_call()
 
     @property
     def reads_the_world(self) -> bool:
@@ -85,22 +94,20 @@ async def call_hook(
     if_it_waits: Callable[[], None] | None = None,
 ) -> Any:
     """Call one hook for the step `id`. What it delegates to is not bound by it."""
-    caller = SCOPE.get()
-    token, is_awaited = SCOPE.set(own := HookScope(caller, id, method, shown)), False
+    own = HookScope(caller := SCOPE.get(), id, method, shown)
+    token = SCOPE.set(own)
     try:
         value = method.call(*arguments)
-        if value is None or not (is_awaited := isawaitable(value)):
-            return value
-        caller.begin_call()
-        if if_it_waits is None:
-            return await value
-        steps: Any = value.__await__() if hasattr(value, "__await__") else value
+        if type(value) is not CoroutineType:
+            if value is None or not isawaitable(value):
+                return value
+            value = _result_of(value)
         try:
-            awaited = next(steps)
+            awaited = value.send(None)
         except StopIteration as done:
             return done.value
-        if_it_waits()
-        return await _go_on(steps, awaited)
+        own.set_up()
+        return await rest_of(value, awaited, if_it_waits)
     except (Blocked, Revise, Escalate, Crash):
         raise
     except (Exception, asyncio.CancelledError) as error:
@@ -109,26 +116,14 @@ async def call_hook(
         raise _raised_by(method, error) from error
     finally:
         own.has_returned = True
-        if own._made_of is None:
+        if own.made_of is None:
             own.never_wait_again()
-        if is_awaited:
             caller.end_call()
         SCOPE.reset(token)
 
 
-@coroutine
-def _go_on(steps: Any, awaited: Any) -> Generator[Any, Any, Any]:
-    """Await the rest of a coroutine that has come to its first wait."""
-    while True:
-        try:
-            yield awaited
-        except BaseException as error:
-            try:
-                awaited = steps.throw(error)
-            except StopIteration as done:
-                return done.value
-        else:
-            return (yield from steps)
+async def _result_of(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
 
 
 async def wait_to_call_hooks(id: str) -> None:
@@ -216,12 +211,11 @@ def _verdict_step(scope: Scope, id: str, seam: str) -> Step:
 
 
 async def through_submit_hooks(methods: Sequence[HookMethod], goal: Any, principal: str | None) -> Any:
-    """Unless a hook gives something to await, this never waits. If one does, it first lets the loop have a turn."""
     for method in methods:
         try:
             given = method.call(goal, principal)
             if given is not None and isawaitable(given):
-                given = await _after_a_turn(given)
+                given = await given
             if given is None:
                 continue
         except Blocked:
@@ -236,13 +230,3 @@ async def through_submit_hooks(methods: Sequence[HookMethod], goal: Any, princip
             raise HookFailed(f"{method.label} must return None or a goal, not {given}. To refuse one, raise Blocked.")
         goal = given
     return goal
-
-
-async def _after_a_turn(awaitable: Awaitable[Any]) -> Any:
-    try:
-        await asyncio.sleep(0)
-    except BaseException:
-        if iscoroutine(awaitable):
-            awaitable.close()
-        raise
-    return await awaitable

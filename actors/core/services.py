@@ -78,7 +78,10 @@ class Services:
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run something in the background until it ends or the system does."""
         # Not `create_task`, here or elsewhere in the core: an eager task factory would start it before it is set up.
-        task = asyncio.Task(work, loop=self.loop)
+        return self.adopt(asyncio.Task(work, loop=self.loop))
+
+    def adopt(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
+        """Like `spawn`, for a task that has been made already."""
         self._background.add(task)
         task.add_done_callback(self._background.discard)
         return task

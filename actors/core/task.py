@@ -27,7 +27,7 @@ from remit.actors.core.eager import eager_task, is_idle
 from remit.actors.core.endings import CANCELLED, ending_for, first_of
 from remit.actors.core.exceptions import Crash, TaskFailed
 from remit.actors.core.hook_calls import mark_of, recorded_verdict
-from remit.actors.core.hooks import NO_HOOKS
+from remit.actors.core.hooks import NO_HOOKS, HookChain
 from remit.actors.core.output import InvalidOutput, Output
 from remit.actors.core.run_state import RunState
 from remit.actors.core.scope import SCOPE, Scope
@@ -253,15 +253,19 @@ class Task(Scope):
             self.actor.crash(crash)
 
     async def _handle_between_hooks(self, ctx: Context) -> Any:
-        definition = self.actor.definition
-        hooks = NO_HOOKS if definition.stands_in else self.hooks
-        if hooks.before_contract or self.step.records:
-            self.contract = await vetted_contract(
-                ctx, hooks, self.contract, bool(self.step.records) and self._had_begun()
-            )
-        given = await definition.handle(ctx, self.contract)
+        if self.hooks.before_contract or self.step.records:
+            is_past = bool(self.step.records) and self._had_begun()
+            self.contract = await vetted_contract(ctx, self._own_hooks(), self.contract, is_past)
+        given = await self.actor.definition.handle(ctx, self.contract)
         if given is self.vetted and self.answers_for is None:
             return self.accept(given)
+        return await self._vetted_output(ctx, given)
+
+    def _own_hooks(self) -> HookChain:
+        return NO_HOOKS if self.actor.definition.stands_in else self.hooks
+
+    async def _vetted_output(self, ctx: Context, given: Any) -> Any:
+        definition, hooks = self.actor.definition, self._own_hooks()
         is_vetted_early = given is self.vetted_early and self._is_unchanged_since_vetted(given)
         is_vetted, output = given is self.vetted, self.accept(given)
         if isinstance(output, Handoff):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextvars import copy_context
 from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, overload
 
@@ -63,8 +62,7 @@ class RunCalls(ABC, Generic[Out]):
     def _submit(self, opened: OpenSystem, submission: Submission, options: RunOptions) -> Run:
         deps, is_id_new = options.get("deps"), options.get("run_id") is None
         if methods := self._hooks.of(submission.to).on_submit:
-            # A context variable that a hook sets is for this run, and must not reach the caller's next one.
-            return copy_context().run(_submit_through_hooks(), opened, methods, submission, deps, is_id_new)
+            return _submit_through_hooks()(opened, methods, submission, deps, is_id_new)
         return opened.dispatcher.submit(submission, deps, is_id_new)
 
     @overload

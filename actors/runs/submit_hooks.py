@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from contextvars import Context, copy_context
 from functools import partial
-from types import coroutine
-from typing import Any, NoReturn
+from typing import Any
 from weakref import WeakValueDictionary
 
 from pydantic_core import from_json
 
+from remit.actors.core.eager import eager_task
 from remit.actors.core.endings import CANCELLED, failure_of
 from remit.actors.core.hook_calls import HookFailed, through_submit_hooks
 from remit.actors.core.hooks import HookMethod
@@ -28,43 +29,35 @@ from remit.protocol.errors import Blocked
 from remit.protocol.framing import as_text
 from remit.protocol.messages import Failure, Outcome, Status, Submission
 
-Vetting = Coroutine[Any, None, Submission]
 _PLAIN_DATA = (dict, list, int, float, bool)
 
 
 def submit_through_hooks(
     opened: OpenSystem, methods: Sequence[HookMethod], submission: Submission, deps: Any, is_id_new: bool
 ) -> Run:
-    """Hooks that await nothing are through at once. The rest of the work needs an asyncio task."""
-    vetting = _vetted(methods, submission)
+    """The hooks have an asyncio task of their own. Those that never wait are through before this returns."""
+    # A context variable that a hook sets is for this run, and must not reach the caller's next one.
+    variables, vetting = copy_context(), None
     if not (opened.in_submit_hooks and _line_of(submission) in opened.services.shared[__name__]):
-        try:
-            vetting.send(None)
-        except StopIteration as passed:
-            vetted = passed.value
-        except Exception as error:
-            return _submit_later(opened, _raise(error), submission, deps)
-        else:
-            return _submit_later(opened, vetting, submission, deps)
-        return opened.dispatcher.submit(vetted, deps, is_id_new)
-    return _submit_later(opened, vetting, submission, deps)
+        vetting = eager_task(_vetted(methods, submission), loop=opened.services.loop, context=variables)
+        if vetting.done() and vetting.exception() is None:
+            return variables.run(opened.dispatcher.submit, vetting.result(), deps, is_id_new)
+    return _submit_later(opened, methods, submission, deps, variables, vetting)
 
 
 def _line_of(submission: Submission) -> str:
     return submission.conversation or submission.run_id
 
 
-async def _raise(error: Exception) -> NoReturn:
-    raise error
-
-
-@coroutine
-def _rest_of(vetting: Vetting) -> Generator[Any, None, Submission]:
-    """`await` refuses a coroutine that has been started."""
-    return (yield from vetting)  # type: ignore[no-any-return]
-
-
-def _submit_later(opened: OpenSystem, vetting: Vetting, submission: Submission, deps: Any) -> Run:
+def _submit_later(
+    opened: OpenSystem,
+    methods: Sequence[HookMethod],
+    submission: Submission,
+    deps: Any,
+    variables: Context,
+    vetting: asyncio.Task[Submission] | None,
+) -> Run:
+    """`vetting` is the task of the hooks, unless they have yet to begin since an earlier message is in them."""
     services, dispatcher = opened.services, opened.dispatcher
     if __name__ not in services.shared:
         services.shared[__name__] = WeakValueDictionary()
@@ -75,26 +68,24 @@ def _submit_later(opened: OpenSystem, vetting: Vetting, submission: Submission, 
         # Messages to one conversation keep their order, however long the hooks take over each.
         async with line:
             try:
-                vetted = await _rest_of(vetting)
+                vetted = await (vetting or asyncio.Task(_vetted(methods, submission), context=variables))
             except Blocked as refusal:
                 if await _is_retry(opened, submission):
-                    return dispatcher.resume(submission.run_id, deps)
+                    return variables.run(dispatcher.resume, submission.run_id, deps)
                 return _never_started(submission, "escalated", Failure(kind="blocked", message=str(refusal)))
             except HookFailed as error:
                 logging.getLogger("remit").info("run %s: %s", submission.run_id, error, exc_info=error)
                 log_failure(outcome := _never_started(submission, "failed", failure_of(error)))
                 return outcome
-            return dispatcher.submit(vetted, deps)
+            return variables.run(dispatcher.submit, vetted, deps)
 
     cancelled = partial(_never_started, submission, "cancelled", CANCELLED)
     run = DeferredRun(services, dispatcher, submission.run_id, submit(), submitted=True, if_cancelled=cancelled)
     opened.in_submit_hooks[run] = submission
-
-    def clean_up() -> None:
-        del opened.in_submit_hooks[run]
-        vetting.close()
-
-    run.when_checked(clean_up)
+    run.when_checked(partial(opened.in_submit_hooks.pop, run))
+    if vetting is not None:
+        # The run may be cancelled before `submit` has begun to await it.
+        run.when_checked(partial(services.cancel, services.adopt(vetting)))
     return run
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 from pydantic import BaseModel
@@ -443,14 +444,23 @@ async def test_messages_keep_their_order_when_on_submit_waits_over_only_some():
     assert said == ["FIRST", "second", "third"]
 
 
-async def test_an_async_on_submit_does_not_run_in_its_callers_task():
-    async def on_submit(goal, principal):
-        assert asyncio.current_task() is not caller
+async def test_an_async_on_submit_has_an_asyncio_task_of_its_own():
+    runners = []
 
-    caller = asyncio.current_task()
+    async def on_submit(goal, principal):
+        runners.append(asyncio.current_task())
+        if goal != "Pass.":
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0 if goal == "Time out." else None):
+                    await asyncio.Event().wait()
+
     async with System(Agent("a"), model=FunctionModel(echo), hooks=[hook(on_submit=on_submit)]) as system:
-        assert (await system.run("Go.")).ok
-        assert (await system.start("Go.").cancel()).status == "cancelled"
+        assert (await system.run("Pass.")).ok
+        assert (await system.run("Time out.")).ok
+        assert (await system.start("Wait.").cancel()).status == "cancelled"
+        system.start("Wait.")
+    assert len({asyncio.current_task(), *runners}) == 5
+    assert all(runner.done() for runner in runners)
 
 
 async def test_a_handoff_that_passed_is_not_shown_again_when_a_hook_round_its_contract_waits(tmp_path):

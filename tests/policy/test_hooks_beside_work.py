@@ -52,6 +52,29 @@ async def test_a_call_that_a_hook_leaves_behind_is_counted_once(ends_during):
     assert usage.output_tokens == 2 * left[0].result().output_tokens
 
 
+@pytest.mark.parametrize("in_own_task", [False, True])
+async def test_a_reply_counts_as_used_while_a_hook_round_it_waits(in_own_task):
+    has_replied, release = asyncio.Event(), asyncio.Event()
+
+    async def around_model(ctx, model, request, proceed):
+        async def call():
+            reply = await proceed()
+            has_replied.set()
+            return reply
+
+        calling = asyncio.ensure_future(call()) if in_own_task else None
+        reply = None if calling else await call()
+        await release.wait()
+        return reply or await calling
+
+    async with System(Agent("a"), model=ScriptedModel(a="Done."), hooks=[hook(around_model=around_model)]) as system:
+        run = system.start("Go.")
+        await has_replied.wait()
+        meanwhile = await system.journal.usage()
+        release.set()
+        assert (await run).usage.tokens == meanwhile.tokens > 0
+
+
 async def test_a_wait_that_a_hook_leaves_behind_does_not_park_the_run():
     left = []
 
