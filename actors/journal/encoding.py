@@ -198,9 +198,17 @@ def _with_checksum(data: bytes) -> bytes:
 def _body_in(block: bytes, dictionary: bytes = b"") -> bytes:
     if not isinstance(block, bytes) or len(block) < 5 or zlib.crc32(block[4:]).to_bytes(4) != block[:4]:
         raise JournalError(f"a record is corrupt: it does not match its checksum. {_RESTORE}")
-    if block[4:5] == _PLAIN:
+    if (method := block[4:5]) == _PLAIN:
         return block[5:]
     try:
-        return zlib.decompressobj(zdict=dictionary).decompress(block[5:])
-    except zlib.error as error:  # zlib stores a checksum of the dictionary.
+        return _inflated(block[5:], dictionary if method == _CHAINED else b"")
+    except zlib.error as error:
         raise JournalError(f"a record is corrupt: it does not follow from those before it. {_RESTORE}") from error
+
+
+def _inflated(stream: bytes, dictionary: bytes) -> bytes:
+    """zlib's header is passed over, since to check the dictionary against it takes four times as long as the rest."""
+    body = zlib.decompressobj(-zlib.MAX_WBITS, dictionary).decompress(stream[6 if dictionary else 2 :])
+    if zlib.adler32(body).to_bytes(4) != stream[-4:]:
+        raise zlib.error("incorrect data check")
+    return body

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 from remit.report.timeline import FAILED, Row
@@ -18,12 +17,17 @@ _OPENED_AT_ONCE = 100
 _NOUNS = {"model": "model call", "tool": "tool call", "steer": "steering message"}
 
 
-@dataclass(slots=True)
 class Fold:
-    """Siblings that follow each other, and all below them."""
+    """Siblings that follow each other, and all below them. It is placed and measured as a `Row` is."""
 
-    rows: Sequence[Row]
     kind = "fold"
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.rows, first = rows, rows[0]
+        self.path, self.actor, self.indent, self.start = first.path, first.actor, first.indent, first.start
+        ends = [row.end for row in rows if row.end is not None]
+        self.end = max(ends) if len(ends) == len(rows) else None
+        self.cost = sum(row.cost for row in rows)
 
     @property
     def label(self) -> str:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 from base64 import b64encode
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from remit import Definition, pathways
@@ -37,18 +38,24 @@ class Palette(dict[str, str]):
         return self
 
 
+class _HarmlessTemplate(Template):
+    def render(self, *values: Any, **named: Any) -> str:
+        """What is spelt out has no character that means anything in HTML, so the page is gone over once, as a whole."""
+        return harmless(super().render(*values, **named))
+
+
 def environment(*packages: str) -> Environment:
     """It finds the report's templates, and those of `packages`. Every value is escaped and has no control character."""
     templates = Environment(
         loader=ChoiceLoader([PackageLoader(package) for package in (*packages, "remit.report")]),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=lambda value: harmless(value) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
     )
-    filters = (duration, dollars, moment, expiry, readable, cut, indented)
+    templates.template_class = _HarmlessTemplate
+    filters = (duration, dollars, moment, expiry, readable, cut, indented, share_of)
     templates.filters |= {each.__name__: each for each in filters} | {"of": count, "commas": "{:,}".format}
     templates.globals |= {"outline": outline, "BOX_WIDTH": WIDTH, "BOX_HEIGHT": HEIGHT}
     return templates
@@ -58,8 +65,13 @@ def style_sheet() -> str:
     return files("remit.report").joinpath("page.css").read_text(encoding="utf-8")
 
 
+@cache
+def _report_template() -> Template:
+    return environment().get_template("report.html")
+
+
 def render(run: Timeline) -> bytes:
-    style, page = style_sheet(), environment().get_template("report.html")
+    style, page = style_sheet(), _report_template()
     digest = b64encode(hashlib.sha256(style.encode()).digest()).decode()
     drawn = {"run": run, "map": TopologyMap(run), "colours": Palette().learn(run), "links": None}
     return page.render(drawn, style=Markup(style), digest=digest).encode()
@@ -67,6 +79,10 @@ def render(run: Timeline) -> bytes:
 
 def cut(text: str, longest: int = LONGEST_TEXT) -> str:
     return text if len(text) <= longest else f"{text[: longest - 40]}… ({len(text):,} characters in all)"
+
+
+def share_of(part: float, whole: float) -> str:
+    return f"{100 * part / (whole or 1):.2f}%"
 
 
 def indented(value: Any) -> str:

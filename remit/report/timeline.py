@@ -12,6 +12,7 @@ from remit.records import Record, paths_above
 
 ANSWERED_BY, SPEAKS_FOR, EDITED, EXPIRES = "Answered by", "Claims to speak for", "Edited arguments", "Expires"
 FAILED = ("failed", "escalated", "fail")
+_DEEPEST_INDENT = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +38,24 @@ class Row:
     said: str = ""
     needs_a_look: bool = False
     """Whether it or anything below it has failed or not ended."""
+
+    @property
+    def indent(self) -> int:
+        return min(self.depth, _DEEPEST_INDENT)
+
+    @property
+    def gist(self) -> str:
+        """What stands beside its name."""
+        parts = [f"by {who[:60]}"] if (who := self.details.get(ANSWERED_BY)) else []
+        if EDITED in self.details:
+            parts.append("edited")
+        if said := self.summary or self.details.get("Result"):
+            parts.append(said[:120])
+        return " · ".join(parts)
+
+    @property
+    def facts(self) -> list[tuple[str, str]]:
+        return [("Step", f"{self.path}, by {self.actor}"), *self.details.items()]
 
 
 @dataclass(slots=True)
