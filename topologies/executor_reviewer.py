@@ -12,13 +12,12 @@ from remit.protocol.framing import as_text
 from remit.protocol.generics import Out
 from remit.protocol.messages import Contract, Note, Outcome, Verdict
 from remit.protocol.options import Count, Fraction, checked
-from remit.protocol.roles import Permit, is_for_artifacts
+from remit.protocol.roles import PatternKind, Permit, is_for_artifacts
 from remit.topologies.lineups import as_recorded, has_got_past
 from remit.topologies.terms import (
     Calls,
     carried,
     completed,
-    essential,
     excerpt,
     goal_of,
     keep,
@@ -28,6 +27,8 @@ from remit.topologies.terms import (
     require_received,
 )
 
+_REQUIREMENT, _WORK, _VERDICT, _INSTRUCTION = map(PatternKind, ("requirement", "work", "verdict", "instruction"))
+_NOTES = frozenset({_REQUIREMENT, _WORK})
 _REVIEW = (
     "Review the work against the requirement and its acceptance criteria. Go by the evidence, not by what the work "
     "claims. In evidence_refs, give the id or kind of each artifact that you relied on."
@@ -80,14 +81,14 @@ class ExecutorReviewer(Workflow[Out]):
 
     async def handle(self, ctx: Context, contract: Contract) -> Any:
         acceptance = (*contract.acceptance, *self.acceptance)
-        terms = carried(contract)
+        terms, rework = carried(contract), note(self.name, _REWORK, _INSTRUCTION)
         for number in count(1):
             executor = as_recorded(ctx, self.executor)
             sent = ctx.attempt(
                 executor, goal_of(contract), returns=ctx.returns, acceptance=acceptance, history="work", **terms
             )
             done = completed(await sent)
-            work = note(self.executor.name, done.output, "work")
+            work = note(self.executor.name, done.output, _WORK)
             keep(ctx, "work", done.output, f"try {number} by {self.executor.name}")
             verdict = await self._review(ctx, done, work, acceptance)
             keep(ctx, "verdict", verdict, f"try {number}: {verdict.verdict}")
@@ -98,8 +99,7 @@ class ExecutorReviewer(Workflow[Out]):
                 return done.output
             if verdict.verdict == "escalate" and self.gate != "human" and not has_got_past(ctx):
                 raise LimitReached(f"{self.reviewer.name} escalated: {_reasons(verdict)}", reason="review")
-            found = note(self.reviewer.name, verdict, "verdict")
-            terms = carried(contract, *essential(work, found, *remarks, note(self.name, _REWORK, "instruction")))
+            terms = carried(contract, work, note(self.reviewer.name, verdict, _VERDICT), *remarks, rework)
             terms["fingerprint"] = [done.output]
             if number > self.max_rework and not has_got_past(ctx):
                 break
@@ -110,8 +110,7 @@ class ExecutorReviewer(Workflow[Out]):
         # A plan is the executor's reasoning, which must not sway the review.
         made = [a for a in done.artifacts if a.kind != "plan" and may_see(ctx, self, self.reviewer, a)]
         contents = [note(artifact.author, artifact.content, artifact.kind) for artifact in made]
-        requirement, work = essential(request_of(ctx.contract, "requirement"), work)
-        terms = carried(ctx.contract, requirement, *contents, work, artifacts=made)
+        terms = carried(ctx.contract, request_of(ctx.contract, _REQUIREMENT), *contents, work, artifacts=made)
         terms.update(returns=Verdict, acceptance=acceptance, permit=self.review_permit, history=False)
         terms["fingerprint"] = [done.output]
         review = completed(await ctx.attempt(as_recorded(ctx, self.reviewer), _REVIEW, **terms))
@@ -147,13 +146,10 @@ class ExecutorReviewer(Workflow[Out]):
             if not isinstance(accepted, bool):
                 # "fail", or a failing verdict, would count as true.
                 raise self.fault(f"gate must give True or False, not {excerpt(accepted)!r}.")
-            return accepted, [] if accepted else [note(self.name, "the gate refused it", "verdict")]
+            return accepted, [] if accepted else [note(self.name, "the gate refused it", _VERDICT)]
         prompt = f"Accept this work by {work.source}?\nReview: {as_text(verdict)}\nWork: {excerpt(work.text, 4_000)}"
         answer = await ctx.ask(prompt, kind="review", fingerprint=judged)
-        return bool(answer.approve), [note("user", answer.text or "a person refused it", "verdict")]
-
-
-_NOTES = frozenset({"requirement", "work"})
+        return bool(answer.approve), [note("user", answer.text or "a person refused it", _VERDICT)]
 
 
 def _listed(items: Iterable[str]) -> tuple[str, ...]:

@@ -186,8 +186,8 @@ def _had_reported(ctx: Context) -> bool:
 
 
 def _trouble(report: StepReport) -> str:
-    parts = report.model_dump(exclude={"observations"}).items()
-    return ", ".join(f"{name.replace('_', ' ')}: {as_text(value)}" for name, value in parts if value)
+    parts = {name: value for name, value in vars(report).items() if value and name != "observations"}
+    return ", ".join([f"{name.replace('_', ' ')}: {as_text(value)}" for name, value in parts.items()])
 
 
 def _forget(finished: dict[str, _Result], stale: set[str]) -> None:

@@ -48,7 +48,7 @@ def wants_text(ctx: Context) -> bool:
 
 
 def request_of(contract: Contract, kind: str = "request") -> Note:
-    return Note(source=contract.sender, text=contract.goal, kind=kind)
+    return note(contract.sender, contract.goal, kind)
 
 
 def note(source: str, value: Any, kind: str = "result") -> Note:

@@ -369,7 +369,7 @@ class Context(ScopeCalls, Generic[Deps]):
         artifact = Artifact(
             id=f"{task.run.id}:{id}", kind=kind, author=task.actor_name, summary=summary, content=content
         )
-        self._on_loop(partial(keep_product, SCOPE.get(), id, key is not None, r.ArtifactKept, artifact, evidence))
+        self._on_loop(partial(keep_product, scope, id, key is not None, r.ArtifactKept, artifact, evidence))
         return artifact.ref
 
     def open(self, ref: ArtifactRef | str) -> Artifact:
@@ -402,18 +402,16 @@ class Context(ScopeCalls, Generic[Deps]):
 
     def _on_loop(self, fn: Callable[[], Any], if_closed: Any = None) -> Any:
         """Synchronous tools call from their threads, and may outlast their task."""
+        task = self.task
+        if task.closed:
+            return if_closed
+        if not on_loop(loop := task.run.services.loop):
+            return asyncio.run_coroutine_threadsafe(self._from_thread(fn, if_closed), loop).result()
+        # Clean-up that runs as an attempt is dropped is no part of what a replay will ask for.
+        return if_closed if task.run.phase is DROPPED else fn()
 
-        def unless_closed() -> Any:
-            # Clean-up that runs as an attempt is dropped is no part of what a replay will ask for.
-            return if_closed if self.task.closed or self.interrupted else fn()
-
-        async def from_thread() -> Any:
-            return unless_closed()
-
-        loop = self.task.run.services.loop
-        if self.task.closed or on_loop(loop):
-            return unless_closed()
-        return asyncio.run_coroutine_threadsafe(from_thread(), loop).result()
+    async def _from_thread(self, fn: Callable[[], Any], if_closed: Any) -> Any:
+        return self._on_loop(fn, if_closed)
 
 
 def keep_product(scope: Scope, id: str, keyed: bool, kind: Any, *fields: Any) -> None:

@@ -184,19 +184,16 @@ def _draw_up(
 
 
 def _carried_by(terms: Any) -> dict[str, Any]:
+    if not _TERMS.issuperset(terms):
+        term = next(term for term in terms if term not in _TERMS)
+        raise DefinitionError(f"a contract has no term {term!r}. {suggest(term, Terms.__annotations__)}")
     fields = {}
-    for term, value in terms.items():
-        if term not in _TERMS:
-            raise DefinitionError(f"a contract has no term {term!r}. {suggest(term, Terms.__annotations__)}")
-        if term == "artifacts" and value:
-            fields[term] = [ref.ref if isinstance(ref, Artifact) else ref for ref in value]
-        elif term in _CARRIED and value:
+    for term in _CARRIED.intersection(terms):
+        if value := terms[term]:
             fields[term] = value
-    if fields:
-        checked = Carried.__pydantic_validator__.validate_python(fields).__dict__
-        for term in fields:
-            fields[term] = checked[term]
-    return fields
+    if "artifacts" in fields:
+        fields["artifacts"] = [ref.ref if isinstance(ref, Artifact) else ref for ref in fields["artifacts"]]
+    return Carried.__pydantic_validator__.validate_python(fields).__dict__ if fields else fields
 
 
 def _inputs_of(contract: Contract, terms: Terms, parent: Task) -> Any:

@@ -14,7 +14,7 @@ import asyncio
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import zip_longest
 from operator import itemgetter
 from time import time
 
@@ -171,11 +171,16 @@ def items_after(seq: int, stored: Sequence[Record], end: int, live: list[Item]) 
 def joined(items: list[Item]) -> list[Item]:
     """Deltas of one call that have nothing between them become one, so each seq is still an exact place to go on."""
     result: list[Item] = []
-    for step, group in groupby(items, lambda item: item[1].step if type(item[1]) is r.TextStreamed else None):
-        if len(run := list(group)) > 1 and step is not None:
-            (seq, last), text = run[-1], "".join(each.text for _, each in run if isinstance(each, r.TextStreamed))
-            run = [(seq, r.TextStreamed(step, last.actor, last.time, text))]
-        result += run
+    pieces: list[str] = []
+    for item, following in zip_longest(items, items[1:]):
+        if type(delta := item[1]) is r.TextStreamed:
+            pieces.append(delta.text)
+            if following and type(following[1]) is r.TextStreamed and following[1].step == delta.step:
+                continue
+            if len(pieces) > 1:
+                item = item[0], r.TextStreamed(delta.step, delta.actor, delta.time, "".join(pieces))
+            pieces = []
+        result.append(item)
     return result
 
 
