@@ -19,6 +19,7 @@ from remit.protocol.content import Block
 if TYPE_CHECKING:
     from remit.actors.agent.new_call import Complete, NewCall
 
+NO_USAGE = "a reply was cut off or its server reported no usage, so the budget counted a token for each byte"
 _usage_in = attrgetter("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens", "cost")
 
 
@@ -51,11 +52,15 @@ class Bills:
     def note_overdraft(self, tokens: int, cost: float) -> None:
         """Call with what a reply used beyond the room that was held for it."""
         if not self._ctx.task.ledger.has_left(tokens, cost):
-            self.note("a model call used more than was foreseen, and went over the budget", number=2)
+            self._note("y2", "a model call used more than was foreseen, and went over the budget")
 
-    def note(self, caveat: str, number: int = 3) -> None:
+    def note_guess(self) -> None:
+        self._note("y3", NO_USAGE)
+
+    def _note(self, part: str, caveat: str) -> None:
+        """Each sort of caveat has a `part` of its own in ids, so a call gets it only once."""
         if self.may_write:
-            id = f"{self._step.id}.y{number}"
+            id = f"{self._step.id}.{part}"
             self._ctx.task.run.log.step(r.CAVEAT, id, self._step.actor, keyed=True).once(r.CaveatNoted, caveat)
 
     # A reply that its hooks hold is a draft. It is billed once a hook waits for anything, which most never do.

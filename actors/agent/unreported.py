@@ -1,10 +1,9 @@
 """What a budget counts where a server reports no usage. If that were nothing, it would never be used up."""
 
-from remit.actors.agent.bills import Bills
+from remit.actors.agent.bills import NO_USAGE, Bills
 from remit.actors.models.base import Listener, Model, Reply, Request
 from remit.protocol.framing import as_json
 
-_NO_USAGE = "a reply was cut off or its server reported no usage, so the budget counted a token for each byte"
 _FIRST_COUNT = 1
 """The output tokens that a stream may report before it has written anything."""
 _MOST_BYTES_IN_FIRST_COUNT = 200
@@ -43,7 +42,7 @@ class UnreportedUsage(Listener):
     def _take_bill(self, used: Reply) -> None:
         if self._streamed > _MOST_BYTES_IN_FIRST_COUNT and used.output_tokens <= _FIRST_COUNT:
             used = self._guessed(used, self._streamed)
-            self._bills.note(_NO_USAGE)
+            self._bills.note_guess()
         self._streamed = 0
         self._bills.add(used)
 
@@ -59,7 +58,7 @@ class UnreportedUsage(Listener):
         if (reply.input_tokens or reply.output_tokens) and self._streamed <= _MOST_BYTES_IN_FIRST_COUNT:
             return reply
         size = len(as_json(reply.content))
-        return self._guessed(reply, size)._replace(detail=reply.detail or _NO_USAGE, context_tokens=0)
+        return self._guessed(reply, size)._replace(detail=reply.detail or NO_USAGE, context_tokens=0)
 
     def _guessed(self, used: Reply, size: int) -> Reply:
         read, written = used.input_tokens or self._most_read, min(self._most_written, size)
