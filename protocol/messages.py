@@ -134,6 +134,11 @@ class Verdict(Message):
     feedback: str = ""
 
 
+def step_in(question_id: str) -> str:
+    """An id is that of the run, a colon and the step. If it is for a person, `@` and a mark of its content follow."""
+    return question_id.rpartition(":")[2].partition("@")[0]
+
+
 class Question(Message):
     """Something that a run needs from a person. Give `id` to `System.answer`.
 
@@ -172,7 +177,7 @@ class Question(Message):
 
     @property
     def step(self) -> str:
-        return self.id.rpartition(":")[2]
+        return step_in(self.id)
 
     def check(self, answer: "Answer") -> None:
         """Raise `DefinitionError` if this kind of question takes no such answer. Only the run checks `arguments`."""

@@ -113,7 +113,7 @@ class Loop:
                 elif isinstance(ending, Handoff):
                     return ending
                 else:
-                    result = await self._finish_with_result(*ending)
+                    result = await self._finish_with_final_call(round, *ending)
                 if runner.switched:  # The agent's model may have been changed meanwhile.
                     self.models, _ = runner.models_for(run)
                     await self.models[0].prepare()
@@ -156,7 +156,7 @@ class Loop:
             return None
         self.resends = 0
         self._keep(reply, with_calls=True)
-        return _round_class()(self.ctx, self.offer, calls, self.exits)
+        return _round_class()(self.ctx, self.offer, reply.step, calls, self.exits)
 
     def _follow_stop(self, reply: r.ModelReplied) -> Any:
         """For a reply that calls no tool. Gives the answer, or `_AGAIN`."""
@@ -293,6 +293,17 @@ class Loop:
             return _AGAIN
         task.vetted = output  # Its hooks have seen it, before the reply was recorded.
         return output
+
+    async def _finish_with_final_call(self, round: ToolRound, id: str, text: str) -> Any:
+        """A model whose final call's result is refused may well make that call again."""
+        result = _AGAIN
+        try:
+            result = await self._finish_with_result(id, text)
+        finally:
+            may_have_written = result is _AGAIN and round.note_refused(id)
+        if may_have_written:
+            self.transcript.say("The call was made, so do not make it again.")
+        return result
 
     async def _finish_with_result(self, id: str, text: str) -> Any:
         """Like `_finish`, for a final tool's result. The transcript gets it as the agent's own last word."""

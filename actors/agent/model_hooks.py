@@ -1,4 +1,4 @@
-"""A model call inside its hooks. Only what comes out of them is recorded, streamed and remembered.
+"""The hooks after a model call. Only what comes out of them is recorded, streamed and remembered.
 
 An agent's answer is the text of a reply, so `after_contract` is called here too, before that reply is recorded.
 """
@@ -6,27 +6,23 @@ An agent's answer is the text of a reply, so `after_contract` is called here too
 from __future__ import annotations
 
 import asyncio
-import copy
 from typing import TYPE_CHECKING, Any
 
 from remit.actors.agent.answers import TypedAnswer, as_typed_answer, keep_typed_answer
-from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.stop_reasons import BLOCKED, HOOK_FAILED, PAUSED, REVISE, answer_in, is_answer
-from remit.actors.agent.transcript import THINKING, Transcript
-from remit.actors.core.context import Context
+from remit.actors.agent.transcript import THINKING
 from remit.actors.core.contract_hooks import answer_hooks, output_check
 from remit.actors.core.effects import snapshot
-from remit.actors.core.history import History
 from remit.actors.core.hook_calls import HookFailed, call_hook, last_shown, mark_of, wait_to_call_hooks, wrong_value
 from remit.actors.core.hooks import HookMethod
 from remit.actors.core.output import InvalidOutput, SchemaOutput
 from remit.actors.core.task import Task
 from remit.actors.journal import records as r
-from remit.actors.models.base import Model, ModelError, Reply, Request, Settings, ignore_text
+from remit.actors.models.base import ModelError, Reply
 from remit.actors.models.pool import checked_reply
 from remit.protocol.content import text_of
 from remit.protocol.errors import Blocked, Revise
-from remit.protocol.framing import as_json, as_text
+from remit.protocol.framing import as_text
 
 if TYPE_CHECKING:
     from remit.actors.agent.new_call import NewCall
@@ -43,7 +39,8 @@ async def call_for_hooks(call: NewCall, is_aside: bool) -> r.ModelReplied:
     on_answer = () if is_aside else answer_hooks(task) if task.answers_for else hooks.after_contract
     if log.is_replay and (earlier := last_shown(id, on_reply + on_answer)) is not None:
         passed, (fields, call.rest, *more) = earlier
-        on_reply, on_answer = on_reply[passed:], on_answer[max(0, passed - len(on_reply)) :]
+        on_answer = on_answer[max(0, passed - len(on_reply)) :]  # Those that it has passed are not called again.
+        on_reply = on_reply[passed:]
         reply, typed = Reply(*fields), TypedAnswer(*more[0]) if more else None
         call.bills.take_over_draft()
     else:
@@ -101,33 +98,6 @@ def _record(call: NewCall, reply: Reply, is_aside: bool) -> r.ModelReplied:
     if call.bills_so_far:
         call.bills.take_back_draft()
     return call.record(reply, is_aside or is_withheld, is_withheld)
-
-
-async def before_model(
-    ctx: Context, id: str, transcript: Transcript, offer: AgentOffer, settings: Settings, model: Model
-) -> tuple[Transcript, AgentOffer, Settings]:
-    """It comes before any budget is held, since a hook may itself delegate."""
-    if not ctx.task.may_start():
-        await wait_to_call_hooks(id)
-    turns, wanted = transcript.turns, settings.output_limit(model)
-    request = Request(
-        ctx.task.actor_name, ctx.run_id, offer.sent, turns, len(turns), {}, settings, wanted, ignore_text, ignore_text
-    )
-    for method in ctx.task.hooks.before_model:
-        if (given := await call_hook(id, method, (ctx, request))) is not None:
-            if not isinstance(given, Request):
-                raise wrong_value(method, given, "a Request, as from request.replace(...)")
-            request = given
-    if request.transcript is not turns or request.length != len(turns):
-        facts, transcript = transcript.facts, Transcript(History(request.messages))
-        transcript.facts = facts
-    if request.offer is not offer.sent:
-        offer = copy.copy(offer)
-        offer.sent = request.offer.changed()
-        offer.size = len(as_json([request.system, request.tools]))
-    if request.max_tokens != wanted:
-        return transcript, offer, Settings(max_tokens=request.max_tokens).over(request.settings)
-    return transcript, offer, request.settings
 
 
 def _replaced(method: HookMethod, reply: Reply, given: Any) -> Reply:

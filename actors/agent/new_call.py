@@ -66,7 +66,7 @@ class NewCall:
         if self.transcript.offer != self.offer.digest:
             self.transcript.use_offer(self.offer.digest)
         if task.hooks.before_model:
-            self.transcript, self.offer, self.settings = await _before_model()(
+            self.transcript, self.offer, self.settings = await _request_hooks().before_model(
                 self.ctx, self.hooks_id, self.transcript, self.offer, self.settings, self.models[0]
             )
         if log.is_replay:
@@ -168,6 +168,8 @@ class NewCall:
         """The reply as it is to be recorded."""
         if self.stream is not None:
             self.stream.end()
+        if self.offer.hidden:
+            _request_hooks().note_hidden_calls(self.task.run.log, self.step, reply, self.offer.hidden)
         for block in reply.content:
             if "text" in block and "<" in block["text"]:
                 reply = _without_markup(reply)
@@ -236,10 +238,10 @@ def _without_markup(reply: Reply) -> Reply:
 
 
 @cache
-def _before_model() -> Callable[..., Awaitable[Any]]:
-    from remit.actors.agent.model_hooks import before_model
+def _request_hooks() -> Any:
+    from remit.actors.agent import request_hooks
 
-    return before_model
+    return request_hooks
 
 
 @cache

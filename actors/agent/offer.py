@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 SEARCH = "search_for_tools"
 LOADED = "loaded tools"
 """The fact that lists the deferred tools that the model has found."""
+_NO_NAMES = frozenset[str]()
 
 
 class Catalogue(Protocol):
@@ -44,7 +45,10 @@ class AgentOffer:
     It is built once for each distinct set of inputs, so that a turn does no work for each tool.
     """
 
-    __slots__ = ("_wider", "digest", "final", "instruction", "search", "sent", "size", "sources", "tools", "withheld")
+    __slots__ = (
+        *("_wider", "digest", "final", "hidden", "instruction", "search", "sent", "size", "sources", "tools"),
+        "withheld",
+    )
 
     def __init__(
         self,
@@ -65,6 +69,8 @@ class AgentOffer:
         wanted_search = every.pop(SEARCH) if isinstance(every.get(SEARCH), SearchWanted) else None
         self.tools = {name: tool for name, tool in every.items() if grant.allows(name, tool.reads, tool.writes)}
         self.withheld = every.keys() - self.tools.keys()
+        self.hidden = _NO_NAMES
+        """The tools that hooks have taken out of `sent`, for one model call."""
         self.final = {name for name, tool in self.tools.items() if tool.final}
         self.search: Catalogue | None = None
         if isinstance(wanted_search, SearchWanted):

@@ -76,7 +76,7 @@ async def call_tool(ctx: Context, effect: Effect, offer: AgentOffer, call_id: st
         if effect.typed and effect.typed.text == result.text:
             keep_typed_answer(task, effect.path, effect.typed)
         if effect.is_edited:
-            result = result._replace(text=with_notice_of_edit(result.text, effect.arguments))
+            result = result._replace(text=with_notice_of_edit(task.run.log, effect.path, result.text, effect.arguments))
         text, is_error, media, is_unknown, _ = result
         step, files = effect.step, [*media] if media else _NO_MEDIA
         step.add(ToolReturned(step.id, step.actor, time(), name, text, is_error, files, is_unknown, call_id))

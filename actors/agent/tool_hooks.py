@@ -105,7 +105,9 @@ async def after_tool(
     except (Blocked, Revise) as refusal:
         result = withheld(effect, tool, refusal, result.unknown)
     except HookFailed as error:
-        raise HookFailed(f"{error}, after {effect.name} had run") if effect.attempt else error from error.__cause__
+        if effect.attempt:
+            raise HookFailed(f"{str(error).rstrip('.')}, after {effect.name} had run") from error.__cause__
+        raise
     if log.is_replay:
         log.require_asked(f"{effect.path}.g", "after_")
     return result

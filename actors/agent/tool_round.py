@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from remit.actors.agent.final_tools import final_result
 from remit.actors.agent.offer import AgentOffer
+from remit.actors.agent.repeats import may_repeat, note_in_doubt
 from remit.actors.agent.retraced_calls import batches_on_record, under_new_name
 from remit.actors.agent.tool_calls import call_tool
 from remit.actors.core.context import Context
 from remit.actors.core.effects import Effect
 from remit.actors.core.scope import SCOPE
 from remit.actors.journal import records as r
+from remit.actors.journal.ids import HIDDEN
 from remit.actors.models.base import INVALID_JSON
 from remit.protocol.content import Block, ToolResult, text_of
 from remit.protocol.framing import as_text
@@ -23,19 +26,28 @@ if TYPE_CHECKING:
 
 _NOT_RUN = ToolResult("This call was not run, because the turn was interrupted.", True)
 _CUT_OFF = ToolResult("The turn was interrupted while this call ran. Its result is unknown.", True)
+_NOT_OFFERED = "This call was not run, because its tool is not on offer now."
 _NOT_JSON = "This call was not run, because its arguments were not a valid JSON object. Make it again with valid JSON."
 
 
 class ToolRound:
     """`ids` and `results` are in the order of `calls`. However the round ends, each call has a result."""
 
-    def __init__(self, ctx: Context, offer: AgentOffer, calls: list[Block], exits: Exits | None) -> None:
-        if renamed := ctx.task.run.services.renamed:
+    _hidden: Sequence[str] = ()
+    """The tools that the reply calls, though a hook had taken them out of its request."""
+
+    def __init__(self, ctx: Context, offer: AgentOffer, reply_id: str, calls: list[Block], exits: Exits | None) -> None:
+        task = ctx.task
+        noted = task.run.log.recorded(reply_id + HIDDEN) if task.hooks.before_model or task.step.records else None
+        if noted and (kept := noted.last(r.ValueKept)):
+            self._hidden = kept.value
+        if renamed := task.run.services.renamed:
             calls = [under_new_name(call, offer, renamed) for call in calls]
         self._ctx, self._exits = ctx, exits
         self.offer, self.calls = offer, calls
         self.ids: list[str] = []
         self.results = [_NOT_RUN] * len(calls)
+        self._final_calls: dict[str, Effect] = {}
         self.is_plain = False
         """Whether each result is the one that the log has for its call."""
 
@@ -47,10 +59,11 @@ class ToolRound:
         for call in self.calls:
             index = len(self.ids)
             self.ids.append(id := task.next_step())
-            if INVALID_JSON in call["input"]:
-                self.results[index] = ToolResult(_NOT_JSON, True)
+            if INVALID_JSON in call["input"] or call["name"] in self._hidden:
+                problem = _NOT_OFFERED if call["name"] in self._hidden else _NOT_JSON
+                self.results[index] = ToolResult(problem, True)
                 step = task.run.log.step(r.EFFECT, id, task.actor_name)
-                step.once(r.ToolReturned, call["name"], _NOT_JSON, True, [], False, call["id"])
+                step.once(r.ToolReturned, call["name"], problem, True, [], False, call["id"])
             elif exits and call["name"] not in self.offer.tools and exits.is_one(call["name"], id):
                 leaving.append(index)
             else:
@@ -80,12 +93,22 @@ class ToolRound:
     async def _make_one(self, index: int) -> None:
         call = self.calls[index]
         effect = Effect(SCOPE.get(), self.ids[index], call["name"], call["input"])
+        if self.offer.final:
+            self._final_calls[effect.path] = effect
         try:
             self.results[index] = await call_tool(self._ctx, effect, self.offer, call["id"])
         except BaseException:
             if effect.attempt:
                 self.results[index] = _CUT_OFF
             raise
+
+    def note_refused(self, id: str) -> bool:
+        """The final call `id` gave no answer after all. Says whether an identical call now needs approval."""
+        if (effect := self._final_calls.get(id)) is None or may_repeat(tool := self.offer.tools.get(effect.name)):
+            return False
+        if was_made := bool(effect.attempt or effect.step.last(r.EffectBegun)):
+            note_in_doubt(effect, tool)
+        return was_made
 
     def tell_peers(self, seat: Seat, reply: r.ModelReplied) -> None:
         """Note what the agent said and did, for the owners that come after it."""

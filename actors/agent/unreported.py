@@ -55,7 +55,10 @@ class UnreportedUsage(Listener):
     def filled_in(self, reply: Reply) -> Reply:
         if reply.output_tokens > _FIRST_COUNT or not reply.provider:
             return reply
-        if (reply.input_tokens or reply.output_tokens) and self._streamed <= _MOST_BYTES_IN_FIRST_COUNT:
+        # Not all of it need have come in deltas. A signature is long, but is not the model's writing.
+        written = [block.get("text") or block.get("input") for block in reply.content]
+        is_short = max(self._streamed, len(as_json(written))) <= _MOST_BYTES_IN_FIRST_COUNT
+        if is_short and (reply.input_tokens or reply.output_tokens):
             return reply
         size = len(as_json(reply.content))
         return self._guessed(reply, size)._replace(detail=reply.detail or NO_USAGE, context_tokens=0)

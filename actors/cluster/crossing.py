@@ -204,7 +204,8 @@ class Crossing:
         if isinstance(record, r.TaskOpened | r.EffectBegun | r.Asked):
             record.fingerprint = None  # It is compared where the step runs.
         if isinstance(record, r.Asked):
-            record.question = record.question.model_copy(update={"id": f"{self._run.id}:{record.step}"})
+            id = self._run.id + record.question.id.removeprefix(record.question.run_id)
+            record.question = record.question.model_copy(update={"id": id})
         elif isinstance(record, r.ModelReplied):
             call = self._calls.pop(record.step, None)
             record.sent = call.sent("" if record.is_quiet else text_of(record.content)) if call else None

@@ -52,8 +52,8 @@ def answer_hooks(task: Any) -> tuple[HookMethod, ...]:
     methods: tuple[HookMethod, ...] = task.hooks.after_contract
     while (task := task.answers_for) is not None:
         ctx = task.actor.tree.context_for(task)
-        for hook, call, key, label in task.hooks.after_contract:
-            methods += (HookMethod(hook, partial(_in_context, call, ctx), f"{key}-{task.level}", label),)
+        for hook, call, key, label, is_async in task.hooks.after_contract:
+            methods += (HookMethod(hook, partial(_in_context, call, ctx), f"{key}-{task.level}", label, is_async),)
     return methods
 
 

@@ -188,12 +188,16 @@ def _carried_by(terms: Any) -> dict[str, Any]:
         term = next(term for term in terms if term not in _TERMS)
         raise DefinitionError(f"a contract has no term {term!r}. {suggest(term, Terms.__annotations__)}")
     fields = {}
-    for term in _CARRIED.intersection(terms):
-        if value := terms[term]:
+    for term, value in terms.items():
+        if term in _CARRIED and value:
             fields[term] = value
     if "artifacts" in fields:
         fields["artifacts"] = [ref.ref if isinstance(ref, Artifact) else ref for ref in fields["artifacts"]]
-    return Carried.__pydantic_validator__.validate_python(fields).__dict__ if fields else fields
+    if fields:
+        checked = Carried.__pydantic_validator__.validate_python(fields).__dict__
+        for term in fields:
+            fields[term] = checked[term]
+    return fields
 
 
 def _inputs_of(contract: Contract, terms: Terms, parent: Task) -> Any:

@@ -9,8 +9,11 @@ EDITED = "A person changed the arguments to"
 """How the result of a tool call begins if its approval edited it. What the tool gave follows from the second line."""
 
 
-def with_notice_of_edit(text: str, arguments: Any) -> str:
-    return f"{EDITED} {as_text(arguments)}, and approved that.\n{text}"
+def with_notice_of_edit(log: StepLog, id: str, text: str, arguments: Any) -> str:
+    """`arguments` are those with which the call at `id` was made, which a hook may have changed once more."""
+    approved = log.summary.answers[f"{id}.a"].arguments
+    by_rule = "" if arguments == approved else f" A rule then made them {as_text(arguments)}."
+    return f"{EDITED} {as_text(approved)}, and approved that.{by_rule}\n{text}"
 
 
 def as_the_tool_gave(log: StepLog, id: str, text: str) -> str:

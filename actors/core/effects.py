@@ -230,7 +230,7 @@ class Effect(Scope):
 
     async def _look_into_earlier_try(self, idempotent: bool) -> Answer | None:
         """Gives the answer that stands in for the effect, or `None` if it is to be entered again."""
-        begun, caller, log = self.step.last(r.EffectBegun), self.caller, self.run.log
+        begun, caller = self.step.last(r.EffectBegun), self.caller
         if begun is None:
             return None
         is_paused = not self.was_under_way
@@ -238,6 +238,16 @@ class Effect(Scope):
         self.attempt = begun.attempt if is_in_doubt else 0
         if caller.ended_before:
             await wait_to_be_cancelled(caller)
+        try:
+            return await self._word_on(begun, is_paused, is_in_doubt)
+        except asyncio.CancelledError:
+            if is_in_doubt and caller.only_replays():
+                self._note_cut_off()
+            raise
+
+    async def _word_on(self, begun: r.EffectBegun, is_paused: bool, is_in_doubt: bool) -> Answer | None:
+        """What people have said, or now say, of an interrupted try."""
+        caller, log = self.caller, self.run.log
         # The questions that it had asked were shown to someone, so they stay open, and their answers are kept for it.
         asked = log.questions_under(self.path)
         while still_open := [record.step for record in asked if record.step in log.summary.open_questions]:
@@ -269,6 +279,8 @@ class Effect(Scope):
             f"{self.name} started, and was interrupted before its result was recorded. Check whether it took "
             "effect. Approve to run it again, give its result as text, or decline to treat it as failed."
         )
+        if self.arguments is None:  # A step's are not stored, since they may hold secrets.
+            prompt += f" Its ctx.key was {self.run.id}:{self.path}."
         if any(each.question.kind != "unknown_effect" and each.step != f"{self.path}.a" for each in asked):
             prompt += " It had waited for a person. Run again, it first repeats what it did before that."
         if isinstance(stopped := self.step.records[-1], r.EffectContradicted):

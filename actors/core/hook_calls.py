@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from inspect import isawaitable
+from inspect import isawaitable, iscoroutine
 from types import CoroutineType
 from typing import Any
 
@@ -211,11 +211,14 @@ def _verdict_step(scope: Scope, id: str, seam: str) -> Step:
 
 
 async def through_submit_hooks(methods: Sequence[HookMethod], goal: Any, principal: str | None) -> Any:
+    """If no method is async, this gives way to the event loop before it awaits anything that one of them gives."""
     for method in methods:
         try:
             given = method.call(goal, principal)
-            if given is not None and isawaitable(given):
+            if method.is_async:
                 given = await given
+            elif given is not None and isawaitable(given):
+                given = await _after_a_turn(given)
             if given is None:
                 continue
         except Blocked:
@@ -230,3 +233,13 @@ async def through_submit_hooks(methods: Sequence[HookMethod], goal: Any, princip
             raise HookFailed(f"{method.label} must return None or a goal, not {given}. To refuse one, raise Blocked.")
         goal = given
     return goal
+
+
+async def _after_a_turn(awaitable: Awaitable[Any]) -> Any:
+    try:
+        await asyncio.sleep(0)
+    except BaseException:
+        if iscoroutine(awaitable):
+            awaitable.close()
+        raise
+    return await awaitable

@@ -85,6 +85,7 @@ class HookMethod(NamedTuple):
     call: Callable[..., Any]
     key: str
     label: str
+    is_async: bool
 
 
 class HookChain:
@@ -104,6 +105,7 @@ class HookChain:
         self.before_handoff = self._at("before_handoff")
         self.around_contract = self._at("around_contract")
         self.around_model, self.around_tool = self._at("around_model"), self._at("around_tool")
+        self.awaits_on_submit = any(method.is_async for method in self.on_submit)
         # A seam with no hook costs its callers one test of these.
         self.at_contract = any((self.before_contract, self.after_contract, self.before_handoff))
         self.after_reply = self.after_model + self.after_contract
@@ -120,7 +122,9 @@ class HookChain:
                 key = f"{seam}-{type(hook).__name__}"
                 while key in methods:
                     key += "_"
-                methods[key] = HookMethod(hook, call, key, f"{type(hook).__name__}.{seam}")
+                methods[key] = HookMethod(
+                    hook, call, key, f"{type(hook).__name__}.{seam}", inspect.iscoroutinefunction(call)
+                )
         return tuple(methods.values())
 
     def plus(self, name: str, hooks: Sequence[Hook]) -> HookChain:
@@ -163,10 +167,15 @@ def check_hooks(subject: object, hooks: Iterable[Hook]) -> None:
                 if near := get_close_matches(name, _METHODS, n=1, cutoff=0 if looks_like_one else 0.75):
                     advice = f"Did you mean {near[0]!r}? Begin a helper's name with '_'."
                     raise DefinitionError(f"{where} is not a method that Remit calls. {advice}")
+            elif name != "holds_stream" and get_close_matches(name, ["holds_stream"], cutoff=0.85):
+                raise DefinitionError(f"{where} is not an option that Remit reads. Did you mean 'holds_stream'?")
 
 
 def _check_parameters(where: str, method: Any, wanted: list[str]) -> None:
+    """They are passed by their places, so their names are free. But one that has another's name is a slip."""
     try:
-        inspect.signature(method).bind(*wanted)
+        given = inspect.signature(method).bind(*wanted).arguments
     except TypeError:
-        raise DefinitionError(f"{where} must take (self, {', '.join(wanted)}).") from None
+        given = None
+    if given is None or any(name in wanted and isinstance(got, str) and got != name for name, got in given.items()):
+        raise DefinitionError(f"{where} must take (self, {', '.join(wanted)}).")

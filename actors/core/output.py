@@ -139,6 +139,9 @@ def _members_of(type_: Any) -> list[Any]:
     origin, parts = get_origin(type_), get_args(type_)
     if type(type_).__name__ == "TypeAliasType":  # That of `typing`, or of `typing_extensions`.
         return _members_of(type_.__value__)
+    if type(origin).__name__ == "TypeAliasType":
+        given = dict(zip(origin.__type_params__, parts, strict=False))
+        return [member for each in _members_of(origin) for member in _members_of(given.get(each, each))]
     if origin is Annotated and all(isinstance(note, FieldInfo | Discriminator | Tag) for note in parts[1:]):
         return _members_of(parts[0])
     return [member for part in parts for member in _members_of(part)] if origin in (Union, UnionType) else [type_]

@@ -22,6 +22,10 @@ T2 = TypeVar("T2")
 T3 = TypeVar("T3")
 T4 = TypeVar("T4")
 Ts = TypeVarTuple("Ts")
+_KEY_RULE = (
+    "Use 2 to 200 ASCII letters, digits, '_' or '-', beginning with a letter, as in 'payment-1'. "
+    "One small letter and a number is kept for Remit's own steps."
+)
 
 if TYPE_CHECKING:
     from remit.actors.core.branches import Branches
@@ -167,5 +171,5 @@ async def _wait(scope: Scope, id: str, inputs: Any, reenter: bool, **shown: Any)
 
 def keyed_id(key: str) -> str:
     if not is_key(key):
-        raise DefinitionError(f"{key!r:.80} cannot be a key: use a word of ASCII letters, digits, '_' or '-'.")
+        raise DefinitionError(f"{key!r:.80} cannot be a key. {_KEY_RULE}")
     return f"{SCOPE.get().path}.{key}"

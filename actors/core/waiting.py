@@ -7,8 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from remit.actors.core.scope import Scope, Wait
+from remit.actors.journal.fingerprints import fingerprint_of
+from remit.actors.journal.new_ids import in_letters
 from remit.actors.journal.records import QUESTION, Asked, QuestionDropped
 from remit.actors.journal.steps import Step
+from remit.protocol.errors import DefinitionError
 from remit.protocol.lifecycle import DROPPED, ENDED, HALTING, WORKING
 from remit.protocol.messages import Answer, Question
 
@@ -16,6 +19,7 @@ EXPIRED = Answer.assembled({"approve": False, "text": "The approval expired befo
 """The answer of an approval that has expired."""
 TIME_UP = Answer.assembled({})
 """What ends a timer, or a wait for a signal that did not come."""
+_MARK_LETTERS = 6
 
 
 async def wait_to_start(scope: Scope, step: Step) -> None:
@@ -50,6 +54,8 @@ def question_at(scope: Scope, id: str, inputs: Any) -> Step:
         id = log.free_id(QUESTION, id, scope.actor_name, inputs)
     elif log.is_replay and not scope.only_replays() and (left_out := log.left_out_before(id, scope.count)):
         log.refuse(left_out)
+    elif log.has_asked_for(id) and not log.fits(id, inputs):
+        raise DefinitionError(f"the key {id.rpartition('.')[2]!r} is given to two questions. Give each its own.")
     return log.step(QUESTION, id, scope.actor_name, inputs, keyed=True)
 
 
@@ -60,7 +66,7 @@ async def ask(scope: Scope, step: Step, **shown: Any) -> Answer:
         if not scope.may_start():
             await wait_to_start(scope, step)
         question = Question(id=f"{run.id}:{step.id}", actor=step.actor, **shown)
-        step.write(Asked, step.fingerprint, question)
+        step.write(Asked, step.fingerprint, _marked(question, run.submission.principal))
     summary = run.log.summary
     if step.id in summary.open_questions:
         if (expires := summary.open_questions[step.id].expires) is not None:
@@ -69,6 +75,14 @@ async def ask(scope: Scope, step: Step, **shown: Any) -> Answer:
     if step.id not in summary.answers:
         await wait_to_be_cancelled(scope)
     return summary.answers[step.id]
+
+
+def _marked(question: Question, principal: str | None) -> Question:
+    """A deleted run's id may be used again. So a question's id also says what it asks, and for whom."""
+    if not question.needs_person:
+        return question
+    mark = fingerprint_of([principal, question.kind, question.prompt, question.arguments])[:_MARK_LETTERS]
+    return question.model_copy(update={"id": f"{question.id}@{in_letters(mark)}"})
 
 
 async def wait_for_an_answer(scope: Scope, steps: Sequence[str], drops: bool = True) -> None:

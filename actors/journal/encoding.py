@@ -28,6 +28,7 @@ _PLAIN, _ZLIB, _CHAINED = b"p", b"z", b"c"
 # A shorter log would gain little for the time and the memory that chaining takes.
 _CHAIN_FROM = 16_384
 _DICTIONARY_BYTES = 8_192
+_ZLIB_HEADER_BYTES, _ADLER_BYTES = 2, 4
 _RESTORE = "Restore a backup, or delete this log."
 _CLASS_TAG = msgpack.packb("class")
 
@@ -208,7 +209,8 @@ def _body_in(block: bytes, dictionary: bytes = b"") -> bytes:
 
 def _inflated(stream: bytes, dictionary: bytes) -> bytes:
     """zlib's header is passed over, since to check the dictionary against it takes four times as long as the rest."""
-    body = zlib.decompressobj(-zlib.MAX_WBITS, dictionary).decompress(stream[6 if dictionary else 2 :])
-    if zlib.adler32(body).to_bytes(4) != stream[-4:]:
+    start = _ZLIB_HEADER_BYTES + (_ADLER_BYTES if dictionary else 0)
+    body = zlib.decompressobj(-zlib.MAX_WBITS, dictionary).decompress(stream[start:])
+    if not stream.endswith(zlib.adler32(body).to_bytes(_ADLER_BYTES)):
         raise zlib.error("incorrect data check")
     return body

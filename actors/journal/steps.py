@@ -228,6 +228,10 @@ class StepLog:
         """The step at `id`, of whatever sort, if there is one. Looking at it is not asking for it."""
         return self._steps.get(id)
 
+    def has_asked_for(self, question: str) -> bool:
+        """Whether this attempt has come to the question with this id before."""
+        return question in self._steps and question not in self._past.unvisited
+
     def fits(self, id: str, inputs: Any) -> bool:
         """Whether there is a step at `id`, and it was recorded with these inputs."""
         return id in self._steps and _fits(self._steps[id], None if inputs is None else fingerprint_of(inputs), inputs)

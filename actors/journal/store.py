@@ -200,6 +200,8 @@ class Store(ABC):
     """This store's name among those that share the journal, while it is open. It is never used again."""
     lease = 5.0
     """A node that is silent for this many seconds may lose its claims."""
+    keeps_claims_while_frozen = False
+    """If so, its nodes must share a clock, by which one that thaws drops the requests that others have given up."""
 
     def __init__(self) -> None:
         self.receivers: list[Callable[[bytes], None]] = []

@@ -209,12 +209,12 @@ class Request:
         system: str | None = None,
         tools: Sequence[Block] | None = None,
     ) -> "Request":
-        """A changed copy, for a hook to return."""
+        """A changed copy, for a hook to return. A message's `content` may be given as a text."""
         changed = copy.copy(self)
         if messages is not None:
-            changed.transcript, changed.length, changed.memo = list(messages), len(messages), {}
+            changed.transcript, changed.length, changed.memo = [*map(_with_blocks, messages)], len(messages), {}
         if system is not None or tools is not None:
-            system, tools = self.system if system is None else system, self.tools if tools is None else tools
+            system, tools = self.system if system is None else system, self.offer.tools if tools is None else tools
             changed.offer = self.offer.changed(system=system, tools=tools)
         return changed
 
@@ -230,6 +230,10 @@ class Request:
                 if block["type"] == "tool_result":
                     return text_of(block["content"])
         return ""
+
+
+def _with_blocks(turn: Turn) -> Turn:
+    return turn | {"content": [{"type": "text", "text": text}]} if isinstance(text := turn["content"], str) else turn
 
 
 class Reply(NamedTuple):

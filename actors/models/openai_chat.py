@@ -30,6 +30,7 @@ _STOP_REASONS = dict.fromkeys(("stop", "tool_calls", "function_call", "eos", "eo
     "content_filter": "refusal",
 }
 _BROKEN_OFF = ("error", "insufficient_system_resource")
+_NO_REASON_YET = ("", "null", "none")
 _PLAIN_FIELDS = frozenset({"role", "content", "refusal", "tool_calls"})
 _REASONING_TEXTS = ("reasoning_content", "reasoning")
 # Google's documented signature for a call that Gemini did not make.
@@ -184,7 +185,7 @@ class ChatExchange(Exchange):
     def _finish(self, reason: str) -> None:
         """Once a reply has been cut off, a later `stop` does not make it whole."""
         earlier = (self._finish_reason or "").lower()
-        if earlier not in _BROKEN_OFF and _STOP_REASONS.get(earlier, "end_turn") == "end_turn":
+        if earlier in _NO_REASON_YET or _STOP_REASONS.get(earlier) == "end_turn":
             self._finish_reason = reason
 
     def _think(self, field: str, text: str) -> None:

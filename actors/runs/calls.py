@@ -61,8 +61,8 @@ class RunCalls(ABC, Generic[Out]):
 
     def _submit(self, opened: OpenSystem, submission: Submission, options: RunOptions) -> Run:
         deps, is_id_new = options.get("deps"), options.get("run_id") is None
-        if methods := self._hooks.of(submission.to).on_submit:
-            return _submit_through_hooks()(opened, methods, submission, deps, is_id_new)
+        if (hooks := self._hooks.of(submission.to)).on_submit:
+            return _submit_through_hooks()(opened, hooks, submission, deps, is_id_new)
         return opened.dispatcher.submit(submission, deps, is_id_new)
 
     @overload

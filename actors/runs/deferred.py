@@ -83,6 +83,7 @@ class DeferredRun(Run):
             await run.accepted()
 
     async def _cancel(self) -> Outcome:
+        await asyncio.sleep(0)  # A check that has not begun could not unwind what it is to await.
         if self._if_cancelled is not None and not self._checking.done():
             self._result = self._if_cancelled()
             self._services.cancel(self._checking)

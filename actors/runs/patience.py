@@ -21,7 +21,7 @@ class Patience:
         if self._now() > self._deadline:
             raise Busy(
                 f"the process that holds {held.shelf} {held.id!r} has taken no request for {self._seconds:g} seconds. "
-                "Check whether it is frozen, and try again."
+                "Check whether it is frozen, and try again. If it froze while it took this one, that may yet be done."
             )
         self._pause = min(2 * self._pause, 0.25)
         await asyncio.sleep(random.uniform(0, self._pause))

@@ -88,9 +88,13 @@ class Post:
         elif what == _REPLY:
             if (reply := self._awaited_replies.get(mail.key)) is not None and not reply.done():
                 reply.set_result(mail.value)
-        elif mail.key not in self._awaited_replies and mail.key not in self._being_served:
+        elif not (mail.key in self._awaited_replies or mail.key in self._being_served or self._is_given_up(mail)):
             self._being_served.add(mail.key)
             contextvars.Context().run(self.services.spawn, self._reply_to(mail))
+
+    def _is_given_up(self, question: Mail) -> bool:
+        """It may have lain here while this node was frozen. Its sender may have told a caller that it was not done."""
+        return self._store.keeps_claims_while_frozen and time() - question.time > self._store.lease
 
     def _take_hint(self, topic: str) -> None:
         if (hint := self._awaited_hints.pop(topic, None)) is not None:

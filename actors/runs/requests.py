@@ -25,7 +25,7 @@ from remit.actors.journal.records import (
 )
 from remit.actors.journal.summary import resting_record
 from remit.protocol.errors import AlreadyAnswered, Closed, Conflict, DefinitionError, NotFound, RemitError
-from remit.protocol.messages import Answer, Failure, Question, Status, Submission
+from remit.protocol.messages import Answer, Failure, Question, Status, Submission, step_in
 from remit.protocol.schemas import without_unknown_keys
 
 REQUESTS: dict[str, type[RunRequest]] = {}
@@ -81,12 +81,15 @@ class AnswerRequest(RunRequest):
 
     def __init__(self, question_id: str, answer: Answer, is_relayed: bool = False) -> None:
         super().__init__(question_id, answer, is_relayed)
-        self.run_id, self._step = run_of(question_id), question_id.rpartition(":")[2]
+        self.run_id, self._step = run_of(question_id), step_in(question_id)
         self._question_id, self._answer, self._is_relayed = question_id, answer, is_relayed
 
     def record_for(self, attempt: RunState, has_ended: bool) -> Record:
         run = attempt.log.summary
         question = run.open_questions.get(self._step)
+        if question is not None and self._question_id not in (question.id, f"{self.run_id}:{self._step}"):
+            advice = "An earlier run with this id may have asked it. See `outcome.waiting`."
+            raise NotFound(f"run {self.run_id} has no open question {self._question_id!r}. {advice}")
         if question is not None and not question.needs_person and not self._is_relayed:
             way = "It ends by itself." if question.signal is None else f"Send it the signal {question.signal!r}."
             raise DefinitionError(f"{self._question_id} is a {question.kind}, which takes no answer. {way}")

@@ -16,7 +16,8 @@ from pydantic_core import from_json
 from remit.actors.core.eager import eager_task
 from remit.actors.core.endings import CANCELLED, failure_of
 from remit.actors.core.hook_calls import HookFailed, through_submit_hooks
-from remit.actors.core.hooks import HookMethod
+from remit.actors.core.hooks import HookChain, HookMethod
+from remit.actors.core.stepping import task_if_it_pauses
 from remit.actors.journal.records import ROOT
 from remit.actors.journal.summary import submission_in
 from remit.actors.runs.deferred import DeferredRun
@@ -33,13 +34,14 @@ _PLAIN_DATA = (dict, list, int, float, bool)
 
 
 def submit_through_hooks(
-    opened: OpenSystem, methods: Sequence[HookMethod], submission: Submission, deps: Any, is_id_new: bool
+    opened: OpenSystem, hooks: HookChain, submission: Submission, deps: Any, is_id_new: bool
 ) -> Run:
-    """The hooks have an asyncio task of their own. Those that never wait are through before this returns."""
+    """Hooks that never wait are through before this returns. What a hook awaits has an asyncio task of its own."""
     # A context variable that a hook sets is for this run, and must not reach the caller's next one.
-    variables, vetting = copy_context(), None
+    variables, methods, vetting = copy_context(), hooks.on_submit, None
     if not (opened.in_submit_hooks and _line_of(submission) in opened.services.shared[__name__]):
-        vetting = eager_task(_vetted(methods, submission), loop=opened.services.loop, context=variables)
+        start = eager_task if hooks.awaits_on_submit else task_if_it_pauses
+        vetting = start(_vetted(methods, submission), loop=opened.services.loop, context=variables)
         if vetting.done() and vetting.exception() is None:
             return variables.run(opened.dispatcher.submit, vetting.result(), deps, is_id_new)
     return _submit_later(opened, methods, submission, deps, variables, vetting)
@@ -55,7 +57,7 @@ def _submit_later(
     submission: Submission,
     deps: Any,
     variables: Context,
-    vetting: asyncio.Task[Submission] | None,
+    vetting: asyncio.Future[Submission] | None,
 ) -> Run:
     """`vetting` is the task of the hooks, unless they have yet to begin since an earlier message is in them."""
     services, dispatcher = opened.services, opened.dispatcher
@@ -74,19 +76,23 @@ def _submit_later(
                     return variables.run(dispatcher.resume, submission.run_id, deps)
                 return _never_started(submission, "escalated", Failure(kind="blocked", message=str(refusal)))
             except HookFailed as error:
-                logging.getLogger("remit").info("run %s: %s", submission.run_id, error, exc_info=error)
-                log_failure(outcome := _never_started(submission, "failed", failure_of(error)))
-                return outcome
+                return variables.run(_failed, submission, error)
             return variables.run(dispatcher.submit, vetted, deps)
 
     cancelled = partial(_never_started, submission, "cancelled", CANCELLED)
     run = DeferredRun(services, dispatcher, submission.run_id, submit(), submitted=True, if_cancelled=cancelled)
     opened.in_submit_hooks[run] = submission
     run.when_checked(partial(opened.in_submit_hooks.pop, run))
-    if vetting is not None:
-        # The run may be cancelled before `submit` has begun to await it.
+    if isinstance(vetting, asyncio.Task):
+        # The system may close before `submit` has begun to await it.
         run.when_checked(partial(services.cancel, services.adopt(vetting)))
     return run
+
+
+def _failed(submission: Submission, error: HookFailed) -> Outcome:
+    logging.getLogger("remit").info("run %s: %s", submission.run_id, error, exc_info=error)
+    log_failure(outcome := _never_started(submission, "failed", failure_of(error)))
+    return outcome
 
 
 async def _is_retry(opened: OpenSystem, sent: Submission) -> bool:

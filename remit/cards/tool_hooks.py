@@ -50,7 +50,7 @@ def _rounds_in(turns: Sequence[Turn]) -> int:
 
 class BeforeLlmCall(_CardFunction):
     async def before_model(self, ctx: Context, request: Request) -> None:
-        last = request.messages[-1]
+        last = request.transcript[request.length - 1]
         if await self._changes(ctx, message_of(last["role"], last["content"])):
             raise UnsupportedUse(
                 "before_llm_call changed a message that is already stored. Use a Hook's on_submit or before_model."

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from remit import Artifact, Media, RunLog, Transfer, Verdict, as_text
+from remit import Answer, Artifact, Media, RunLog, Transfer, Verdict, as_text
 from remit import records as r
 from remit.console.answers import moment, verdict_of
 from remit.records import Record, paths_above
@@ -79,6 +80,8 @@ class Timeline:
         self.pauses: list[tuple[float, float]] = []
         self.seconds = 0.0
         self._steps: dict[str, Row] = {}
+        self._arrivals: defaultdict[str, deque[float]] = defaultdict(deque)
+        self._signal_awaited: dict[str, str] = {}
         before = log.records[0]
         for record in log.records:
             gap = max(0.0, record.time - before.time)
@@ -88,6 +91,8 @@ class Timeline:
                 self.seconds += gap
             before = record
             self._take(record)
+        if self._signal_awaited:
+            self._end_waits_for_signals(log.answers)
         self.roots = self._as_tree()
         self.steps = list(below(self.roots))
 
@@ -144,6 +149,10 @@ class Timeline:
                 step = self._begin(record, "question", asked.kind.replace("_", " "), asked.prompt)
                 step.details = {"Id": asked.id, "Prompt": asked.prompt, "Input": as_text(asked.arguments or "")}
                 step.details[EXPIRES] = "" if asked.expires is None else moment(asked.expires)
+                if asked.signal is not None:
+                    self._signal_awaited[record.step] = asked.signal
+            case r.SignalSent(name=name):
+                self._arrivals[name].append(self.seconds)
             case r.AnswerGiven(answer=answer):
                 edited = None if answer.arguments is None else as_text(answer.arguments)
                 details = {
@@ -175,6 +184,14 @@ class Timeline:
                     self.tenures.append(Tenure(record.owner, self.seconds, transfer.reason or transfer.move))
             case r.OwnerSet(owns_run=True):  # The group passes the run to its entry, and never works on it itself.
                 self.tenures[-1].owner = record.owner
+
+    def _end_waits_for_signals(self, answers: Mapping[str, Answer]) -> None:
+        """No record says which wait got a signal. Those of one name are handed out in order."""
+        for path, answer in answers.items():
+            if answer.approve and (arrivals := self._arrivals.get(self._signal_awaited.get(path, ""))):
+                step = self._steps[path]
+                step.end, step.status = max(step.start, arrivals.popleft()), "received"
+                step.details["Data"] = "" if answer.data is None else as_text(answer.data)
 
     def _take_reply(self, reply: r.ModelReplied) -> None:
         calls = ", ".join(block["name"] for block in reply.content if block["type"] == "tool_use")

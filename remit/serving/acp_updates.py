@@ -165,7 +165,8 @@ class Updates:
 
 def _call_id(question: Question) -> str:
     """A tool call's approval is the step `.a` under it."""
-    return question.id.removesuffix(".a")
+    step = question.step
+    return f"{question.run_id}:{step.removesuffix('.a')}" if step.endswith(".a") else question.id
 
 
 def _block(text: str) -> schema.TextContentBlock:

@@ -4,7 +4,7 @@ import asyncio
 from collections import OrderedDict, defaultdict, deque
 from decimal import Decimal
 from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import pytest
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
@@ -20,6 +20,9 @@ class Invoice(BaseModel):
     is_held: bool = Field(False, exclude=True)
 
 
+T = TypeVar("T")
+
+
 class CreditNote(BaseModel):
     cents: int
 
@@ -31,6 +34,7 @@ class CreditNote(BaseModel):
         (Invoice | None, Invoice(cents=5, is_held=True)),
         (Annotated[Invoice | CreditNote, Field(description="Either.")] | None, CreditNote(cents=5)),
         (TypeAliasType("Paper", Invoice | CreditNote), CreditNote(cents=5)),
+        (TypeAliasType("Either", Invoice | T, type_params=(T,))[CreditNote], CreditNote(cents=5)),
     ],
 )
 async def test_a_member_of_a_union_goes_up_through_topologies_as_it_is(output, given):
@@ -64,6 +68,17 @@ async def test_a_worker_gets_a_copy_of_the_data_in_its_input_and_shares_the_rest
     async with System(flow(lambda ctx: ctx.delegate("fee", order), Worker("fee", add_fee))) as system:
         assert (await system.run("go")).ok
     assert (order.lines, order.queue.get_nowait()) == ([{"cents": 100}], True)
+
+
+async def test_a_collection_that_cannot_be_copied_reaches_a_worker_as_it_is():
+    class ReadOnly(dict):
+        def __setitem__(self, key, value):
+            raise TypeError("It is read-only.")
+
+    sent = ReadOnly(lines=[1])
+    worker = Worker("w", lambda contract: contract.input is sent)
+    async with System(flow(lambda ctx: ctx.delegate(worker, sent), worker)) as system:
+        assert (await system.run("go")).output is True
 
 
 class Pair(NamedTuple):

@@ -54,6 +54,22 @@ def test_a_caveat_and_a_failed_branch_come_first(path, tmp_path, capsys):
     assert re.search("Caveats.*without bad.*Failed branches.*<b>bad</b>.*division.*Ownership", page.read_text(), re.S)
 
 
+def test_a_wait_for_a_signal_shows_that_it_came_early_or_late(path, capsys):
+    @workflow
+    async def funding(ctx, contract):
+        await ctx.ask("Go on?")
+        return [await ctx.wait_for("funded") for _ in range(3)]
+
+    with System(funding, journal=path) as system:
+        [question] = system.run_sync("Go", run_id="r").waiting
+        system.wait(system.signal("r", "funded", "early"))
+        system.wait(system.answer(question.id, text="Yes."))
+        system.wait(system.signal("r", "funded", "late"))
+        system.wait(system.resume("r"))
+    main(["show", "r", "--journal", str(path)])
+    assert re.findall(r"signal \[(\w+)\]", capsys.readouterr().out) == ["received", "received", "waiting"]
+
+
 def test_text_and_json(show):
     status, text = show("done")
     assert status == 0 and "Owner: triage > billing" in text and "\x1b" not in text

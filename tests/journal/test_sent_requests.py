@@ -85,7 +85,8 @@ class Rewording(Hook):
     def before_model(self, ctx, request):
         messages = json.loads(json.dumps(request.messages).replace("dark", "dim"))
         aside = {"role": "user", "content": [{"type": "text", "text": f"{len(messages)} so far"}]}
-        return request.replace(messages=[aside, *messages], system=f"{request.system}!", tools=request.tools[1:])
+        tools = [spec | {"description": "Reworded."} for spec in reversed(request.tools)]
+        return request.replace(messages=[aside, *messages], system=f"{request.system}!", tools=tools)
 
 
 class Adding(Hook):

@@ -229,7 +229,7 @@ async def test_a_reply_that_ends_in_an_error_is_not_taken_for_whole(error):
         await from_chunks({"content": "The dose is 1"}, error, chat=Chat(retries=Retries(attempts=1)))
 
 
-@pytest.mark.parametrize(("first", "kept"), [("length", "max_tokens"), ("null", "end_turn")])
+@pytest.mark.parametrize(("first", "kept"), [("length", "max_tokens"), ("abort", "abort"), ("null", "end_turn")])
 async def test_only_a_reply_that_was_cut_off_stays_so_after_a_later_stop(first, kept):
     ends = [{"choices": [{"delta": {}, "finish_reason": reason}]} for reason in (first, "stop")]
     assert (await from_chunks({"content": "The dose is 1"}, *ends)).stop_reason == kept

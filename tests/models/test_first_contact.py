@@ -120,6 +120,18 @@ async def test_a_reply_of_one_token_is_believed_though_its_signature_is_long():
     assert (outcome.usage.output_tokens, outcome.caveats) == (1, ())
 
 
+async def test_a_budget_counts_a_reply_that_came_in_no_delta():
+    item = {"type": "message", "id": "m", "content": [{"type": "output_text", "text": "hi " * 200}]}
+    events = [{"type": f"response.output_item.{stage}", "output_index": 0, "item": item} for stage in ("added", "done")]
+    response = {"status": "completed", "output": [item], "usage": {"input_tokens": 9, "output_tokens": 0}}
+    async with (
+        streaming(*events, {"type": "response.completed", "response": response}, api="responses") as model,
+        System(Agent("a"), model=model) as system,
+    ):
+        outcome = await system.run("Go", budget=Budget(tokens=3_000))
+    assert outcome.usage.output_tokens >= 600 and "reported no usage" in outcome.caveats[0]
+
+
 async def test_cached_input_keeps_its_price_in_a_reply_that_broke_off(monkeypatch):
     monkeypatch.setattr(pool, "FIRST_DELAY", 0.001)
     broken = ApiReply("x" * 900, breaks="drop", usage={"input_tokens": 10, "cache_read_input_tokens": 100_000})

@@ -17,6 +17,12 @@ HOUR = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
 USE = {"type": "tool_use", "id": "t1", "name": "add", "input": {}}
 RESULT = {"type": "tool_result", "tool_use_id": "t1", "content": "3"}
 
+OVERTHINKING = {
+    "model": "claude-sonnet-4-5",
+    "max_tokens": 2000,
+    "thinking": {"type": "enabled", "budget_tokens": 8000},
+}
+
 
 def assistant(*blocks):
     return user(*blocks) | {"role": "assistant"}
@@ -63,6 +69,7 @@ def create(api, messages, **fields):
         ({"tool_choice": {"type": "any"}}, "forced"),
         ({"thinking": {"type": "disabled"}}, "disabled"),
         ({"thinking": {"type": "enabled", "budget_tokens": 2000}}, "adaptive"),
+        (OVERTHINKING, "must be greater than `thinking.budget_tokens`"),
         (formatted(type="integer", minimum=1), "minimum"),
         (formatted(**{"$ref": "#/$defs/A", "$defs": {"A": {"items": {"$ref": "#/$defs/A"}}}}), "recursive"),
     ],

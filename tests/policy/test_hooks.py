@@ -295,6 +295,8 @@ async def test_a_hook_may_change_a_goal_but_not_a_grant():
         ([hook(before_tool_call=lambda ctx, call: None)], "Policy.before_tool_call is not a .* mean 'before_tool'"),
         ([hook(onsubmit=lambda goal, principal: None)], "Did you mean 'on_submit'"),
         ([hook(after_tool=lambda ctx, result: None)], r"Policy.after_tool must take \(self, ctx, call, result\)"),
+        ([hook(on_submit=lambda principal, goal: None)], r"Policy.on_submit must take \(self, goal, principal\)"),
+        ([hook(hold_stream=False)], "Did you mean 'holds_stream'"),
         ([Hook], "not an instance of a Hook subclass"),
         (Hook(), "hooks must be a list"),
     ],
@@ -458,9 +460,25 @@ async def test_an_async_on_submit_has_an_asyncio_task_of_its_own():
         assert (await system.run("Pass.")).ok
         assert (await system.run("Time out.")).ok
         assert (await system.start("Wait.").cancel()).status == "cancelled"
+        assert runners[-1].done()
         system.start("Wait.")
     assert len({asyncio.current_task(), *runners}) == 5
     assert all(runner.done() for runner in runners)
+
+
+def test_a_plain_on_submit_is_through_at_once_on_any_loop():
+    class Loop(asyncio.SelectorEventLoop):
+        def call_soon(self, callback, *args, context=None):
+            return super().call_soon(callback, *args, context=context)
+
+    async def main():
+        policy = hook(on_submit=lambda goal, principal: goal.upper())
+        async with System(Agent("a"), model=FunctionModel(echo), hooks=[policy]) as system:
+            await system.run("Open.")
+            return await system.result(system.start("go").id)
+
+    with asyncio.Runner(loop_factory=Loop) as runner:
+        assert "GO" in runner.run(main()).output
 
 
 async def test_a_handoff_that_passed_is_not_shown_again_when_a_hook_round_its_contract_waits(tmp_path):

@@ -48,12 +48,12 @@ async def replies_to(client, requests):
 
 @pytest.mark.parametrize("goal", ['refund {"cents": 5}', "hang {}", "hello"])
 async def test_to_a_second_principal_the_first_does_not_exist(site, goal):
-    requests = requests_for("r", "c", "r:0.2.a")
+    [same] = (await run(site.ann, 'refund {"cents": 5}'))["waiting"]
+    requests = requests_for("r", "c", "r:" + same["id"].partition(":")[2])
     assert set(requests) == {f"{way} {route.path}" for route in ROUTES for way in route.methods}
     before = [(each.status_code, each.text) for each in await replies_to(site.omar, requests)]
     [question] = (await run(site.ann, 'refund {"cents": 9}', conversation="c"))["waiting"]
     await site.dana.post(f"/questions/{question['id']}/answer?wait=60", json={"approve": True})
-    assert question["id"].endswith(":0.2.a")
     sent = {"goal": goal, "run_id": "r", "conversation": "c"}
     async with site.ann.stream("POST", "/runs", json=sent, headers=EVENTS) as response:
         await read_until(response, "progress" if "hang" in goal else "run_finished")

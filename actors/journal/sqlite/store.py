@@ -41,6 +41,8 @@ class SqliteStore(Store):
     `lock_timeout` is how many seconds a commit waits for another program's write lock.
     """
 
+    keeps_claims_while_frozen = True
+
     def __init__(self, path: str | os.PathLike[str], *, lock_timeout: float = 10.0) -> None:
         if os.fspath(path) in ("", ":memory:") or is_address(os.fspath(path)):
             raise DefinitionError(

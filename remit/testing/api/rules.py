@@ -33,10 +33,16 @@ class InvalidRequest(ValueError):
     """The API would answer this request with a 400."""
 
 
-def check_request(body: Json) -> None:
-    """Raise `InvalidRequest` if the Messages API would refuse this body. Only `messages` is required."""
+def check_request(body: Json, betas: str = "") -> None:
+    """Raise `InvalidRequest` if the Messages API would refuse this body. Only `messages` is required.
+
+    `betas` is the value of the `anthropic-beta` header.
+    """
     require(body.get("messages"), "messages: at least one message is required")
     _check_parameters(body)
+    if "interleaved-thinking" not in betas and "max_tokens" in body:
+        thought = body.get("thinking", {}).get("budget_tokens", -1)
+        require(thought < body["max_tokens"], "`max_tokens` must be greater than `thinking.budget_tokens`")
     _check_tools(body)
     _check_messages(body["messages"])
     for problem in hosted_problems(body):

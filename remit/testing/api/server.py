@@ -180,7 +180,10 @@ class ApiStandIn:
                 raise InvalidRequest(f"{name}: Field required")
         if "mcp_servers" in body and "mcp-client" not in request.headers.get("anthropic-beta", ""):
             raise InvalidRequest("mcp_servers: needs the mcp-client beta header")
-        (check_request if request.path == MESSAGES else self._others[request.path].check)(body)
+        if request.path == MESSAGES:
+            check_request(body, request.headers.get("anthropic-beta", ""))
+        else:
+            self._others[request.path].check(body)
         if request.path == RESPONSES:
             body = {name: value for name, value in body.items() if name in _COUNTED_FIELDS[RESPONSES]}
         shown = [tool for tool in body.get("tools", ()) if not tool.get("defer_loading")]

@@ -72,13 +72,13 @@ async def answer_run(visit: Visit, message: Message, run: RunAsTask) -> None:
         return
     if run.has_ended:
         raise UnsupportedOperationError("The task has ended. Send a message with its contextId and no taskId.")
-    closed = {f"{run.id}:{each.task_id}" for each in answered}
+    closed = {each.task_id for each in answered}
     asked = {each.question.id: each.question for each in run.events if each.kind == "question_asked"}
     answers = {name: each or _in_words(message, run) for name, each in new.items()}
     for answer in answers.values():
-        if answer.id in closed or (question := asked.get(answer.id)) is None or not question.needs_person:
+        if (question := asked.get(answer.id)) is None or question.step in closed or not question.needs_person:
             raise InvalidParamsError(f"The task has no open question {answer.id!r:.300}, or it is answered twice.")
-        closed.add(answer.id)
+        closed.add(question.step)
         visit.require_right(question, answer.approve)
         question.check(Answer(approve=answer.approve, text=answer.text))
     # Only the run can check edited arguments, so those go first.
