@@ -152,7 +152,11 @@ class Loop:
 
     def _round_for(self, reply: r.ModelReplied) -> ToolRound | None:
         """The tool calls of the reply, if it has any."""
-        if not (calls := [block for block in reply.content if block["type"] == "tool_use"]):
+        calls = []
+        for block in reply.content:
+            if block["type"] == "tool_use":
+                calls.append(block)
+        if not calls:
             return None
         self.resends = 0
         self._keep(reply, with_calls=True)
@@ -214,6 +218,8 @@ class Loop:
 
     def _compacted_before(self, call: Step) -> list[int]:
         log = self.task.run.log
+        if not log.has_parts(call.id):
+            return []
         return [n for n in range(MAX_SQUEEZES + 1) if (step := log.recorded(f"{call.id}.k{n}")) and step.records]
 
     async def _make_room(self, call: Step, full: float, forced: bool) -> int:

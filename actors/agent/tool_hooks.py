@@ -26,9 +26,11 @@ _NESTING = frozenset({list, dict})
 
 def call_of(effect: Effect, call_id: str) -> ToolCall:
     """Its arguments are a copy, so that a hook cannot change the transcript."""
-    arguments = effect.arguments or {}
-    is_flat = _NESTING.isdisjoint(map(type, arguments.values()))
-    return ToolCall(effect.name, dict(arguments) if is_flat else deepcopy(arguments), call_id)
+    arguments = {**effect.arguments} if effect.arguments else {}
+    for name in arguments:
+        if type(arguments[name]) in _NESTING:
+            arguments[name] = deepcopy(arguments[name])
+    return ToolCall(effect.name, arguments, call_id)
 
 
 async def before_tool(
@@ -42,15 +44,15 @@ async def before_tool(
         first, ((arguments,),) = earlier
         call.arguments = deepcopy(arguments)
     for method in methods[first:]:
-        given = await call_hook(id, method, (ctx, call), ((call.arguments,),))
+        if (given := await call_hook(id, method, (ctx, call), ((call.arguments,),))) is None:
+            continue
         if isinstance(given, (str, ToolResult)):
             return _as_result(given)
-        if given is not None:
-            if not (isinstance(given, ToolCall) and isinstance(given.arguments, dict)):
-                raise wrong_value(method, given, "a ToolCall, a text or a ToolResult")
-            if given.name != call.name:
-                raise HookFailed(f"{method.label} may change a call's arguments, but not its tool.")
-            call = ToolCall(call.name, given.arguments, call_id)
+        if not (isinstance(given, ToolCall) and isinstance(given.arguments, dict)):
+            raise wrong_value(method, given, "a ToolCall, a text or a ToolResult")
+        if given.name != call.name:
+            raise HookFailed(f"{method.label} may change a call's arguments, but not its tool.")
+        call = ToolCall(call.name, given.arguments, call_id)
     effect.arguments = call.arguments
     return None
 
@@ -95,12 +97,13 @@ async def after_tool(
             await wait_to_call_hooks(effect.path)
         for method in methods[first:]:
             shown = (result, effect.typed) if effect.typed and effect.typed.text == result.text else (result,)
-            given = await call_hook(effect.path, method, (ctx, call, result), shown)
+            if (given := await call_hook(effect.path, method, (ctx, call, result), shown)) is None:
+                continue
             if isinstance(given, str):
                 result = result._replace(text=given)
             elif isinstance(given, ToolResult):
                 result = _as_result(given)._replace(unknown=result.unknown)
-            elif given is not None:
+            else:
                 raise wrong_value(method, given, "a text or a ToolResult")
     except (Blocked, Revise) as refusal:
         result = withheld(effect, tool, refusal, result.unknown)

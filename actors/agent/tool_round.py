@@ -35,19 +35,19 @@ class ToolRound:
 
     _hidden: Sequence[str] = ()
     """The tools that the reply calls, though a hook had taken them out of its request."""
+    _final_calls: tuple[Effect, ...] = ()
 
     def __init__(self, ctx: Context, offer: AgentOffer, reply_id: str, calls: list[Block], exits: Exits | None) -> None:
         task = ctx.task
-        noted = task.run.log.recorded(reply_id + HIDDEN) if task.hooks.before_model or task.step.records else None
-        if noted and (kept := noted.last(r.ValueKept)):
-            self._hidden = kept.value
+        if task.hooks.before_model or task.step.records:
+            noted = task.run.log.recorded(reply_id + HIDDEN)
+            self._hidden = kept.value if noted and (kept := noted.last(r.ValueKept)) else ()
         if renamed := task.run.services.renamed:
             calls = [under_new_name(call, offer, renamed) for call in calls]
         self._ctx, self._exits = ctx, exits
         self.offer, self.calls = offer, calls
         self.ids: list[str] = []
         self.results = [_NOT_RUN] * len(calls)
-        self._final_calls: dict[str, Effect] = {}
         self.is_plain = False
         """Whether each result is the one that the log has for its call."""
 
@@ -94,7 +94,7 @@ class ToolRound:
         call = self.calls[index]
         effect = Effect(SCOPE.get(), self.ids[index], call["name"], call["input"])
         if self.offer.final:
-            self._final_calls[effect.path] = effect
+            self._final_calls += (effect,)
         try:
             self.results[index] = await call_tool(self._ctx, effect, self.offer, call["id"])
         except BaseException:
@@ -104,7 +104,8 @@ class ToolRound:
 
     def note_refused(self, id: str) -> bool:
         """The final call `id` gave no answer after all. Says whether an identical call now needs approval."""
-        if (effect := self._final_calls.get(id)) is None or may_repeat(tool := self.offer.tools.get(effect.name)):
+        effect = next((each for each in self._final_calls if each.path == id), None)
+        if effect is None or may_repeat(tool := self.offer.tools.get(effect.name)):
             return False
         if was_made := bool(effect.attempt or effect.step.last(r.EffectBegun)):
             note_in_doubt(effect, tool)

@@ -50,7 +50,8 @@ class HookScope(Scope):
     def __init__(self, caller: Scope, id: str, method: HookMethod, shown: Any) -> None:
         self.made_of: tuple[Scope, str, HookMethod] | None = caller, id, method
         """It is `None` once the scope has been set up."""
-        self.shown, self.has_returned = shown, False
+        self.shown = shown
+        self.has_returned = False
 
     def __getattr__(self, name: str) -> Any:
         """Most hooks only look at what they are shown, so the rest is set up when it is first needed."""

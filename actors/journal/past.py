@@ -39,6 +39,8 @@ class Past(Generic[S]):
         self.questions_under: dict[str, list[r.Asked]] = {}
         self.unfinished_under: dict[str, list[S]] = {}
         """The contracts that were opened and not closed, oldest first. The empty path has all of them."""
+        self.with_parts: set[str] = set()
+        """The steps that have one just under them that is not numbered."""
         self.hooked: set[str] = set()
         """The steps whose hooks recorded anything."""
         self.noted_by: dict[tuple[str, int], str] = {}
@@ -101,8 +103,10 @@ class Past(Generic[S]):
             if sort is not None:
                 self.steps[parent] = self._new_step(sort, parent, step.actor, None)
                 self._note_number(self.steps[parent])
-        if parent and is_numbered and int(last) > self.highest_number.get(parent, 0):
-            self.highest_number[parent] = int(last)
+        if not is_numbered:
+            self.with_parts.add(parent)
+        elif parent and (number := int(last)) > self.highest_number.get(parent, 0):
+            self.highest_number[parent] = number
         return is_numbered
 
     def was_given_up(self, id: str) -> bool:

@@ -41,8 +41,12 @@ class Step:
     """One step of a run. `records` is what the log has about it from before; for a new step it is empty."""
 
     def __init__(self, log: StepLog, sort: str, id: str, actor: str, fingerprint: Fingerprint | None) -> None:
-        self.sort, self.id, self.actor = sort, id, actor
-        self._log, self.fingerprint, self.records = log, fingerprint, _NEW
+        self.sort = sort
+        self.id = id
+        self.actor = actor
+        self.fingerprint = fingerprint
+        self.records = _NEW
+        self._log = log
 
     def last(self, kind: type[R]) -> R | None:
         """The newest of its records of this kind."""
@@ -254,6 +258,10 @@ class StepLog:
     def was_taken(self, branch: str) -> bool:
         """Whether the branch with this path had finished, and was taken from its group."""
         return branch in self._past.taken
+
+    def has_parts(self, id: str) -> bool:
+        """Whether a step that is not numbered lies just under this one."""
+        return id in self._past.with_parts
 
     def has_hook_steps(self, id: str) -> bool:
         return id in self._past.hooked

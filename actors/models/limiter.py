@@ -46,7 +46,7 @@ class Limiter:
 
     def leave(self) -> None:
         self.active -= 1
-        if 0 < self.window < self._cap:
+        if self.window < self._cap and self.window:
             self.window = self.window + 1 if self.active or self._queues else self._cap
         if self._queues:
             self._admit()

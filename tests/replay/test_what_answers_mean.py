@@ -99,6 +99,7 @@ async def test_an_answer_that_was_refused_as_busy_is_not_taken_when_the_holder_t
         run = holder.start("Go.", run_id="r")
         await asked.wait()
         await run.accepted()
+        await other.steer("r", "Now the two are connected.")
         [receive], unread, has_mail = frozen.receivers, [], asyncio.Event()
         with monkeypatch.context() as patch:
             patch.setattr(frozen, "receivers", [lambda mail: (unread.append(mail), has_mail.set())])
