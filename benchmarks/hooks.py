@@ -18,7 +18,7 @@ from remit.topologies import Chain, Peers
 
 MOST_US_A_SEAM = 5.0
 MOST_SHARE_UNUSED = 0.02
-STEPS, ROUNDS, RUNS_A_ROUND = 10, 150, 4
+STEPS, ROUNDS, RUNS_A_ROUND = 10, 500, 4
 
 
 async def lookup(page: int) -> str:

@@ -61,9 +61,12 @@ def has_passed_senders_hooks(task: Any) -> bool:
     """Call as a final contract completes. A hook that was deployed after that has not seen its output."""
     today = [method.key for method in task.answers_for.hooks.after_contract]
     step = task.run.log.step(VALUE, f"{task.path}.passed", task.actor_name)
-    if not step.records and (task.ended_before or task.replay_only):
+    if step.records:
+        return set(today) <= set(step.once(ValueKept, today).value)
+    if task.ended_before or task.replay_only:
         return False
-    return set(today) <= set(step.once(ValueKept, today).value)
+    step.write(ValueKept, today)
+    return True
 
 
 def _in_context(call: Callable[[Any, Any], Any], ctx: Any, ctx_below: Any, output: Any) -> Any:

@@ -233,10 +233,12 @@ class Task(Scope):
                 if around := self.hooks.around_contract:
                     work = partial(self._handle_between_hooks, ctx)
                     output = await round_contract(self, around, work, ctx, self.contract)
-                elif self.hooks.at_contract or (self.step.records and self.run.log.has_hook_steps(self.path)):
+                elif self.hooks.before_contract or (self.step.records and self.run.log.has_hook_steps(self.path)):
                     output = await self._handle_between_hooks(ctx)
                 else:
-                    output = self.accept(await self.actor.definition.handle(ctx, self.contract))
+                    output = await self.actor.definition.handle(ctx, self.contract)
+                    is_guarded = self.hooks.at_contract and self._needs_vetting(output)
+                    output = await self._vetted_output(ctx, output) if is_guarded else self.accept(output)
                 if self.status is None:
                     self.output, self.status = output, "completed"
         except BaseException as raised:
@@ -257,9 +259,10 @@ class Task(Scope):
             is_past = bool(self.step.records) and self._had_begun()
             self.contract = await vetted_contract(ctx, self._own_hooks(), self.contract, is_past)
         given = await self.actor.definition.handle(ctx, self.contract)
-        if given is self.vetted and self.answers_for is None:
-            return self.accept(given)
-        return await self._vetted_output(ctx, given)
+        return await self._vetted_output(ctx, given) if self._needs_vetting(given) else self.accept(given)
+
+    def _needs_vetting(self, given: Any) -> bool:
+        return given is not self.vetted or self.answers_for is not None
 
     def _own_hooks(self) -> HookChain:
         return NO_HOOKS if self.actor.definition.stands_in else self.hooks
