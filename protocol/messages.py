@@ -135,8 +135,8 @@ class Verdict(Message):
 
 
 def step_in(question_id: str) -> str:
-    """An id is that of the run, a colon and the step. If it is for a person, `@` and a mark of its content follow."""
-    return question_id.rpartition(":")[2].partition("@")[0]
+    """An id is that of the run, a colon and the step. If it is for a person, `=` and a mark of its content follow."""
+    return question_id.rpartition(":")[2].partition("=")[0]
 
 
 class Question(Message):

@@ -301,15 +301,13 @@ class Loop:
         return output
 
     async def _finish_with_final_call(self, round: ToolRound, id: str, text: str) -> Any:
-        """A model whose final call's result is refused may well make that call again."""
         result = _AGAIN
         try:
             result = await self._finish_with_result(id, text)
+            return result
         finally:
-            may_have_written = result is _AGAIN and round.note_refused(id)
-        if may_have_written:
-            self.transcript.say("The call was made, so do not make it again.")
-        return result
+            if result is _AGAIN:  # Also if the contract fails, since the next turn may make the call again.
+                round.doubt_final_calls()
 
     async def _finish_with_result(self, id: str, text: str) -> Any:
         """Like `_finish`, for a final tool's result. The transcript gets it as the agent's own last word."""

@@ -102,6 +102,13 @@ class AgentOffer:
             self._wider = wider
         return self._wider
 
+    def withholding(self, name: str) -> AgentOffer:
+        """For a call that is to be refused: the same without that tool."""
+        narrower = copy.copy(self)
+        narrower.tools, narrower.withheld = {}, {name}
+        narrower.sent = self.sent.changed(tools=[spec for spec in self.sent.tools if spec.get("name") != name])
+        return narrower
+
     def loading(self, names: Sequence[str]) -> AgentOffer:
         """The same with these deferred tools shown. The digest stays, since they were on offer all along."""
         specs = [self.search.specs[name] for name in names if name in self.search.specs] if self.search else []

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 _NOT_RUN = ToolResult("This call was not run, because the turn was interrupted.", True)
 _CUT_OFF = ToolResult("The turn was interrupted while this call ran. Its result is unknown.", True)
-_NOT_OFFERED = "This call was not run, because its tool is not on offer now."
 _NOT_JSON = "This call was not run, because its arguments were not a valid JSON object. Make it again with valid JSON."
 
 
@@ -34,7 +33,7 @@ class ToolRound:
     """`ids` and `results` are in the order of `calls`. However the round ends, each call has a result."""
 
     _hidden: Sequence[str] = ()
-    """The tools that the reply calls, though a hook had taken them out of its request."""
+    """The model's ids of its calls of tools that a hook had taken out of its request."""
     _final_calls: tuple[Effect, ...] = ()
 
     def __init__(self, ctx: Context, offer: AgentOffer, reply_id: str, calls: list[Block], exits: Exits | None) -> None:
@@ -59,12 +58,11 @@ class ToolRound:
         for call in self.calls:
             index = len(self.ids)
             self.ids.append(id := task.next_step())
-            if INVALID_JSON in call["input"] or call["name"] in self._hidden:
-                problem = _NOT_OFFERED if call["name"] in self._hidden else _NOT_JSON
-                self.results[index] = ToolResult(problem, True)
+            if INVALID_JSON in call["input"]:
+                self.results[index] = ToolResult(_NOT_JSON, True)
                 step = task.run.log.step(r.EFFECT, id, task.actor_name)
-                step.once(r.ToolReturned, call["name"], problem, True, [], False, call["id"])
-            elif exits and call["name"] not in self.offer.tools and exits.is_one(call["name"], id):
+                step.once(r.ToolReturned, call["name"], _NOT_JSON, True, [], False, call["id"])
+            elif exits and call["name"] not in self.offer.tools and self._is_exit(exits, call, id):
                 leaving.append(index)
             else:
                 making.append(index)
@@ -80,6 +78,9 @@ class ToolRound:
             return final_result(task, self.offer, self.calls, self.ids, self.results)
         return None
 
+    def _is_exit(self, exits: Exits, call: Block, id: str) -> bool:
+        return call["id"] not in self._hidden and exits.is_one(call["name"], id)
+
     def _batches(self, making: list[int]) -> list[list[int]]:
         """The calls of a batch are made at once. That of a serial tool is a batch of its own."""
         task, batches = self._ctx.task, [list[int]()]
@@ -93,23 +94,24 @@ class ToolRound:
     async def _make_one(self, index: int) -> None:
         call = self.calls[index]
         effect = Effect(SCOPE.get(), self.ids[index], call["name"], call["input"])
-        if self.offer.final:
+        offer = self.offer
+        if self._hidden and call["id"] in self._hidden:
+            offer = offer.withholding(call["name"])
+        elif offer.final and call["name"] in offer.final:
             self._final_calls += (effect,)
         try:
-            self.results[index] = await call_tool(self._ctx, effect, self.offer, call["id"])
+            self.results[index] = await call_tool(self._ctx, effect, offer, call["id"])
         except BaseException:
             if effect.attempt:
                 self.results[index] = _CUT_OFF
             raise
 
-    def note_refused(self, id: str) -> bool:
-        """The final call `id` gave no answer after all. Says whether an identical call now needs approval."""
-        effect = next((each for each in self._final_calls if each.path == id), None)
-        if effect is None or may_repeat(tool := self.offer.tools.get(effect.name)):
-            return False
-        if was_made := bool(effect.attempt or effect.step.last(r.EffectBegun)):
-            note_in_doubt(effect, tool)
-        return was_made
+    def doubt_final_calls(self) -> None:
+        """They gave no answer after all, so the model may well make them again. That then needs a person's word."""
+        for effect in self._final_calls:
+            tool = self.offer.tools[effect.name]
+            if (effect.attempt or effect.step.last(r.EffectBegun)) and tool.writes != () and not may_repeat(tool):
+                note_in_doubt(effect, tool)
 
     def tell_peers(self, seat: Seat, reply: r.ModelReplied) -> None:
         """Note what the agent said and did, for the owners that come after it."""

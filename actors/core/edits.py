@@ -5,15 +5,15 @@ from typing import Any
 from remit.actors.journal.steps import StepLog
 from remit.protocol.framing import as_text
 
-EDITED = "A person changed the arguments to"
+EDITED = "A person changed the arguments"
 """How the result of a tool call begins if its approval edited it. What the tool gave follows from the second line."""
 
 
 def with_notice_of_edit(log: StepLog, id: str, text: str, arguments: Any) -> str:
-    """`arguments` are those with which the call at `id` was made, which a hook may have changed once more."""
-    approved = log.summary.answers[f"{id}.a"].arguments
-    by_rule = "" if arguments == approved else f" A rule then made them {as_text(arguments)}."
-    return f"{EDITED} {as_text(approved)}, and approved that.{by_rule}\n{text}"
+    """`arguments` are those that came out of the hooks. No others are quoted, since a hook may have redacted them."""
+    if arguments == log.summary.answers[f"{id}.a"].arguments:
+        return f"{EDITED} to {as_text(arguments)}, and approved that.\n{text}"
+    return f"{EDITED}, and a rule then made them {as_text(arguments)}.\n{text}"
 
 
 def as_the_tool_gave(log: StepLog, id: str, text: str) -> str:

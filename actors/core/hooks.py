@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from itertools import combinations
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from remit.protocol.errors import DefinitionError
@@ -38,7 +39,7 @@ class Hook:
         """May give another output."""
 
     def before_model(self, ctx: Any, request: Request) -> Any:
-        """May give `request.replace(...)`, which changes what is sent and not what is remembered."""
+        """May give `request.replace(...)`, or change messages and tools in place. Neither is remembered."""
 
     def after_model(self, ctx: Any, reply: Reply) -> Any:
         """May give another text, or another `Reply`."""
@@ -167,15 +168,21 @@ def check_hooks(subject: object, hooks: Iterable[Hook]) -> None:
                 if near := get_close_matches(name, _METHODS, n=1, cutoff=0 if looks_like_one else 0.75):
                     advice = f"Did you mean {near[0]!r}? Begin a helper's name with '_'."
                     raise DefinitionError(f"{where} is not a method that Remit calls. {advice}")
-            elif name != "holds_stream" and get_close_matches(name, ["holds_stream"], cutoff=0.85):
+            elif (
+                name != "holds_stream"
+                and name.startswith("hold")
+                and get_close_matches(name, ["holds_stream"], cutoff=0.85)
+            ):
                 raise DefinitionError(f"{where} is not an option that Remit reads. Did you mean 'holds_stream'?")
 
 
 def _check_parameters(where: str, method: Any, wanted: list[str]) -> None:
-    """They are passed by their places, so their names are free. But one that has another's name is a slip."""
+    """They are passed by their places, so their names are free. But two that have each other's are a slip."""
     try:
         given = inspect.signature(method).bind(*wanted).arguments
     except TypeError:
         given = None
-    if given is None or any(name in wanted and isinstance(got, str) and got != name for name, got in given.items()):
+    if given is None or any(
+        given.get(one) == other and given.get(other) == one for one, other in combinations(wanted, 2)
+    ):
         raise DefinitionError(f"{where} must take (self, {', '.join(wanted)}).")

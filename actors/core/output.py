@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from types import UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, PydanticUserError, ValidationError
 from pydantic_core import ErrorDetails, from_json, to_json
@@ -141,7 +141,8 @@ def _members_of(type_: Any) -> list[Any]:
         return _members_of(type_.__value__)
     if type(origin).__name__ == "TypeAliasType":
         given = dict(zip(origin.__type_params__, parts, strict=False))
-        return [member for each in _members_of(origin) for member in _members_of(given.get(each, each))]
+        members = [given.get(each, each) if isinstance(each, TypeVar) else each for each in _members_of(origin)]
+        return [member for each in members for member in _members_of(each)]
     if origin is Annotated and all(isinstance(note, FieldInfo | Discriminator | Tag) for note in parts[1:]):
         return _members_of(parts[0])
     return [member for part in parts for member in _members_of(part)] if origin in (Union, UnionType) else [type_]

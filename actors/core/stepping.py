@@ -30,11 +30,12 @@ def task_if_it_pauses(work: Coroutine[Any, Any, T], *, loop: Any, context: Conte
     """For a coroutine whose first wait, if it has any, is `sleep(0)`. Only what follows that needs a task."""
     result: asyncio.Future[T] = asyncio.Future(loop=loop)
     try:
-        context.run(work.send, None)
+        awaited = context.run(work.send, None)
     except StopIteration as done:
         result.set_result(done.value)
     except Exception as error:
         result.set_exception(error)
     else:
+        assert awaited is None, "only a bare pause can be handed to a task"
         return asyncio.Task(work, loop=loop, context=context)
     return result

@@ -82,7 +82,7 @@ def _marked(question: Question, principal: str | None) -> Question:
     if not question.needs_person:
         return question
     mark = fingerprint_of([principal, question.kind, question.prompt, question.arguments])[:_MARK_LETTERS]
-    return question.model_copy(update={"id": f"{question.id}@{in_letters(mark)}"})
+    return question.model_copy(update={"id": f"{question.id}={in_letters(mark)}"})
 
 
 async def wait_for_an_answer(scope: Scope, steps: Sequence[str], drops: bool = True) -> None:

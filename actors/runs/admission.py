@@ -34,7 +34,7 @@ class Admission:
         while True:
             if held.shelf == "run":
                 await self._join_if_known(held)
-            elif await (self._pass_on(held) if self._can_cross else self._make_way(held)):
+            elif await (self._pass_on(held, patience.until) if self._can_cross else self._make_way(held)):
                 patience.renew()
             await patience.pause(held)
             try:
@@ -47,10 +47,10 @@ class Admission:
             require_same(submission_in(records), self._submission, self._post.services.renamed)
             raise held
 
-    async def _pass_on(self, held: Held) -> bool:
+    async def _pass_on(self, held: Held, until: float) -> bool:
         """Says whether the holder is at work, and may be waited for. It may have older code, or be shutting down."""
         id, ask = self._submission.run_id, self._post.ask
-        if (reply := await ask(held.holder, "submit", id, [held.shelf, held.id, self._submission])) is not None:
+        if (reply := await ask(held.holder, "submit", id, [held.shelf, held.id, self._submission], until)) is not None:
             raise HandedOn(id, Receipt(*reply))
         return await ask(held.holder, "holds", id, [held.shelf, held.id, None]) is not None
 

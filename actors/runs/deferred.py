@@ -21,7 +21,7 @@ class DeferredRun(Run):
     With `if_cancelled`, cancelling stops the check, and gives that outcome.
     """
 
-    __slots__ = ("_checking", "_if_cancelled", "_ignores_events", "_result")
+    __slots__ = ("_checking", "_helpers", "_if_cancelled", "_ignores_events", "_result")
 
     def __init__(
         self,
@@ -35,11 +35,17 @@ class DeferredRun(Run):
         super().__init__(services, dispatcher, id, submitted)
         self._result: Run | Outcome | Exception | None = None
         self._ignores_events, self._if_cancelled = False, if_cancelled
+        self._helpers: tuple[asyncio.Task[Any], ...] = ()
         self._checking = services.spawn(self._check(check))
         self._checking.add_done_callback(lambda _: check.close())
 
     def when_checked(self, callback: Callable[[], object]) -> None:
         self._checking.add_done_callback(lambda _: callback())
+
+    def take_over(self, helper: asyncio.Task[Any]) -> None:
+        """A task that the check is to await. It is stopped even if the check is cancelled before it has begun."""
+        self._helpers += (self._services.adopt(helper),)
+        self.when_checked(lambda: self._services.cancel(helper))
 
     async def until_checked(self) -> None:
         """It returns after the callbacks of `when_checked`."""
@@ -83,10 +89,10 @@ class DeferredRun(Run):
             await run.accepted()
 
     async def _cancel(self) -> Outcome:
-        await asyncio.sleep(0)  # A check that has not begun could not unwind what it is to await.
         if self._if_cancelled is not None and not self._checking.done():
             self._result = self._if_cancelled()
             self._services.cancel(self._checking)
+            await asyncio.shield(asyncio.gather(self._checking, *self._helpers, return_exceptions=True))
         return await run.cancel() if isinstance(run := await self._checked(), Run) else run
 
     async def _steer(self, text: str) -> None:

@@ -24,12 +24,13 @@ class Neighbours:
     def __init__(self, runs: LocalRuns, deliver: Callable[[str, RunRequest], Awaitable[RunDriver | None]]) -> None:
         self._runs, self._deliver = runs, deliver
 
-    async def forward(self, held: Held, run_id: str, request: RunRequest) -> bool:
+    async def forward(self, held: Held, run_id: str, request: RunRequest, until: float) -> bool:
         """Says whether the holder has recorded it."""
         if request.deps is not None and held.shelf == "conversation":
             return False  # The run needs these deps, which cannot cross. So it goes on here, once that is free.
         request.is_repeat = True
-        position = await self._ask(held, "request", run_id, [type(request).__name__, request.key, request.fields])
+        fields = [type(request).__name__, request.key, request.fields]
+        position = await self._ask(held, "request", run_id, fields, until)
         request.position = request.position if position is None else position
         return position is not None
 
@@ -64,8 +65,8 @@ class Neighbours:
                 await patience.pause(held)
             driver = (await runs.driver_for(submission, deps))[0] if submission else runs.driver_of(driver.id, deps)
 
-    async def _ask(self, held: Held, what: str, run_id: str, value: Any) -> Any:
-        return await self._runs.post.ask(held.holder, what, run_id, [held.shelf, held.id, value])
+    async def _ask(self, held: Held, what: str, run_id: str, value: Any, until: float | None = None) -> Any:
+        return await self._runs.post.ask(held.holder, what, run_id, [held.shelf, held.id, value], until)
 
     # The holder's side.
 

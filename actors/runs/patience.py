@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from time import time
 
 from remit.actors.journal.store import Held
 from remit.protocol.errors import Busy
@@ -16,6 +17,11 @@ class Patience:
 
     def renew(self) -> None:
         self._deadline = self._now() + self._seconds
+
+    @property
+    def until(self) -> float:
+        """When it runs out, in seconds since the epoch."""
+        return time() + self._deadline - self._now()
 
     async def pause(self, held: Held) -> None:
         if self._now() > self._deadline:

@@ -29,6 +29,8 @@ class Mail(Record):
     what: str
     key: str
     value: Any
+    until: float | None = None
+    """When its sender may give up, and tell a caller that it was not done."""
 
 
 class NotHere(Exception):
@@ -46,12 +48,12 @@ class Post:
         self._awaited_replies: dict[str, asyncio.Future[Any]] = {}
         self._being_served: set[str] = set()
 
-    async def ask(self, node: str | None, what: str, run_id: str, value: Any) -> Any:
+    async def ask(self, node: str | None, what: str, run_id: str, value: Any, until: float | None = None) -> Any:
         """The node's reply, or `None` if it is gone, is silent for a lease, or cannot help. Raises its refusal."""
         store, loop, key = self._store, self.services.loop, os.urandom(12).hex()
         if node is None or (node == store.node and len(store.receivers) < 2):
             return None
-        mail, deadline = self._packed(run_id, what, key, value), loop.time() + store.lease
+        mail, deadline = self._packed(run_id, what, key, value, until), loop.time() + store.lease
         reply = self._awaited_replies[key] = loop.create_future()
         try:
             while not reply.done():
@@ -88,13 +90,11 @@ class Post:
         elif what == _REPLY:
             if (reply := self._awaited_replies.get(mail.key)) is not None and not reply.done():
                 reply.set_result(mail.value)
-        elif not (mail.key in self._awaited_replies or mail.key in self._being_served or self._is_given_up(mail)):
+        elif self._store.keeps_claims_while_frozen and mail.until is not None and time() > mail.until:
+            logger.warning("run %s: a request is dropped, since its sender has given up waiting", mail.step)
+        elif mail.key not in self._awaited_replies and mail.key not in self._being_served:
             self._being_served.add(mail.key)
             contextvars.Context().run(self.services.spawn, self._reply_to(mail))
-
-    def _is_given_up(self, question: Mail) -> bool:
-        """It may have lain here while this node was frozen. Its sender may have told a caller that it was not done."""
-        return self._store.keeps_claims_while_frozen and time() - question.time > self._store.lease
 
     def _take_hint(self, topic: str) -> None:
         if (hint := self._awaited_hints.pop(topic, None)) is not None:
@@ -123,8 +123,8 @@ class Post:
         except RemitError as error:
             logger.info("run %s: a reply to another process was lost: %s", mail.step, error)
 
-    def _packed(self, about: str, what: str, key: str, value: Any) -> bytes:
-        return pack_alone(Mail(about, self._store.node, time(), what, key, value))
+    def _packed(self, about: str, what: str, key: str, value: Any, until: float | None = None) -> bytes:
+        return pack_alone(Mail(about, self._store.node, time(), what, key, value, until))
 
     async def _send(self, node: str, mail: bytes) -> bool:
         if node != self._store.node:

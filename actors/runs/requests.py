@@ -87,7 +87,7 @@ class AnswerRequest(RunRequest):
     def record_for(self, attempt: RunState, has_ended: bool) -> Record:
         run = attempt.log.summary
         question = run.open_questions.get(self._step)
-        if question is not None and self._question_id not in (question.id, f"{self.run_id}:{self._step}"):
+        if question is not None and self._question_id != question.id and not self._is_relayed:
             advice = "An earlier run with this id may have asked it. See `outcome.waiting`."
             raise NotFound(f"run {self.run_id} has no open question {self._question_id!r}. {advice}")
         if question is not None and not question.needs_person and not self._is_relayed:

@@ -163,7 +163,7 @@ class RunRouter:
                 await driver.finished()
             if isinstance(held := driver.error, Held):
                 patience = patience or runs.patience()
-                if await self._neighbours.forward(held, run_id, request):
+                if await self._neighbours.forward(held, run_id, request, patience.until):
                     return None
                 await patience.pause(held)
             # An earlier caller's driver may have failed for reasons of its own, such as missing deps.

@@ -84,8 +84,7 @@ def _submit_later(
     opened.in_submit_hooks[run] = submission
     run.when_checked(partial(opened.in_submit_hooks.pop, run))
     if isinstance(vetting, asyncio.Task):
-        # The system may close before `submit` has begun to await it.
-        run.when_checked(partial(services.cancel, services.adopt(vetting)))
+        run.take_over(vetting)
     return run
 
 

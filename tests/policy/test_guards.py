@@ -143,7 +143,10 @@ async def test_a_reply_that_is_cancelled_inside_its_hook_is_still_counted(site, 
 async def test_the_arguments_that_were_shown_are_no_edit_and_an_edit_is_told_as_it_ran(site, warm_runs):
     in_cents = hook(before_tool=lambda ctx, call: ToolCall("pay", {"cents": min(call.arguments["cents"] * 2, 500)}))
     system = await site.deploy(payer(paid := [], approval=True), hooks=[in_cents])
-    for cents, said in [(200, "paid 200"), (900, 'A person changed the arguments to {"cents":900}')]:
+    for cents, said in [
+        (200, "paid 200"),
+        (900, 'A person changed the arguments, and a rule then made them {"cents":500}'),
+    ]:
         question = only_question(await system.run("go"))
         assert (await system.answer(question.id, approve=True, arguments={"cents": cents})).output.startswith(said)
     assert paid == [200, 500]

@@ -466,6 +466,15 @@ async def test_an_async_on_submit_has_an_asyncio_task_of_its_own():
     assert all(runner.done() for runner in runners)
 
 
+async def test_a_run_that_is_cancelled_at_once_inside_on_submit_is_not_stored():
+    async def on_submit(goal, principal):
+        await asyncio.sleep(0)
+
+    async with System(Agent("a"), model=FunctionModel(echo), hooks=[hook(on_submit=on_submit)]) as system:
+        assert (await system.start("Go.").cancel()).status == "cancelled"
+        assert await system.journal.runs() == []
+
+
 def test_a_plain_on_submit_is_through_at_once_on_any_loop():
     class Loop(asyncio.SelectorEventLoop):
         def call_soon(self, callback, *args, context=None):

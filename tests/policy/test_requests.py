@@ -1,8 +1,11 @@
 """What `before_model` does to a request holds for that one call, and binds the reply to it."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 
-from remit import Agent, System
+from remit import Agent, System, ToolSearch
 from remit.testing import ScriptedModel, ToolCall
 from remit.topologies import Peers
 from tests.policy.helpers import hook
@@ -17,13 +20,17 @@ def paying(paid, **options):
     return Agent("a", tools=[pay], **options)
 
 
-@pytest.mark.parametrize("returns", [False, True])
-async def test_changes_in_place_are_sent_and_reach_no_history_and_no_other_principal(returns):
+@pytest.mark.parametrize(
+    "returning",
+    [lambda request: None, lambda request: request.replace(system="Other."), partial(replace, max_tokens=100)],
+)
+async def test_changes_in_place_are_sent_and_reach_no_history_and_no_other_principal(returning):
     def before_model(ctx, request):
+        returned = returning(request)
         request.tools[0]["description"] += f" For {ctx.principal}."
         for message in request.messages:
             message["content"][0]["text"] += "!"
-        return request.replace(system="Other.") if returns else None
+        return returned
 
     seen = []
     hooks = [hook(before_model=before_model), hook(before_model=lambda ctx, request: seen.append(request.last_text))]
@@ -58,9 +65,22 @@ async def test_a_tool_that_was_taken_out_is_not_run_if_the_model_calls_it(site, 
     async def after_model(ctx, reply):
         await ctx.ask("Go on?")
 
-    paid, model = [], ScriptedModel(a=[call, "Done."])
-    policy = hook(before_model=lambda ctx, request: request.replace(tools=[]), after_model=after_model)
+    paid, audited, model = [], [], ScriptedModel(a=[call, "Done."])
+    policy = hook(
+        before_model=lambda ctx, request: request.replace(tools=[]),
+        after_model=after_model,
+        after_tool=lambda ctx, call, result: audited.append(call.name),
+    )
     system = await site.deploy(Peers("desk", [paying(paid), Agent("b")]), model=model, hooks=[policy])
     outcome = await approve_all(system, await system.run("Go."))
     assert (outcome.output, outcome.final_owner, paid) == ("Done.", "a", [])
-    assert model.requests[1].last_text == "This call was not run, because its tool is not on offer now."
+    assert model.requests[1].last_text.startswith(f"You may not use the tool {call.name!r}.")
+    assert audited == [call.name]
+
+
+async def test_taking_out_the_search_takes_out_the_tools_that_it_would_find():
+    paid, model = [], ScriptedModel(a=[ToolCall("pay", {"cents": 5}), "Done."])
+    agent = Agent("a", tools=[*paying(paid).tools, ToolSearch()])
+    policy = hook(before_model=lambda ctx, request: request.replace(tools=[]))
+    async with System(agent, model=model, hooks=[policy]) as system:
+        assert ((await system.run("Go.")).output, paid) == ("Done.", [])

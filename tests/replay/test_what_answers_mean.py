@@ -8,7 +8,7 @@ from remit import Agent, Busy, NotFound, Revise, SqliteStore, System, tool
 from remit.actors.runs.placement import Placement
 from remit.testing import ScriptedModel, ToolCall
 from tests.policy.helpers import hook, raising
-from tests.replay.helpers import calling, flow, forever, on_every_store, on_sqlite, only_question
+from tests.replay.helpers import calling, first_question, flow, forever, on_every_store, on_sqlite, only_question
 
 
 @on_every_store
@@ -19,8 +19,9 @@ async def test_the_id_of_a_deleted_runs_question_answers_no_other(site, goal, pr
     await system.journal.delete_run("r")
     new = only_question(await system.run(goal, run_id="r", principal=principal))
 
-    with pytest.raises(NotFound, match="An earlier run with this id"):
-        await system.answer(old.id, approve=True)
+    for stale in old.id, "r:0.1":
+        with pytest.raises(NotFound, match="An earlier run with this id"):
+            await system.answer(stale, approve=True)
     assert (old.step, old.run_id) == (new.step, new.run_id) == ("0.1", "r")
     assert (await system.answer(new.id, approve=False)).output.approve is False
 
@@ -65,12 +66,26 @@ async def test_a_final_call_whose_result_is_refused_is_not_made_again_unasked(si
         paid.append(cents)
         return "Paid."
 
-    model = ScriptedModel(a=[ToolCall("pay", {"cents": 5}) for _ in range(2)] + [ValueError("Enough.")])
+    calls = [ToolCall("pay", {"cents": cents}) for cents in (5, 7)]
+    model = ScriptedModel(a=[calls, calls, ValueError("Enough.")])
     system = await site.deploy(Agent("a", tools=[pay], **refusal), model=model)
-    question = only_question(await system.run("Go."), "approval")
-    assert "The call was made" in model.requests[1].last_text
-    await system.answer(question.id, approve=False)
-    assert paid == [5]
+    first, second = (await system.run("Go.")).waiting
+    for question in first, second:
+        await system.answer(question.id, approve=False)
+    assert paid == [5, 7]
+
+
+async def test_a_final_call_that_writes_nothing_may_be_made_again():
+    refusals = [Revise("Look first.")]
+
+    def after_contract(ctx, output):
+        if refusals:
+            raise refusals.pop()
+
+    answer = tool(lambda: "Yes.", name="answer", final=True, writes=())
+    model = ScriptedModel(a=[ToolCall("answer"), ToolCall("answer")])
+    async with System(Agent("a", tools=[answer]), model=model, hooks=[hook(after_contract=after_contract)]) as system:
+        assert (await system.run("Go.")).output == "Yes."
 
 
 async def test_the_model_is_told_if_a_hook_changed_what_a_person_approved():
@@ -82,23 +97,18 @@ async def test_the_model_is_told_if_a_hook_changed_what_a_person_approved():
     async with System(agent) as system:
         question = only_question(await system.run("Go."))
         outcome = await system.answer(question.id, approve=True, arguments={"cents": 2})
-    assert outcome.output.endswith('to {"cents":2}, and approved that. A rule then made them {"cents":10}.\nPaid 10.')
+    assert outcome.output == 'A person changed the arguments, and a rule then made them {"cents":10}.\nPaid 10.'
 
 
 async def test_an_answer_that_was_refused_as_busy_is_not_taken_when_the_holder_thaws(tmp_path, monkeypatch):
-    asked = asyncio.Event()
-
     async def handler(ctx):
         async with ctx.branches() as branches:
             branches.start(forever())
-            asked.set()
             return await ctx.ask("Pay?", kind="approval")
 
     stores = frozen, _ = [SqliteStore(tmp_path / "journal.db") for _ in range(2)]
     async with System(flow(handler), journal=stores[0]) as holder, System(flow(handler), journal=stores[1]) as other:
-        run = holder.start("Go.", run_id="r")
-        await asked.wait()
-        await run.accepted()
+        id = await first_question(holder.start("Go.", run_id="r"))
         await other.steer("r", "Now the two are connected.")
         [receive], unread, has_mail = frozen.receivers, [], asyncio.Event()
         with monkeypatch.context() as patch:
@@ -106,8 +116,8 @@ async def test_an_answer_that_was_refused_as_busy_is_not_taken_when_the_holder_t
             patch.setattr(Placement, "patience", 0)
             patch.setattr(SqliteStore, "lease", 0.1)
             with pytest.raises(Busy, match="frozen"):
-                await other.answer("r:0.2", approve=True)
+                await other.answer(id, approve=True)
             await has_mail.wait()
             for mail in unread:
                 receive(mail)
-        assert (await other.answer("r:0.2", approve=False)).output.approve is False
+        assert (await other.answer(id, approve=False)).output.approve is False
