@@ -61,24 +61,28 @@ def reduce(rules: Rules, state: Ownership, event: HandedOff | Answered) -> Owner
     if state.completed or event.epoch != state.epoch:
         return Refusal("stale", f"epoch {event.epoch} is over; {state.owner!r} is the owner")
     owner, senders = state.owner, state.senders
-    is_final = owner in rules.final_owners
-    last_final = owner if is_final else state.last_final_owner
+    last_final = owner if owner in rules.final_owners else state.last_final_owner
     if isinstance(event, HandedOff):
         if refusal := refuse_handoff(rules, state, event.target):
             return refusal
         fields = {"source": owner, "target": event.target, "reason": event.reason, "depth": state.depth + 1}
         move = Transfer.assembled(fields if event.input is None else fields | {"input": event.input})
         senders = (*senders, owner)
+    elif would_complete(rules, state):
+        return state._replace(completed=True)
     elif rules.policies[owner] == "return" and senders:
         move = Transfer(source=owner, target=senders[-1], move="return", depth=state.depth)
         senders = senders[:-1]
-    elif is_final:
-        return state._replace(completed=True)
     else:
         move = Transfer(source=owner, target=last_final or rules.final_owners[0], move="proposal", depth=state.depth)
         # The chain of senders is unwound to where the final owner stood, or its answer could be sent back for ever.
         senders = senders[: _last_index(senders, move.target)]
     return Ownership(move.target, move.depth, state.epoch + 1, senders, last_final, move)
+
+
+def would_complete(rules: Rules, state: Ownership) -> bool:
+    """Whether the owner's answer would be the group's, and not a proposal or a result for its sender."""
+    return state.owner in rules.final_owners and not (state.senders and rules.policies[state.owner] == "return")
 
 
 def follow(rules: Rules, state: Ownership, move: Transfer) -> Ownership:

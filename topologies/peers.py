@@ -14,7 +14,7 @@ from remit.protocol.framing import as_text
 from remit.protocol.generics import Out
 from remit.protocol.messages import Contract, Handoff, Media, Note
 from remit.protocol.options import Count, checked_except
-from remit.protocol.ownership import Answered, Guard, Ownership, ReturnPolicy, Rules, reduce, targets_of
+from remit.protocol.ownership import Guard, ReturnPolicy, Rules, targets_of, would_complete
 from remit.topologies.edges import Edge
 from remit.topologies.peer_history import Said, opening, travelling, unseen_by
 from remit.topologies.terms import demanded
@@ -199,7 +199,7 @@ class Peers(Workflow[Out]):
         while True:
             owner = supervisor.state.owner
             notes, files = await self._news(ctx, before + said if before else said, owner, request, passed)
-            terms: dict[str, Any] = always | {"context": notes, "final": self._would_complete(supervisor.state)}
+            terms: dict[str, Any] = always | {"context": notes, "final": would_complete(self.rules, supervisor.state)}
             if supervisor.payload is not None:
                 notes += self._payload_notes(supervisor, request)
             if owner not in briefed:
@@ -211,7 +211,7 @@ class Peers(Workflow[Out]):
             if files:
                 terms["attachments"] = files
             # The other notes tell of recorded turns, partly in this topology's own words.
-            terms["fingerprint"] = [note.text for note in passed] or None
+            terms["fingerprint"] = [note.text for note in passed] if passed else None
             passed = ()
             try:
                 result = await supervisor.turn(self.peers.get(owner) or supervisor.former_peer(), goal, **terms)
@@ -239,11 +239,6 @@ class Peers(Workflow[Out]):
             for source, reasons in self.rules.allowed.items()
         }
         return self.rules._replace(allowed=allowed)
-
-    def _would_complete(self, state: Ownership) -> bool:
-        """Whether the owner's answer would be the group's, and not a proposal or a result for its sender."""
-        after = state.owner in self.rules.final_owners and reduce(self.rules, state, Answered(state.epoch))
-        return isinstance(after, Ownership) and after.completed
 
     def _payload_notes(self, supervisor: HandoffSupervisor, request: Note) -> Iterator[Note]:
         """A model reads the payload in a note, as the sender's words."""

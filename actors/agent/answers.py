@@ -7,7 +7,6 @@ from remit.actors.core.output import InvalidOutput, MalformedMember, Output
 from remit.actors.core.task import Task
 from remit.actors.journal.ids import TYPED
 from remit.actors.journal.records import VALUE, ValueKept
-from remit.protocol.codec import encode
 from remit.protocol.errors import CodecError
 
 
@@ -25,6 +24,8 @@ def as_typed_answer(task: Task, text: str, value: Any) -> TypedAnswer | None:
     """`None` unless the value has just the output's type, and can be stored. Any other is read from its text."""
     if (expected := task.expected) is None or not expected.fields:
         return None
+    from remit.protocol.codec import encode
+
     try:
         encode(value := expected.check(value))
     except (InvalidOutput, CodecError):

@@ -65,9 +65,9 @@ def _stored(offer: Offer) -> tuple[str, bytes]:
 
 def _part(run: RunState, value: tuple[Any, ...]) -> r.Part:
     if (numbers := run.prompt_parts) is None:
-        numbers = run.prompt_parts = {}
-        if run.log.is_replay:
-            numbers.update((part, number) for number, part in enumerate(parts_in(run.log.stored.records)))
+        if not (known := parts_in(run.log.stored.records)):
+            return value  # Very many runs may be at their first call, so that keeps nothing.
+        numbers = run.prompt_parts = {part: number for number, part in enumerate(known)}
     if (number := numbers.get(value)) is not None:
         return number
     numbers[value] = len(numbers)
@@ -76,10 +76,10 @@ def _part(run: RunState, value: tuple[Any, ...]) -> r.Part:
 
 def parts_in(records: Sequence[r.Record]) -> list[tuple[Any, ...]]:
     """In the order of their numbers."""
-    parts: list[Any] = []
+    parts: list[tuple[Any, ...]] = []
     for record in records:
         if type(record) is r.PromptChanged:
-            parts += record.pieces
-        elif type(record) is r.ModelCalled and type(record.prompt) is tuple:
+            parts += [piece for piece in record.pieces if type(piece) is tuple]
+        elif type(record) is r.ModelCalled and type(record.prompt) is tuple and type(record.prompt[1]) is tuple:
             parts.append(record.prompt[1])
-    return [part for part in parts if type(part) is tuple]
+    return parts

@@ -62,8 +62,8 @@ class ToolRound:
                 self.results[index] = ToolResult(_NOT_JSON, True)
                 step = task.run.log.step(r.EFFECT, id, task.actor_name)
                 step.once(r.ToolReturned, call["name"], _NOT_JSON, True, [], False, call["id"])
-            elif exits and call["name"] not in self.offer.tools and self._is_exit(exits, call, id):
-                leaving.append(index)
+            elif exits and call["name"] not in self.offer.tools and exits.is_one(call["name"], id):
+                (making if call["id"] in self._hidden else leaving).append(index)
             else:
                 making.append(index)
         for batch in self._batches(making) if len(self.calls) > 1 else (making,):
@@ -77,9 +77,6 @@ class ToolRound:
         if self.offer.final or task.step.records:
             return final_result(task, self.offer, self.calls, self.ids, self.results)
         return None
-
-    def _is_exit(self, exits: Exits, call: Block, id: str) -> bool:
-        return call["id"] not in self._hidden and exits.is_one(call["name"], id)
 
     def _batches(self, making: list[int]) -> list[list[int]]:
         """The calls of a batch are made at once. That of a serial tool is a batch of its own."""

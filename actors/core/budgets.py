@@ -34,6 +34,8 @@ class Priced(Protocol):
 class Reservation:
     """The room that is held for a model call. `lowered_by` is the task whose budget lowered `max_tokens`."""
 
+    __slots__ = ("cost", "lowered_by", "max_tokens", "tokens")
+
     def __init__(self, max_tokens: int, tokens: int, cost: float, lowered_by: str) -> None:
         self.max_tokens, self.lowered_by = max_tokens, lowered_by
         self.tokens, self.cost = tokens, cost

@@ -20,7 +20,6 @@ from remit.actors.core.stepping import rest_of
 from remit.actors.core.waiting import wait_to_start
 from remit.actors.journal.records import VALUE, ValueKept
 from remit.actors.journal.steps import Step
-from remit.protocol.codec import encode
 from remit.protocol.errors import Blocked, CodecError, RemitError, Revise
 from remit.protocol.framing import as_json
 from remit.protocol.messages import Contract, Handoff
@@ -201,6 +200,8 @@ def mark_of(value: Any) -> bytes | None:
         value = value.input  # The rest is frozen.
     if value is None or type(value) is str:
         return None
+    from remit.protocol.codec import encode
+
     try:
         return encode(value)  # Unlike JSON, it has the fields that are excluded.
     except CodecError:

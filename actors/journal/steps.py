@@ -40,6 +40,8 @@ def if_gone(name: str) -> str:
 class Step:
     """One step of a run. `records` is what the log has about it from before; for a new step it is empty."""
 
+    __slots__ = ("_log", "actor", "fingerprint", "id", "records", "sort")
+
     def __init__(self, log: StepLog, sort: str, id: str, actor: str, fingerprint: Fingerprint | None) -> None:
         self.sort = sort
         self.id = id

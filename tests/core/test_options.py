@@ -174,14 +174,14 @@ def test_no_option_takes_just_anything(cls):
             cls(**({"command": "x"} if cls is McpServer else {}) | arguments | {option: object()})
 
 
-def test_a_plain_run_does_not_search_for_pydantics_plugins():
+def test_a_plain_run_loads_neither_pydantics_plugins_nor_the_codec():
     code = """
 import sys
 from remit import Agent, Budget, System
 from remit.testing import ScriptedModel
 with System(Agent("a", "text"), model=ScriptedModel(a="Done."), budget=Budget(tokens=9_000), max_live_runs=5) as system:
     assert system.wait(system.run("Go.")).ok
-assert "pydantic.plugin._loader" not in sys.modules
+assert not {"pydantic.plugin._loader", "remit.protocol.codec", "remit.protocol.events"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
