@@ -408,7 +408,7 @@ class Context(ScopeCalls, Generic[Deps]):
         if not on_loop(loop := task.run.services.loop):
             return asyncio.run_coroutine_threadsafe(self._from_thread(fn, if_closed), loop).result()
         # Clean-up that runs as an attempt is dropped is no part of what a replay will ask for.
-        return if_closed if task.run.phase is DROPPED else fn()
+        return if_closed if self.interrupted else fn()
 
     async def _from_thread(self, fn: Callable[[], Any], if_closed: Any) -> Any:
         return self._on_loop(fn, if_closed)
