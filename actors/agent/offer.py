@@ -67,14 +67,19 @@ class AgentOffer:
         for target in targets:
             every.pop(TRANSFER + target, None)  # A toolset may list such a name only once it has started.
         wanted_search = every.pop(SEARCH) if isinstance(every.get(SEARCH), SearchWanted) else None
-        self.tools = {name: tool for name, tool in every.items() if grant.allows(name, tool.reads, tool.writes)}
-        self.withheld = every.keys() - self.tools.keys()
+        self.tools: dict[str, Tool] = {}
+        self.withheld: set[str] = set()
+        self.final: set[str] = set()
+        for name, tool in every.items():
+            if not grant.allows(name, tool.reads, tool.writes):
+                self.withheld.add(name)
+                continue
+            self.tools[name] = tool
+            if tool.final:
+                self.final.add(name)
         self.hidden = _NO_NAMES
         """The tools that hooks have taken out of `sent`, for one model call."""
-        self.final = {name for name, tool in self.tools.items() if tool.final}
-        self.search: Catalogue | None = None
-        if isinstance(wanted_search, SearchWanted):
-            self.search = wanted_search.catalogue_of(self.tools)
+        self.search = wanted_search.catalogue_of(self.tools) if isinstance(wanted_search, SearchWanted) else None
         deferred = self.search.specs if self.search else {}
         if self.search:
             self.tools[SEARCH] = self.search.tool
@@ -105,8 +110,10 @@ class AgentOffer:
     def withholding(self, name: str) -> AgentOffer:
         """For a call that is to be refused: the same without that tool."""
         narrower = copy.copy(self)
-        narrower.tools, narrower.withheld = {}, {name}
-        narrower.sent = self.sent.changed(tools=[spec for spec in self.sent.tools if spec.get("name") != name])
+        others = [spec for spec in self.sent.tools if spec.get("name") != name]
+        is_unsought = self.search is not None and len(others) == len(self.sent.tools)
+        narrower.tools, narrower.withheld = {}, set() if is_unsought else {name}
+        narrower.sent = self.sent.changed(tools=others)
         return narrower
 
     def loading(self, names: Sequence[str]) -> AgentOffer:
@@ -132,4 +139,4 @@ def _system_prompt(instruction: str, role: Role | None, schema: dict[str, Any] |
         parts.append(f"Your answer counts only with this evidence: {', '.join(role.completion.required_evidence)}.")
     if schema is not None:
         parts.append(f"Give your final answer as JSON alone, fitting this schema:\n{as_text(schema)}")
-    return "\n\n".join(part for part in parts if part)
+    return "\n\n".join(filter(None, parts))

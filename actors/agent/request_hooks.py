@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from remit.actors.agent.offer import SEARCH, AgentOffer
+from remit.actors.agent.offer import AgentOffer
 from remit.actors.agent.transcript import Transcript
 from remit.actors.core.context import Context
 from remit.actors.core.copying import copy_of_data
@@ -107,20 +107,25 @@ async def before_model(
     if request.transcript is not turns or request.length != len(turns):
         facts, transcript = transcript.facts, Transcript(History(request.transcript[: request.length]))
         transcript.facts = facts
-    if request.offer is not offer.sent:
-        offer = copy.copy(offer)
-        offer.hidden = _callable_in(offer.sent) - _callable_in(request.offer)
-        offer.sent = request.offer.changed()
-        offer.size = len(as_json([offer.sent.system, offer.sent.tools]))
+    if request.offer is not offer.sent or offer.search:
+        offer = _offer_after_hooks(offer, request.offer)
     if request.max_tokens != wanted:
         return transcript, offer, Settings(max_tokens=request.max_tokens).over(request.settings)
     return transcript, offer, request.settings
 
 
-def _callable_in(offer: Offer) -> frozenset[str]:
-    """Deferred tools count for as long as the tool that finds them is there."""
-    names = frozenset(spec["name"] for spec in offer.tools if "name" in spec)
-    return names.union(spec["name"] for spec in offer.deferred) if SEARCH in names else names
+def _offer_after_hooks(offer: AgentOffer, vetted: Offer) -> AgentOffer:
+    """Only a tool that has passed the hooks may be called. One that has not been searched for yet has not."""
+    offer = copy.copy(offer)
+    offer.hidden = _names_in([*offer.sent.tools, *offer.sent.deferred]) - _names_in(vetted.tools)
+    if vetted is not offer.sent:
+        offer.sent = vetted.changed()
+        offer.size = len(as_json([vetted.system, vetted.tools]))
+    return offer
+
+
+def _names_in(specs: Sequence[Block]) -> frozenset[str]:
+    return frozenset(spec["name"] for spec in specs if "name" in spec)
 
 
 def note_hidden_calls(log: StepLog, call: Step, reply: Reply, hidden: frozenset[str]) -> None:

@@ -84,3 +84,17 @@ async def test_taking_out_the_search_takes_out_the_tools_that_it_would_find():
     policy = hook(before_model=lambda ctx, request: request.replace(tools=[]))
     async with System(agent, model=model, hooks=[policy]) as system:
         assert ((await system.run("Go.")).output, paid) == ("Done.", [])
+
+
+@pytest.mark.parametrize(("barred", "cents"), [("pay", []), ("other", [7])])
+async def test_a_tool_that_was_not_searched_for_does_not_get_past_a_filter(barred, cents):
+    def before_model(ctx, request):
+        if any(spec["name"] == barred for spec in request.tools):
+            return request.replace(tools=[spec for spec in request.tools if spec["name"] != barred])
+
+    replies = [ToolCall("pay", {"cents": 5}), ToolCall("search_for_tools", {"query": "pay"})]
+    paid, model = [], ScriptedModel(a=[*replies, ToolCall("pay", {"cents": 7}), "Done."])
+    agent = Agent("a", tools=[*paying(paid).tools, ToolSearch()])
+    async with System(agent, model=model, hooks=[hook(before_model=before_model)]) as system:
+        assert ((await system.run("Go.")).output, paid) == ("Done.", cents)
+    assert "There is no tool 'pay'" in model.requests[1].last_text and "search_for_tools" in model.requests[1].last_text
