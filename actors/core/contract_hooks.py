@@ -52,8 +52,9 @@ def answer_hooks(task: Any) -> tuple[HookMethod, ...]:
     methods: tuple[HookMethod, ...] = task.hooks.after_contract
     while (task := task.answers_for) is not None:
         ctx = task.actor.tree.context_for(task)
-        for hook, call, key, label, is_async in task.hooks.after_contract:
-            methods += (HookMethod(hook, partial(_in_context, call, ctx), f"{key}-{task.level}", label, is_async),)
+        for each in task.hooks.after_contract:
+            call = partial(_in_context, each.call, ctx)
+            methods += (HookMethod(each.hook, call, f"{each.key}-{task.level}", each.label, each.is_async),)
     return methods
 
 

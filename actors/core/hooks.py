@@ -6,7 +6,7 @@ import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import combinations
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from remit.protocol.errors import DefinitionError
 
@@ -79,14 +79,14 @@ class Hook:
 _METHODS = [name for name, value in vars(Hook).items() if inspect.isfunction(value)]
 
 
-class HookMethod(NamedTuple):
+class HookMethod:
     """One hook's method for one seam. `key` is its part in step ids, and `label` is for errors."""
 
-    hook: Hook
-    call: Callable[..., Any]
-    key: str
-    label: str
-    is_async: bool
+    __slots__ = ("call", "hook", "is_async", "key", "label")
+
+    def __init__(self, hook: Hook, call: Callable[..., Any], key: str, label: str, is_async: bool) -> None:
+        self.hook, self.call, self.is_async = hook, call, is_async
+        self.key, self.label = key, label
 
 
 class HookChain:
@@ -159,11 +159,11 @@ def check_hooks(subject: object, hooks: Iterable[Hook]) -> None:
     from difflib import get_close_matches
 
     for hook in hooks:
-        for name in dir(type(hook)):
+        for name in dir(hook):
             where = f"{subject}: {type(hook).__name__}.{name}"
             if name in _METHODS:
                 _check_parameters(where, getattr(hook, name), list(inspect.signature(vars(Hook)[name]).parameters)[1:])
-            elif name[0] != "_" and callable(getattr(type(hook), name)):
+            elif name[0] != "_" and callable(getattr(type(hook), name, None)):
                 looks_like_one = name.startswith(("before_", "after_", "around_"))
                 if near := get_close_matches(name, _METHODS, n=1, cutoff=0 if looks_like_one else 0.75):
                     advice = f"Did you mean {near[0]!r}? Begin a helper's name with '_'."

@@ -307,6 +307,13 @@ def test_a_slip_in_a_hook_is_refused_by_name(hooks, problem):
             build()
 
 
+def test_a_misspelt_option_on_an_instance_is_refused_too():
+    policy = hook()
+    policy.hold_stream = False
+    with pytest.raises(DefinitionError, match="Did you mean 'holds_stream'"):
+        Agent("a", hooks=[policy])
+
+
 async def test_hooks_bind_all_below_them_and_the_first_is_outermost():
     def marking(mark):
         return hook(before_contract=lambda ctx, c: f"{c.goal}{mark}", after_contract=lambda ctx, out: f"{out}/{mark}")
