@@ -8,7 +8,6 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -43,7 +42,6 @@ _PACKED_MARKER = msgpack.packb(_MARKER)
 _SEARCHED_ITEMS, _SEARCHED_DEPTH = 16, 8
 # Making a packer costs as much as using it. One that is taken from here is in no other thread's hands.
 _idle_packers: list[Any] = []
-_unpack = partial(msgpack.unpackb, strict_map_key=False, unicode_errors="surrogatepass")
 _amounts_of = attrgetter(*budget.AMOUNTS)
 _FACTORIES = {
     factory.__name__: factory for factory in (list, set, dict, int, float, str, bool, Decimal, Counter, deque)
@@ -167,9 +165,8 @@ class Decoder:
         if data[:1] != _VERSION_BYTE:
             raise _not_this_version(data)
         try:
-            body = memoryview(data)[1:]
             # Without a marker no list needs a look, and to look at each takes longer than to unpack it.
-            return self._with_marked_values(body) if data.find(_PACKED_MARKER) >= 0 else _unpack(body)
+            return self._with_marked_values(data) if data.find(_PACKED_MARKER) >= 0 else _unpack(data, None)
         except CodecError:
             raise
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError) as error:
@@ -177,13 +174,13 @@ class Decoder:
             problem = "truncated" if is_short else "malformed"
             raise CodecError(f"{problem} message: {error or type(error).__name__}") from error
 
-    def _with_marked_values(self, body: memoryview) -> Any:
+    def _with_marked_values(self, data: bytes) -> Any:
         try:
-            return _unpack(body, list_hook=self._array)
+            return _unpack(data, self._array)
         except TypeError:
             # An object whose class is not loaded cannot come back as a dict if it was in a set, or was a key.
             self._needs_classes = True
-            return _unpack(body, list_hook=self._array)
+            return _unpack(data, self._array)
         finally:
             self._needs_classes = False
 
@@ -219,6 +216,10 @@ class Decoder:
             return fields
         self.misfits.append(problem)
         return objects.Misfit(fields if isinstance(fields, dict) else {"value": fields}, problem)
+
+
+def _unpack(data: bytes, list_hook: Callable[[list[Any]], Any] | None) -> Any:
+    return msgpack.unpackb(data[1:], list_hook=list_hook, strict_map_key=False, unicode_errors="surrogatepass")
 
 
 def _new_packer(take_apart: Callable[[Any], Any]) -> Any:

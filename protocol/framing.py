@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
+from remit.protocol.infinities import restored, source_with_infinities
 from remit.protocol.messages import Contract
 
 # Said round the notes that come with a handoff. Measure a change with benchmarks/handoff_wording.py.
@@ -35,13 +36,13 @@ def as_text(value: Any) -> str:
 
 def as_json(value: Any) -> bytes:
     """The whole value. Raises `NoJsonForm` if a part of it has none."""
-    if type(value) is not dict and isinstance(value, Iterator):
+    if type(value) not in (dict, list) and isinstance(value, Iterator):
         value = list(value)  # It may have to be read twice.
     try:
         written = to_json(value, bytes_mode="base64", inf_nan_mode="strings")
         # Pydantic takes the times of pandas for Python's own, and cuts their nanoseconds off.
         if "pandas" not in sys.modules or not _compiled(_TIME).search(written):
-            return _with_infinities(written, value) if b"null" in written else written
+            return _with_infinities(written, value) if written.find(b"null") >= 0 else written
     except PydanticSerializationError:
         pass
     from remit.protocol.plain import plain
@@ -57,8 +58,6 @@ def as_json(value: Any) -> bytes:
 
 
 def _with_infinities(written: bytes, value: Any) -> bytes:
-    from remit.protocol.infinities import restored, source_with_infinities
-
     source = source_with_infinities(value)
     return written if source is None else to_json(restored(from_json(written), source), inf_nan_mode="strings")
 

@@ -134,6 +134,11 @@ class Verdict(Message):
     feedback: str = ""
 
 
+def run_in(question_id: str) -> str:
+    """Empty if that is not the id of a question."""
+    return question_id.rpartition(":")[0]
+
+
 def step_in(question_id: str) -> str:
     """An id is that of the run, a colon and the step. If it is for a person, `=` and a mark of its content follow."""
     return question_id.rpartition(":")[2].partition("=")[0]
@@ -173,7 +178,7 @@ class Question(Message):
     @property
     def run_id(self) -> str:
         """The id of the run that asks."""
-        return self.id.rpartition(":")[0]
+        return run_in(self.id)
 
     @property
     def step(self) -> str:

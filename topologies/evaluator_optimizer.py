@@ -16,7 +16,17 @@ from remit.protocol.options import Count, checked
 from remit.protocol.roles import PatternKind
 from remit.topologies.decisions import brief
 from remit.topologies.lineups import as_recorded, next_is
-from remit.topologies.terms import Calls, carried, demanded, essential, goal_of, keep, note, require_received
+from remit.topologies.terms import (
+    Calls,
+    carried,
+    demanded,
+    empty_list,
+    essential,
+    goal_of,
+    keep,
+    note,
+    require_received,
+)
 
 Rating = Literal["POOR", "FAIR", "GOOD", "EXCELLENT"]
 RATINGS: tuple[str, ...] = get_args(Rating)
@@ -29,7 +39,7 @@ _REFINE = "Write a better draft that deals with the feedback. Give the whole dra
 class Evaluation(BaseModel):
     rating: Rating
     feedback: str = ""
-    focus_areas: list[str] = []
+    focus_areas: list[str] = empty_list()
     needs_improvement: bool = Field(default=True, description="False if another draft would be no better.")
 
 

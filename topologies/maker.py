@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Unpack
 
@@ -91,11 +90,11 @@ class Maker(Workflow[Out]):
 
     async def handle(self, ctx: Context, contract: Contract) -> Any:
         goal, terms = goal_of(contract), carried(contract) | demanded(ctx) | {"history": False}
-        votes: Counter[str] = Counter()
+        votes: dict[str, int] = {}
         outputs: dict[str, Any] = {}
         failures: list[str] = []
-        leaders: list[str] = []
-        samples = lead = 0
+        leader = ""
+        samples = lead = most = next_most = 0
         while next_is(ctx, "branches", otherwise=lead < self.k and samples < self.max_samples):
             # No fewer than these can decide the vote, so drawing them together wastes none.
             count = min(self.k - lead, self.max_samples - samples)
@@ -104,14 +103,16 @@ class Maker(Workflow[Out]):
             samples += count
             for key, output in await ctx.gather([self._sample(ctx, goal, terms) for _ in range(count)]):
                 if key is not None:
-                    votes[key] += 1
+                    own = votes[key] = votes.get(key, 0) + 1
                     outputs.setdefault(key, output)
-                    leaders = sorted(dict.fromkeys([*leaders, key]), key=votes.__getitem__, reverse=True)[:2]
+                    if own > most:
+                        leader, most, next_most = key, own, next_most if key == leader else most
+                    elif own > next_most:
+                        next_most = own
                 elif output is not None:
                     failures.append(output)
-            first, second, *_ = *map(votes.__getitem__, leaders), 0, 0
-            lead = first - second
-        flagged = samples - votes.total() - len(failures)
+            lead = most - next_most
+        flagged = samples - sum(votes.values()) - len(failures)
         tally = Tally(votes=votes, samples=samples, flagged=flagged, failed=len(failures), converged=lead >= self.k)
         keep(ctx, "tally", tally, f"a lead of {lead} after {samples} samples")
         if failures:
@@ -123,7 +124,7 @@ class Maker(Workflow[Out]):
             raise LimitReached(f"the vote is tied after {samples} samples. Raise max_samples.", reason="tie")
         if not tally.converged:
             ctx.caveat(f"converged=False: after {samples} samples the answer leads by {lead}, and k is {self.k}")
-        return outputs[leaders[0]]
+        return outputs[leader]
 
     async def _sample(self, ctx: Context, goal: Any, terms: dict[str, Any]) -> tuple[str | None, Any]:
         """A vote's key and the output; or no key, and the error if the sample or a function that judges it failed."""

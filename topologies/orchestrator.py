@@ -31,7 +31,7 @@ from remit.topologies.decisions import (
     unknown,
 )
 from remit.topologies.lineups import has_got_past, member_named
-from remit.topologies.terms import Calls, carried, demanded, excerpt, keep, may_see, note, request_of
+from remit.topologies.terms import Calls, carried, demanded, empty_list, excerpt, keep, may_see, note, request_of
 
 SUMMARY = 500
 RECENT = 40
@@ -52,9 +52,9 @@ _CHECK = "Check the answer against the request, its acceptance criteria and the 
 class Assignment(BaseModel):
     worker: str
     objective: str
-    acceptance: list[str] = []
+    acceptance: list[str] = empty_list()
     context: str = ""
-    inputs: list[str] = Field(default=[], description="Ids of results and artifacts that the worker gets in full.")
+    inputs: list[str] = empty_list("Ids of results and artifacts that the worker gets in full.")
     tools: list[str] | None = Field(default=None, description="Which of its listed tools it may use. Null for all.")
     budget_share: float | None = Field(default=None, gt=0, le=1, description="Of what is left. Null for an even one.")
     subject: str = Field(default="", description="Give two tasks one subject to be told if their results differ.")
@@ -62,8 +62,8 @@ class Assignment(BaseModel):
 
 # What an `Orchestrator`'s planner gives in each round. The tasks of one step run together.
 class Decision(BaseModel):
-    steps: list[list[Assignment]] = []
-    open: list[str] = []
+    steps: list[list[Assignment]] = empty_list()
+    open: list[str] = empty_list()
     is_complete: bool = False
     memo: str = Field(default="", description="What to remember, as old summaries are dropped. Replaces the last memo.")
 
@@ -276,7 +276,7 @@ class Orchestrator(Workflow[Out]):
                 lines.append(f"Artifact {artifact.id} ({artifact.kind}): {excerpt(artifact.summary)}")
         board.notes.append(note(task.worker, "\n".join(lines), "summary"))
         rival = board.subjects.setdefault(task.subject or task.objective, result)
-        if as_text(rival.content).casefold().split() != as_text(result.content).casefold().split():
+        if _differ(as_text(rival.content), as_text(result.content)):
             board.notes.append(note(self.name, f"{rival.id} and {id} have one subject, and differ.", "conflict"))
 
     async def _conclude(self, ctx: Context, board: _Board, opened: list[Note]) -> tuple[Any, Verdict]:
@@ -285,3 +285,8 @@ class Orchestrator(Workflow[Out]):
         answer = await ctx.delegate(self.writer, "Answer the request.", history=False, **terms, **demanded(ctx))
         terms["context"] += (note(self.writer.name, answer, "answer"),)
         return answer, await ctx.delegate(self.checker, "Check the answer.", returns=Verdict, history=False, **terms)
+
+
+def _differ(text: str, other: str) -> bool:
+    """By more than letter case and white space."""
+    return text != other and text.casefold().split() != other.casefold().split()

@@ -127,7 +127,7 @@ class PlannerExecutor(Workflow[Out]):
         steps = {step.id: step for step in plan.steps if step.id not in finished}
         order = TopologicalSorter({id: [d for d in step.depends_on if d in steps] for id, step in steps.items()})
         order.prepare()
-        ends = plan.ends()
+        ends, request = plan.ends(), request_of(ctx.contract)
         ready: deque[str] = deque()
         broken: list[_Result] = []
         async with ctx.branches() as branches:
@@ -136,7 +136,7 @@ class PlannerExecutor(Workflow[Out]):
                 while ready and not broken and branches.has_room(self.max_parallel or len(steps)):
                     step = steps[ready.popleft()]
                     needs = [finished[id] for id in dict.fromkeys(step.depends_on)]
-                    branches.start(self._execute(ctx, step, needs, ends == [step.id]))
+                    branches.start(self._execute(ctx, request, step, needs, ends == [step.id]))
                 if not len(branches):
                     return broken
                 result: _Result = (await branches.next()).result()
@@ -146,17 +146,24 @@ class PlannerExecutor(Workflow[Out]):
                     finished[result.step.id] = result
                     order.done(result.step.id)
 
-    async def _execute(self, ctx: Context, step: PlanStep, needs: list[_Result], is_last: bool) -> _Result:
+    async def _execute(
+        self, ctx: Context, request: Note, step: PlanStep, needs: list[_Result], is_last: bool
+    ) -> _Result:
         if (executor := member_named(ctx, self.executors, step.executor)) is None:
             return _Result(step, None, trouble=f"{step.executor} is no longer an executor")
         contract = ctx.contract
-        inputs = [note(need.step.executor, f"step {need.step.id}: {as_text(need.output)}") for need in needs]
-        terms = carried(contract, request_of(contract), *inputs, artifacts=[a for n in needs for a in n.artifacts])
+        notes, compared = [request], [step.objective]
+        artifacts: list[Artifact] = []
+        for need in needs:
+            notes.append(note(need.step.executor, f"step {need.step.id}: {as_text(need.output)}"))
+            artifacts += need.artifacts
+            compared.append(need.output)
+        terms = carried(contract, *notes, artifacts=artifacts)
         if is_last and not wants_text(ctx):
             terms["returns"] = ctx.returns
         elif (isinstance(executor, Agent) and executor.declared_output is None) or _had_reported(ctx):
             terms["returns"] = StepReport
-        terms["fingerprint"] = [step.objective, *(need.output for need in needs)]
+        terms["fingerprint"] = compared
         terms["acceptance"] = [*step.acceptance, *(contract.acceptance if is_last else ())]
         outcome = await ctx.attempt(executor, step.objective, budget=self.step_budget, history=False, **terms)
         output = outcome.output
@@ -186,8 +193,11 @@ def _had_reported(ctx: Context) -> bool:
 
 
 def _trouble(report: StepReport) -> str:
-    parts = {name: value for name, value in vars(report).items() if value and name != "observations"}
-    return ", ".join([f"{name.replace('_', ' ')}: {as_text(value)}" for name, value in parts.items()])
+    parts = []
+    for name, value in vars(report).items():
+        if value and name != "observations":
+            parts.append(f"{name.replace('_', ' ')}: {as_text(value)}")
+    return ", ".join(parts)
 
 
 def _forget(finished: dict[str, _Result], stale: set[str]) -> None:

@@ -4,6 +4,8 @@ from asyncio import CancelledError
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from pydantic import Field
+
 from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition
 from remit.actors.core.exceptions import TaskFailed
@@ -14,6 +16,11 @@ from remit.protocol.roles import PatternKind
 
 Calls = Callable[[Definition], float]
 """The most model calls that one contract to a member can make."""
+
+
+def empty_list(description: str | None = None) -> Any:
+    """A field whose default is `[]`. Given that as a value, pydantic would make a deep copy of it for each instance."""
+    return Field(default_factory=list, description=description, json_schema_extra={"default": []})
 
 
 def goal_of(contract: Contract) -> Any:
@@ -52,7 +59,8 @@ def request_of(contract: Contract, kind: str = "request") -> Note:
 
 
 def note(source: str, value: Any, kind: str = "result") -> Note:
-    return Note.assembled({"source": source, "text": str.__str__(as_text(value)), "kind": kind})
+    text = value if type(value) is str else str.__str__(as_text(value))
+    return Note.assembled({"source": source, "text": text, "kind": kind})
 
 
 def essential(*notes: Note) -> list[Note]:

@@ -15,6 +15,7 @@ from remit.actors.core.endings import failure_of
 from remit.actors.core.hook_calls import HookFailed
 from remit.actors.core.scope import numbered_apart
 from remit.actors.core.waiting import EXPIRED, ask
+from remit.actors.journal.ids import APPROVAL
 from remit.actors.journal.records import QUESTION, VALUE, Asked, EffectBegun, ToolReturned, ValueKept
 from remit.actors.journal.steps import Step
 from remit.actors.tools.base import Tool, ToolError, needed_by
@@ -29,7 +30,7 @@ async def approval_for(ctx: Context, effect: Effect, tool: Tool, call_id: str, p
     Once a person has been asked, their answer decides, whether or not today's code would ask.
     """
     run = effect.run
-    step = run.log.step(QUESTION, f"{effect.path}.a", effect.actor_name)
+    step = run.log.step(QUESTION, effect.path + APPROVAL, effect.actor_name)
     is_again = is_repeat(effect, tool)
     if step.last(Asked) is None:
         if effect.step.last(ToolReturned) or effect.was_under_way:
@@ -103,14 +104,14 @@ def is_edit(effect: Effect, answer: Answer) -> bool:
     """A form may send back the arguments that it was shown, which have passed their hooks already."""
     if answer.arguments is None:
         return False
-    asked = effect.run.log.step(QUESTION, f"{effect.path}.a", effect.actor_name).last(Asked)
+    asked = effect.run.log.step(QUESTION, effect.path + APPROVAL, effect.actor_name).last(Asked)
     return answer.arguments != (asked.question.arguments if asked else effect.arguments)
 
 
 def refuse_other_meaning(effect: Effect, tool: Tool) -> None:
     """Call before the arguments are parsed, or changed parameters would make an error result of a call that waits."""
     log, arguments = effect.run.log, effect.arguments or {}
-    asked = step.last(Asked) if (step := log.recorded(f"{effect.path}.a")) else None
+    asked = step.last(Asked) if (step := log.recorded(effect.path + APPROVAL)) else None
     is_open = not log.summary.is_denied(asked.step) if asked else effect.step.last(EffectBegun) is not None
     if not is_open or effect.step.last(ToolReturned):
         return

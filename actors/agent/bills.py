@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -44,10 +44,9 @@ class Bills:
         self._is_overdrawn = task.ledger.is_metered and not task.ledger.has_left(tokens, cost)
         task.ledger.add(0, tokens, cost)
 
-    def require_room(self, on_attempt: Callable[[str], None], model: str) -> None:
+    def require_room(self) -> None:
         if self._is_overdrawn:
             raise NoRoomToRetry
-        on_attempt(model)
 
     def note_overdraft(self, tokens: int, cost: float) -> None:
         """Call with what a reply used beyond the room that was held for it."""

@@ -128,7 +128,7 @@ class Loop:
 
     def _take_goal(self) -> None:
         contract, transcript = self.task.contract, self.transcript
-        if not contract.goal.strip():
+        if not (said := contract.goal) or said.isspace():
             raise RemitError(f"the goal from {contract.sender!r} is empty, so there is nothing to ask the model")
         if (
             (choice := self.agent.settings.tool_choice)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Coroutine, Sequence
 from functools import partial
+from typing import Any
 
 from remit.actors.agent.new_call import Complete, NewCall
 from remit.actors.agent.unreported import UnreportedUsage
@@ -26,12 +27,14 @@ class MeteredCall(NewCall):
     _trouble: Trouble
     """That of the model `_troubled`. It outlasts a request, so that to ask for room again gives no new attempts."""
 
-    async def get_reply(self, quiet: bool) -> Reply:
-        if self.offer.sent.hosted:
-            from remit.actors.agent.hosted_budget import capped
+    def get_reply(self, quiet: bool) -> Coroutine[Any, Any, Reply]:
+        return self._reply_with_hosted_tools(quiet) if self.offer.sent.hosted else NewCall.get_reply(self, quiet)
 
-            ledger, bound = self.task.ledger, await self._most_input_tokens(self.models[0])
-            self.offer = await capped(self.offer, ledger, self.models[0], bound, self.settings)
+    async def _reply_with_hosted_tools(self, quiet: bool) -> Reply:
+        from remit.actors.agent.hosted_budget import capped
+
+        ledger, bound = self.task.ledger, await self._most_input_tokens(self.models[0])
+        self.offer = await capped(self.offer, ledger, self.models[0], bound, self.settings)
         return await super().get_reply(quiet)
 
     async def _reserve(self, model: Model) -> Reservation:
@@ -88,8 +91,8 @@ class MeteredCall(NewCall):
         if model is not self._troubled:
             self._troubled, self._trouble = model, Trouble()
         request.trouble = self._trouble
-        unreported = UnreportedUsage(self.bills, model, request, self.guess[0])
-        return super()._send(partial(self._with_usage, complete, unreported), model, request)
+        unreported = UnreportedUsage(self, model, request)
+        return NewCall._send(self, partial(self._with_usage, complete, unreported), model, request)
 
     async def _with_usage(
         self, complete: Complete, unreported: UnreportedUsage, model: Model, request: Request
@@ -103,7 +106,7 @@ class MeteredCall(NewCall):
         return unreported.filled_in(reply)
 
     def _accept(self, reply: Reply, held: Reservation) -> Reply:
-        reply = super()._accept(reply, held)
+        reply = NewCall._accept(self, reply, held)
         tokens, cost = reply.input_tokens + reply.output_tokens, reply.cost or 0.0
         if tokens > held.tokens or cost > held.cost:
             self.bills.note_overdraft(tokens - held.tokens, cost - held.cost)

@@ -37,7 +37,7 @@ async def call_model(
             offer = _without(offer, await seat.closed_targets(ctx, step.id, task.run.log.has_hook_steps(step.id)))
         call = (_metered() if task.ledger.is_metered else NewCall)(ctx, step, transcript, offer, models, settings)
         if squeezes:
-            call.squeezes = squeezes
+            call.hooks_id = f"{step.id}.x{squeezes}"
         if task.hooks.after_reply:
             replied = await _call_for_hooks()(call, quiet)
             if task.run.log.is_replay:  # The hooks may have been shown the draft of an earlier attempt.

@@ -36,8 +36,6 @@ class NewCall:
     """The fields of the record that follow those of the reply."""
     draft: Reply | None = None
     """The model's reply while hooks hold it, unless an earlier attempt has billed that."""
-    squeezes = 0
-    """How often it was refused as too long, and its transcript was compacted for that."""
 
     def __init__(
         self,
@@ -50,6 +48,8 @@ class NewCall:
     ) -> None:
         self.ctx, self.step, self.transcript = ctx, step, transcript
         self.task = ctx.task
+        self.hooks_id = step.id
+        """The hooks before a call are shown each request that is made for it, so a second request has another."""
         self.offer, self.models, self.settings = offer, models, settings
         self.remembered = transcript
         """The agent's own, while `transcript` may be a hook's changed copy."""
@@ -145,11 +145,9 @@ class NewCall:
         return request
 
     def _stream_to_readers(self, request: Request, quiet: bool) -> None:
-        from remit.actors.agent.streaming import Stream
-
         task = self.task
         is_typed = task.expected is not None and task.expected.schema is not None
-        self.stream = stream = Stream(task.run.log, self.step, is_typed)
+        self.stream = stream = _stream_class()(task.run.log, self.step, is_typed)
         request.on_attempt, request.on_retry = stream.begin, stream.retrying
         if not quiet:
             request.on_text, request.listener = stream.take, stream
@@ -204,11 +202,6 @@ class NewCall:
         return True
 
     @property
-    def hooks_id(self) -> str:
-        """The hooks before a call are shown each request that is made for it, so each has an id of its own."""
-        return f"{self.step.id}.x{self.squeezes}" if self.squeezes else self.step.id
-
-    @property
     def bills(self) -> Bills:
         """Those of the current try. Most have none."""
         if self.bills_so_far is None:
@@ -242,6 +235,13 @@ def _request_hooks() -> Any:
     from remit.actors.agent import request_hooks
 
     return request_hooks
+
+
+@cache
+def _stream_class() -> type[Stream]:
+    from remit.actors.agent.streaming import Stream
+
+    return Stream
 
 
 @cache

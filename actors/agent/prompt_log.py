@@ -57,9 +57,10 @@ def checksum_of(turns: Sequence[Turn]) -> int:
 
 def _stored(offer: Offer) -> tuple[str, bytes]:
     """Long lists of tools are common, so one is compressed once for all runs."""
-    tools = without_servers(offer.tools)
-    names = [spec["name"] for spec in offer.deferred]
-    stored = offer.memo[_STORED] = offer.system, zlib.compress(as_json([tools, names])) if tools else b""
+    tools = b""
+    if offer.tools:
+        tools = zlib.compress(as_json([without_servers(offer.tools), [spec["name"] for spec in offer.deferred]]))
+    stored = offer.memo[_STORED] = offer.system, tools
     return stored
 
 

@@ -19,6 +19,7 @@ from remit.actors.core.effects import Effect, EffectTimedOut, NotRepeated
 from remit.actors.core.endings import failure_of
 from remit.actors.core.exceptions import Crash, Escalate
 from remit.actors.core.hook_calls import HookFailed
+from remit.actors.journal.ids import APPROVAL
 from remit.actors.journal.records import (
     MODEL_CALL,
     QUESTION,
@@ -147,7 +148,7 @@ def _take_recorded_arguments(effect: Effect) -> bool:
     """A call that was begun or shown to a person has passed its hooks, and keeps the arguments that they gave it."""
     if (begun := effect.step.last(EffectBegun)) is not None:
         effect.arguments = begun.arguments
-    elif asked := effect.run.log.step(QUESTION, f"{effect.path}.a", effect.actor_name).last(Asked):
+    elif asked := effect.run.log.step(QUESTION, effect.path + APPROVAL, effect.actor_name).last(Asked):
         effect.arguments = asked.question.arguments
     else:
         return False

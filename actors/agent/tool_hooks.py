@@ -14,6 +14,7 @@ from remit.actors.core.context import Context
 from remit.actors.core.effects import Effect
 from remit.actors.core.hook_calls import HookFailed, call_hook, last_shown, wait_to_call_hooks, wrong_value
 from remit.actors.core.hooks import HookMethod
+from remit.actors.journal.ids import APPROVAL
 from remit.actors.journal.records import EffectBegun
 from remit.actors.tools.base import Tool, ToolError
 from remit.protocol.content import ToolCall, ToolResult
@@ -59,7 +60,7 @@ async def before_tool(
 
 async def before_approved_call(ctx: Context, effect: Effect, call_id: str, answer: Answer) -> ToolResult | None:
     """Like `before_tool`. Edited arguments pass all hooks again, and others those that came while the call waited."""
-    id, methods = f"{effect.path}.a", ctx.task.hooks.before_tool
+    id, methods = effect.path + APPROVAL, ctx.task.hooks.before_tool
     if effect.is_edited:
         effect.arguments = answer.arguments
         return await before_tool(ctx, effect, call_id, id, methods) if methods else None
@@ -85,7 +86,7 @@ async def after_tool(
         first, (fields, *more) = earlier
         result, effect.typed = ToolResult(*fields), TypedAnswer(*more[0]) if more else None
         if (begun := effect.step.last(EffectBegun)) is not None:
-            approval = log.summary.answers.get(f"{effect.path}.a")
+            approval = log.summary.answers.get(effect.path + APPROVAL)
             effect.attempt, effect.is_edited = begun.attempt, approval is not None and is_edit(effect, approval)
             if tool is not None and tool.replayed:
                 await work()  # For what it adds to histories.

@@ -61,9 +61,9 @@ class Transcript:
         self.plain_until = 0
         """How many entries it had after a reply and its tools' results were last added just as they are recorded."""
         self.run_id = ""
-        for entry in self.entries:
-            self._apply(entry)
-        if self.turns:
+        if self.entries:
+            for entry in self.entries:
+                self._apply(entry)
             self.has_media = any(_media_in(self.turns))
 
     @staticmethod

@@ -1,6 +1,7 @@
 """What a budget counts where a server reports no usage. If that were nothing, it would never be used up."""
 
-from remit.actors.agent.bills import NO_USAGE, Bills
+from remit.actors.agent.bills import NO_USAGE
+from remit.actors.agent.new_call import NewCall
 from remit.actors.models.base import Listener, Model, Reply, Request
 from remit.protocol.framing import as_json
 
@@ -10,10 +11,10 @@ _MOST_BYTES_IN_FIRST_COUNT = 200
 
 
 class UnreportedUsage(Listener):
-    """It listens to the tries of one request, whose input has at most `most_read` tokens."""
+    """It listens to the tries of one request of a call."""
 
-    def __init__(self, bills: Bills, model: Model, request: Request, most_read: int) -> None:
-        self._bills, self._model, self._most_read, self._most_written = bills, model, most_read, request.max_tokens
+    def __init__(self, call: NewCall, model: Model, request: Request) -> None:
+        self._call, self._model, self._most_written = call, model, request.max_tokens
         self._on_text, self._on_attempt = request.on_text, request.on_attempt
         request.on_text, request.on_attempt, request.on_billed = self._take_text, self._begin_try, self._take_bill
         self._listener, request.listener = request.listener, self
@@ -36,15 +37,18 @@ class UnreportedUsage(Listener):
         self._streamed += len(text) if text.isascii() else len(text.encode(errors="replace"))
 
     def _begin_try(self, model: str) -> None:
-        self.bill_broken_try()
-        self._bills.require_room(self._on_attempt, model)
+        if self._streamed:
+            self.bill_broken_try()
+        if self._call.bills_so_far:
+            self._call.bills.require_room()
+        self._on_attempt(model)
 
     def _take_bill(self, used: Reply) -> None:
         if self._streamed > _MOST_BYTES_IN_FIRST_COUNT and used.output_tokens <= _FIRST_COUNT:
             used = self._guessed(used, self._streamed)
-            self._bills.note_guess()
+            self._call.bills.note_guess()
         self._streamed = 0
-        self._bills.add(used)
+        self._call.bills.add(used)
 
     def bill_broken_try(self) -> None:
         """Call when a try has failed, and the server's own bill for it would have come."""
@@ -64,7 +68,7 @@ class UnreportedUsage(Listener):
         return self._guessed(reply, size)._replace(detail=reply.detail or NO_USAGE, context_tokens=0)
 
     def _guessed(self, used: Reply, size: int) -> Reply:
-        read, written = used.input_tokens or self._most_read, min(self._most_written, size)
+        read, written = used.input_tokens or self._call.guess[0], min(self._most_written, size)
         # What was reported keeps its price, which is much lower for input that was read from the cache.
         added = self._model.worst_cost(read - used.input_tokens, max(0, written - used.output_tokens))
         cost = used.cost if added is None else added + (used.cost or 0.0)

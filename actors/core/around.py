@@ -58,7 +58,9 @@ async def round_step(
         finally:
             SCOPE.reset(token)
 
-    token = SCOPE.set(_AroundScope(caller, id, method, None))
+    own = _AroundScope()
+    own.made_of = caller, id, method
+    token = SCOPE.set(own)
     try:
         if not isinstance(result := await method.call(*arguments, proceed), gives):
             raise _not_passed_on(method, result)

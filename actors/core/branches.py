@@ -51,15 +51,14 @@ class Branches:
     Leaving the block cancels what still runs. When all that is left waits for a person, the task waits.
     """
 
-    _fail_fast = False
-    _wait: Wait | None = None
-
     def __init__(self, owner: Scope, path: str, limit: int | None = None) -> None:
         self._owner, self._path, self._log = owner, path, owner.run.log
         self._slots = Slots(limit) if limit else None
         self._running: dict[int, Branch] = {}
         self._finished: OrderedDict[int, Branch] = OrderedDict()
         self._started = self._taken = self._failed = 0
+        self._fail_fast = False
+        self._wait: Wait | None = None
         self._step = self._log.step(BRANCHES, path, owner.actor_name)
         cancelled = self._step.last(BranchesCancelled)
         self._cancelled_before = frozenset(cancelled.indexes if cancelled else ())
@@ -93,7 +92,7 @@ class Branches:
         if len(self._running) == MANY:
             space_collections(id(self), WORKING)
         owner.count_branch(1)
-        branch.runner = asyncio.Task(self._run(branch, work), loop=owner.run.services.loop)
+        branch.runner = asyncio.Task(self._run(branch, work), loop=owner.run.services.loop, name=branch.path)
 
     async def _run(self, branch: Branch, work: Awaitable[Any]) -> None:
         SCOPE.set(branch)
@@ -106,14 +105,14 @@ class Branches:
             self._failed += isinstance(error, Exception)
             if inspect.iscoroutine(work):
                 work.close()
-        if self._log.is_replay:
-            branch.refuse_if_left_out()
+        branch.refuse_if_left_out()
         self._finished[branch.index] = self._running.pop(branch.index)
         if not self._running and self._started >= MANY:
             space_collections(id(self), USUAL)
         # The owner is woken first, so that it never looks as if only waiting branches were left to it.
         if self._wait is not None:
             self._wait.end()
+            self._wait = None
         branch.runner = None
         branch.never_wait_again()
         self._owner.count_branch(-1)
@@ -129,12 +128,12 @@ class Branches:
 
     def _refuse_if_fewer(self) -> None:
         """Call when no more branches will be started."""
-        if left_out := self._log.left_out(self._path, self._started):
+        if self._log.is_replay and (left_out := self._log.left_out(self._path, self._started)):
             self._owner.run.abort(self._log.refusal(left_out))
 
-    async def _until_one_finishes(self) -> None:
+    def _until_one_finishes(self) -> Awaitable[None]:
         self._wait = Wait(self._owner)
-        await self._wait.until_ended()
+        return self._wait.until_ended()
 
     async def next(self) -> Branch:
         """The next branch to finish."""
@@ -170,19 +169,21 @@ class Branches:
     async def gather(self, work: Iterable[Awaitable[Any]]) -> list[Any]:
         """All results in the order given. The first failure is raised; only then does order need a record."""
         self._fail_fast = True
-        for awaitable in work:
-            self.start(awaitable)
-        self._refuse_if_fewer()
-        if (failed := await self._take(self._first_failed)) is not None:
+        async with self:
+            for awaitable in work:
+                self.start(awaitable)
+            self._refuse_if_fewer()
+            if (failed := await self._take(self._first_failed)) is None:
+                return [self._finished[index].result() for index in range(self._started)]
             failed.result()
             if self._owner.only_replays():
                 raise asyncio.CancelledError
             self._log.refuse(f"branch {failed.index} of step {self._path} was taken first, and all are now gathered")
-        return [self._finished[index].result() for index in range(self._started)]
 
     def _first_failed(self) -> int | None:
-        failed = (index for index, branch in self._finished.items() if isinstance(branch.error, Exception))
-        return next(failed) if self._failed else None
+        if not self._failed:
+            return None
+        return next(index for index, branch in self._finished.items() if isinstance(branch.error, Exception))
 
     async def __aenter__(self) -> Self:
         if not self._started:
@@ -237,11 +238,6 @@ class Branches:
                 was_cancelled = True
         if was_cancelled:
             raise asyncio.CancelledError
-
-
-async def gather_in(branches: Branches, work: list[Awaitable[Any]]) -> list[Any]:
-    async with branches:
-        return await branches.gather(work)
 
 
 def branches_round(scope: Scope | None) -> list[str]:

@@ -84,9 +84,9 @@ class Ledger:
     def has_left(self, tokens: int, cost: float) -> bool:
         """Whether this much fits beside what is spent or held."""
         most_tokens, most_cost = self.budget.tokens, self.budget.cost
-        if most_tokens is not None and tokens > max(0, most_tokens - self.tokens):
+        if most_tokens is not None and tokens > most_tokens - self.tokens and tokens > 0:
             return False
-        if most_cost is not None and cost > max(0, most_cost - self.cost):
+        if most_cost is not None and cost > most_cost - self.cost and cost > 0:
             return False
         return self.above is None or self.above.has_left(tokens, cost)
 
@@ -197,11 +197,11 @@ def spent_in(records: Sequence[Record]) -> tuple[int, int, float]:
     calls, tokens, cost = 0, 0, 0.0
     started: dict[str, ModelCalled] = {}
     for record in records:
-        if isinstance(record, ModelCalled):
+        if type(record) is ModelCalled:
             started[record.step] = record
             calls, tokens, cost = calls + 1, tokens + record.tokens, cost + record.cost
             continue
-        if isinstance(record, BudgetGiven):
+        if type(record) is BudgetGiven:
             given = record.budget
             calls, tokens, cost = (
                 calls + (given.model_calls or 0),
@@ -210,7 +210,7 @@ def spent_in(records: Sequence[Record]) -> tuple[int, int, float]:
             )
         elif (start := started.pop(record.step, None)) is not None:
             tokens, cost = tokens - start.tokens, cost - start.cost
-        if isinstance(record, ModelFailed):
+        if type(record) is ModelFailed:
             tokens, cost = tokens + record.tokens, cost + record.cost
         elif isinstance(record, Paid):
             tokens, cost = tokens + record.input_tokens + record.output_tokens, cost + (record.cost or 0.0)

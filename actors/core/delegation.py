@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from time import time
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from remit.actors.core.actor import Actor
 from remit.actors.core.eager import is_idle
@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from remit.actors.core.seat import Seat
 
 _TERMS = frozenset(Terms.__annotations__)
-_CARRIED = frozenset(Carried.model_fields)
+_CARRIED = {term: {get_args(field.annotation)[0]} for term, field in Carried.model_fields.items()}
+"""The terms that go into the contract, each with the type of its items."""
+_LISTS = (tuple, list)
 # A task that had timed out gets this long to replay its steps, in case it then blocks on something of its own.
 _REPLAY_SECONDS = 1.0
 
@@ -135,7 +137,7 @@ def _draw_up(
         fields["goal"] = str.__str__(goal)
     expected, budget, history = definition.declared_output, definition.budget, terms.get("history", True)
     if terms:
-        fields |= _carried_by(terms)
+        _put_carried_in(fields, terms)
         if "returns" in terms:
             expected = output_for(terms["returns"]) or expected
         if asked := terms.get("budget"):
@@ -146,7 +148,6 @@ def _draw_up(
         fields["output_schema"] = expected.schema
     if budget is not None:
         fields["budget"] = budget
-    history_key, inputs = name, None
     if parent is not None:
         if definition.max_concurrency is not None:
             _refuse_cycle(parent, actor)
@@ -154,14 +155,17 @@ def _draw_up(
         if role is not None or permit is not None or (grant is not EVERYTHING and grant.permits):
             fields["grant"] = (role.delegated_grant(grant) if role else grant).narrowed(permit)
         fields["sender"], fields["parent_id"] = parent.contract.receiver, parent.path
-        # By default a history is named by the contract's place under its parent, which a retry does not change.
-        place = history if isinstance(history, str) else id[len(parent.path) + 1 :].partition(".r")[0]
-        history_key = f"{parent.history_key}/{place}:{name}"
     elif run.submission.origin is not None:
         fields["grant"] = run.submission.origin.grant
     if not history or not definition.remembers:
         history_key = passing_key(id)
-    contract = Contract.assembled(fields)
+    elif parent is None:
+        history_key = name
+    else:
+        # By default a history is named by the contract's place under its parent, which a retry does not change.
+        place = history if isinstance(history, str) else id[len(parent.path) + 1 :].partition(".r")[0]
+        history_key = f"{parent.history_key}/{place}:{name}"
+    contract, inputs = Contract.assembled(fields), None
     if parent is not None:
         inputs = _inputs_of(contract, terms, parent)
         if withheld and not run.log.fits(id, inputs):
@@ -183,21 +187,20 @@ def _draw_up(
     return task
 
 
-def _carried_by(terms: Any) -> dict[str, Any]:
-    if not _TERMS.issuperset(terms):
-        term = next(term for term in terms if term not in _TERMS)
-        raise DefinitionError(f"a contract has no term {term!r}. {suggest(term, Terms.__annotations__)}")
-    fields = {}
-    for term, value in terms.items():
-        if term in _CARRIED and value:
-            fields[term] = value
-    if "artifacts" in fields:
-        fields["artifacts"] = [ref.ref if isinstance(ref, Artifact) else ref for ref in fields["artifacts"]]
-    if fields:
-        checked = Carried.__pydantic_validator__.validate_python(fields).__dict__
-        for term in fields:
-            fields[term] = checked[term]
-    return fields
+def _put_carried_in(fields: dict[str, Any], terms: Any) -> None:
+    for term in terms:
+        if term in _CARRIED:
+            if items := terms[term]:
+                is_exact = type(items) in _LISTS and _CARRIED[term].issuperset(map(type, items))
+                fields[term] = tuple(items) if is_exact else _converted(term, items)
+        elif term not in _TERMS:
+            raise DefinitionError(f"a contract has no term {term!r}. {suggest(term, Terms.__annotations__)}")
+
+
+def _converted(term: str, items: Any) -> Any:
+    if term == "artifacts":
+        items = [ref.ref if isinstance(ref, Artifact) else ref for ref in items]
+    return getattr(Carried(**{term: items}), term)
 
 
 def _inputs_of(contract: Contract, terms: Terms, parent: Task) -> Any:
@@ -262,7 +265,7 @@ def _set_deadline(task: Task, budget: Budget | None, timeout: float | None) -> N
         task.due = own.value if inherited is None else min(inherited, own.value)
     if (due := task.due) is None:
         return
-    task.contract = task.contract.model_copy(update={"deadline": time() + due - run.clock.now()})
+    task.contract = Contract.assembled(vars(task.contract) | {"deadline": time() + due - run.clock.now()})
     if due == inherited:
         return  # The alarm of the task above stops this one too.
     status: Status = "failed" if min(limits) == timeout else "escalated"

@@ -22,21 +22,21 @@ def is_idle(loop: Any) -> bool:
 
 if sys.version_info >= (3, 12):
 
-    def eager_task(work: Coroutine[Any, Any, T], *, loop: Any, context: Context) -> asyncio.Task[T]:
-        return asyncio.Task(work, loop=loop, context=context, eager_start=True)
+    def eager_task(work: Coroutine[Any, Any, T], *, loop: Any, context: Context, name: str) -> asyncio.Task[T]:
+        return asyncio.Task(work, loop=loop, context=context, name=name, eager_start=True)
 
 else:
 
-    def eager_task(work: Coroutine[Any, Any, T], *, loop: Any, context: Context) -> asyncio.Task[T]:
+    def eager_task(work: Coroutine[Any, Any, T], *, loop: Any, context: Context, name: str) -> asyncio.Task[T]:
         """Python 3.11 has no such option, so the task's first step is taken out of the loop's queue and run here.
 
         `context` must be the task's alone. On a loop that is not asyncio's own, the task starts as usual.
         """
         if type(loop).call_soon is not _OWN_CALL_SOON:
-            return asyncio.Task(work, loop=loop, context=context)
+            return asyncio.Task(work, loop=loop, context=context, name=name)
         queue, maker = loop._ready, asyncio.current_task(loop)
         place = len(queue)
-        task = asyncio.Task(work, loop=loop, context=context)
+        task = asyncio.Task(work, loop=loop, context=context, name=name)
         while (first_step := queue[place])._context is not context:  # Other threads add to the queue too.
             place += 1
         del queue[place]

@@ -22,6 +22,7 @@ from remit.actors.core.thread_pool import Place
 from remit.actors.core.threads import call
 from remit.actors.core.waiting import ask, question_at, wait_for_an_answer, wait_to_be_cancelled, wait_to_start
 from remit.actors.journal import records as r
+from remit.actors.journal.ids import APPROVAL
 from remit.actors.journal.steps import Step
 from remit.protocol.budget import Budget
 from remit.protocol.errors import CodecError, Overloaded, RemitError
@@ -281,7 +282,7 @@ class Effect(Scope):
         )
         if self.arguments is None:  # A step's are not stored, since they may hold secrets.
             prompt += f" Its ctx.key was {self.run.id}:{self.path}."
-        if any(each.question.kind != "unknown_effect" and each.step != f"{self.path}.a" for each in asked):
+        if any(each.question.kind != "unknown_effect" and each.step != self.path + APPROVAL for each in asked):
             prompt += " It had waited for a person. Run again, it first repeats what it did before that."
         if isinstance(stopped := self.step.records[-1], r.EffectContradicted):
             prompt += f" Restore the code before you approve, since in the last try {stopped.how}."

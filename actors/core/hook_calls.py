@@ -44,13 +44,12 @@ class HookScope(Scope):
     """
 
     __slots__ = ("has_returned", "made_of", "shown")
+    __init__ = object.__init__  # Its maker sets the three fields, which takes half as long as a call.
     above: Scope
-
-    def __init__(self, caller: Scope, id: str, method: HookMethod, shown: Any) -> None:
-        self.made_of: tuple[Scope, str, HookMethod] | None = caller, id, method
-        """It is `None` once the scope has been set up."""
-        self.shown = shown
-        self.has_returned = False
+    made_of: tuple[Scope, str, HookMethod] | None
+    """The caller, the id of its step and the hook. It is `None` once the scope has been set up."""
+    shown: Any
+    has_returned: bool
 
     def __getattr__(self, name: str) -> Any:
         """Most hooks only look at what they are shown, so the rest is set up when it is first needed."""
@@ -94,7 +93,8 @@ async def call_hook(
     if_it_waits: Callable[[], None] | None = None,
 ) -> Any:
     """Call one hook for the step `id`. What it delegates to is not bound by it."""
-    own = HookScope(caller := SCOPE.get(), id, method, shown)
+    own, caller = HookScope(), SCOPE.get()
+    own.made_of, own.shown, own.has_returned = (caller, id, method), shown, False
     token = SCOPE.set(own)
     try:
         value = method.call(*arguments)

@@ -87,7 +87,7 @@ class Output:
 
     def _from_text(self, text: str) -> Any:
         try:
-            return self._validated(self._adapter.validate_json, _unfenced(text))
+            return self._validated(self._adapter.validator.validate_json, _unfenced(text))
         except ValidationError as error:
             if self.schema and ("$ref" in self.schema or self.schema.get("type") in ("object", "array")):
                 raise

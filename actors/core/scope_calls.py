@@ -6,6 +6,7 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from datetime import timedelta
+from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, TypeVarTuple, overload
 
 from remit.actors.core.effects import Effect, snapshot
@@ -68,20 +69,16 @@ class ScopeCalls:
     def gather(self, *work: Any, limit: int | None = None) -> Coroutine[Any, Any, list[Any]]:
         """Await several things at once, given one by one or as an iterable. The first failure cancels the rest."""
         awaitables: Iterable[Awaitable[Any]] = work
-        if len(work) == 1 and not inspect.isawaitable(work[0]):
+        if len(work) == 1 and (type(work[0]) in (list, map) or not inspect.isawaitable(work[0])):
             awaitables = work[0]
-        from remit.actors.core.branches import gather_in
-
-        return gather_in(self.branches(limit=limit), list(awaitables))
+        return self.branches(limit=limit).gather(list(awaitables))
 
     def branches(self, *, limit: int | None = None) -> Branches:
         """For work that is started and taken bit by bit, with at most `limit` branches working."""
         if limit is not None and limit < 1:
             raise DefinitionError(f"limit must be at least 1, or None for no limit, not {limit!r}.")
         (scope := SCOPE.get()).prepare_for_steps()
-        from remit.actors.core.branches import Branches
-
-        return Branches(scope, scope.next_step(), limit)
+        return _branches_class()(scope, scope.next_step(), limit)
 
     async def ask(
         self,
@@ -159,6 +156,14 @@ class ScopeCalls:
                 "TaskGroup and create_task, and asyncio.timeout in place of wait_for."
             )
         return scope
+
+
+@cache
+def _branches_class() -> type[Branches]:
+    """Many programs have no branches. It is cached, since an import statement takes a microsecond."""
+    from remit.actors.core.branches import Branches
+
+    return Branches
 
 
 async def _wait(scope: Scope, id: str, inputs: Any, reenter: bool, **shown: Any) -> Answer:

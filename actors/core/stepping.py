@@ -26,7 +26,7 @@ def rest_of(work: Coroutine[Any, Any, T], awaited: Any, on_wait: Callable[[], No
         return done.value  # type: ignore[no-any-return]
 
 
-def task_if_it_pauses(work: Coroutine[Any, Any, T], *, loop: Any, context: Context) -> asyncio.Future[T]:
+def task_if_it_pauses(work: Coroutine[Any, Any, T], *, loop: Any, context: Context, name: str) -> asyncio.Future[T]:
     """For a coroutine whose first wait, if it has any, is `sleep(0)`. Only what follows that needs a task."""
     result: asyncio.Future[T] = asyncio.Future(loop=loop)
     try:
@@ -37,5 +37,5 @@ def task_if_it_pauses(work: Coroutine[Any, Any, T], *, loop: Any, context: Conte
         result.set_exception(error)
     else:
         assert awaited is None, "only a bare pause can be handed to a task"
-        return asyncio.Task(work, loop=loop, context=context)
+        return asyncio.Task(work, loop=loop, context=context, name=name)
     return result

@@ -79,6 +79,15 @@ class Task(Scope):
         *("_alarm", "_children", "_has_begun", "_is_cancelled", "_variables", "_waiters"),
     )
 
+    ledger: Ledger
+    level: int
+    """How many delegations deep it is."""
+    depth: int
+    steerable: bool
+    """Whether steering is for this task. It is for the agent in charge, and not for those that it calls."""
+    evidence_wanted: tuple[str, ...]
+    """The kinds of evidence that it, or a task above it, asks for."""
+
     def __init__(
         self,
         run: RunState,
@@ -101,18 +110,17 @@ class Task(Scope):
             self.hooks = self.hooks.without(sending[1])
         if definition.hooks:
             self.hooks = self.hooks.plus(definition.name, definition.hooks)
-        self.ledger: Ledger = parent.ledger if parent else run.ledger
-        self.level: int = parent.level + 1 if parent else 0
-        """How many delegations deep it is."""
-        self.depth: int = parent.depth if parent else 0
-        self.due: float | None = None
-        """Its deadline, on the run's clock."""
-        self.steerable: bool = parent is None or (parent.steerable and self.hooks.unbound is parent.hooks.unbound)
-        """Whether steering is for this task. It is for the agent in charge, and not for those that it calls."""
-        self.evidence_wanted: tuple[str, ...] = (parent.evidence_wanted if parent else ()) + definition.evidence_wanted
-        """The kinds of evidence that it, or a task above it, asks for."""
+        if parent is None:
+            self.ledger, self.level, self.depth = run.ledger, 0, 0
+            self.steerable, self.evidence_wanted = True, definition.evidence_wanted
+        else:
+            self.ledger, self.level, self.depth = parent.ledger, parent.level + 1, parent.depth
+            self.steerable = parent.steerable and self.hooks.unbound is parent.hooks.unbound
+            self.evidence_wanted = parent.evidence_wanted + definition.evidence_wanted
 
         # What its sender may set before it is opened.
+        self.due: float | None = None
+        """Its deadline, on the run's clock."""
         self.answers_for: Task | None = None
         """Its parent, if that will return this task's output as its own, and has hooks to see it."""
         self.has_free_wording = False
@@ -194,7 +202,7 @@ class Task(Scope):
         loop = self.run.services.loop
         is_eager = by_sender and is_idle(loop) and _stack_takes_a_handler() and self.run.may_keep_the_loop()
         start: Any = eager_task if is_eager else asyncio.Task
-        runner = start(self._perform(), loop=loop, context=self._variables)
+        runner = start(self._perform(), loop=loop, context=self._variables, name=self.actor_name)
         if not self.closed:
             self.runner = runner
 
@@ -224,7 +232,7 @@ class Task(Scope):
                 self.run.services.cancel(self.runner)
 
     async def _perform(self) -> None:
-        self.runner, self._has_begun = asyncio.current_task(), True
+        self.runner, self._has_begun = asyncio.current_task(self.run.services.loop), True
         SCOPE.set(self)
         crash = None
         try:
@@ -382,11 +390,12 @@ class Task(Scope):
         if not self.ended_before and run.phase is not DROPPED:
             if run.log.is_replay:
                 run.close_unfinished_tasks(self.path, "cancelled", CANCELLED)
-            fields = self.expected.fields if self.expected is not None and self.status == "completed" else None
-            released = self.released if self.status == "completed" else None
-            numbered = self.above.numbered_with(self.path) if self.failure and self.above else 0
-            step, status = self.step, self.status or "cancelled"
-            step.add(TaskClosed(step.id, step.actor, time(), status, self.failure, fields, released, numbered))
+            if self.status == "completed":
+                fields = None if self.expected is None else self.expected.fields
+                self.step.add(TaskClosed(self.path, self.step.actor, time(), "completed", None, fields, self.released))
+            else:
+                numbered = self.above.numbered_with(self.path) if self.failure and self.above else 0
+                self.step.write(TaskClosed, self.status or "cancelled", self.failure, None, None, numbered)
         if parent is None:
             run.call_driver()
         elif parent._children is not None:

@@ -72,9 +72,9 @@ class CanonicalForm:
         if isinstance(value, (list, tuple)):
             return [self._of(item) for item in value]
         if isinstance(value, dict):
-            return self._unordered("dict", [[self._of(key), self._of(item)] for key, item in value.items()])
+            return {"dict": sorted([self._packed([self._of(key), self._of(item)]) for key, item in value.items()])}
         if isinstance(value, Set):
-            return self._unordered("set", [self._of(item) for item in value])
+            return {"set": sorted(map(self.bytes_of, value))}
         if isinstance(value, _KNOWN_BY_TEXT):
             return {"text": hex(value) if isinstance(value, int) else str(value)}
         return self._of_other(value)
@@ -94,9 +94,6 @@ class CanonicalForm:
         except Exception:
             return None
         return self._of([list(part) if hasattr(part, "__next__") else part for part in state])
-
-    def _unordered(self, kind: str, items: list[Any]) -> dict[str, list[bytes]]:
-        return {kind: sorted(map(self._packed, items))}
 
     def _fields(self, value: Any) -> dict[str, Any]:
         cls = value.__class__

@@ -53,7 +53,7 @@ class LogCodec:
         self._decoder = _CopyingDecoder if to_copy else codec.Decoder
         self._large: codec.LargeValues | None = None
         self._format_1: Format1Reader | None = None
-        self._dictionary = self._last_checksum = b""
+        self._dictionary, self._last_checksum = bytearray(), b""
         self._size = 0
 
     def encode(self, record: Record) -> bytes:
@@ -91,7 +91,8 @@ class LogCodec:
         return items
 
     def _extend_dictionary(self, body: bytes) -> None:
-        self._dictionary = (self._dictionary + body[-_DICTIONARY_BYTES:])[-_DICTIONARY_BYTES:]
+        self._dictionary += body[-_DICTIONARY_BYTES:]
+        del self._dictionary[:-_DICTIONARY_BYTES]
 
     def _count(self, block: bytes) -> None:
         self._size, self._last_checksum = self._size + len(block), block[:4]
@@ -196,7 +197,7 @@ def _with_checksum(data: bytes) -> bytes:
     return zlib.crc32(data).to_bytes(4) + data
 
 
-def _body_in(block: bytes, dictionary: bytes = b"") -> bytes:
+def _body_in(block: bytes, dictionary: bytes | bytearray = b"") -> bytes:
     if not isinstance(block, bytes) or len(block) < 5 or zlib.crc32(block[4:]).to_bytes(4) != block[:4]:
         raise JournalError(f"a record is corrupt: it does not match its checksum. {_RESTORE}")
     if (method := block[4:5]) == _PLAIN:
@@ -207,7 +208,7 @@ def _body_in(block: bytes, dictionary: bytes = b"") -> bytes:
         raise JournalError(f"a record is corrupt: it does not follow from those before it. {_RESTORE}") from error
 
 
-def _inflated(stream: bytes, dictionary: bytes) -> bytes:
+def _inflated(stream: bytes, dictionary: bytes | bytearray) -> bytes:
     """zlib's header is passed over, since to check the dictionary against it takes four times as long as the rest."""
     start = _ZLIB_HEADER_BYTES + (_ADLER_BYTES if dictionary else 0)
     body = zlib.decompressobj(-zlib.MAX_WBITS, dictionary).decompress(stream[start:])

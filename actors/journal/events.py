@@ -30,8 +30,8 @@ def _run_retried(record: r.Retried) -> dict[str, Any]:
 
 
 def _task_started(record: r.TaskOpened) -> dict[str, Any]:
-    own = {"parent_id": record.parent_id, "sender": record.sender, "goal": record.goal}
-    return own | {"acceptance": tuple(record.acceptance)}
+    acceptance = tuple(record.acceptance)
+    return {"parent_id": record.parent_id, "sender": record.sender, "goal": record.goal, "acceptance": acceptance}
 
 
 def _task_finished(record: r.TaskClosed) -> dict[str, Any]:
@@ -39,8 +39,13 @@ def _task_finished(record: r.TaskClosed) -> dict[str, Any]:
 
 
 def _model_finished(record: r.ModelReplied) -> dict[str, Any]:
-    own = {"text": "" if record.is_held else text_of(record.content), "usage": usage_of([record])}
-    return own | {"model": record.model, "stop_reason": record.stop_reason, "seconds": record.seconds}
+    return {
+        "text": "" if record.is_held else text_of(record.content),
+        "usage": usage_of([record]),
+        "model": record.model,
+        "stop_reason": record.stop_reason,
+        "seconds": record.seconds,
+    }
 
 
 def _relay_finished(record: r.TextRelayed) -> dict[str, Any]:
@@ -77,7 +82,7 @@ _EVENTS: dict[type[r.Record], tuple[type[e.BaseEvent], _Fields]] = {
     r.TaskOpened: (e.TaskStarted, _task_started),
     r.TaskClosed: (e.TaskFinished, _task_finished),
     r.OwnerSet: (e.OwnerChanged, _same("owner", "transfer", "owns_run")),
-    r.ModelTried: (e.ModelStarted, _same("model")),
+    r.ModelTried: (e.ModelStarted, lambda record: {"model": record.model}),
     r.ModelAwaited: (e.ModelRetrying, _same("model", "error", "seconds")),
     r.FellBack: (e.ModelFellBack, _same("model", "to", "error")),
     r.TextStreamed: (e.TextDelta, lambda record: {"text": record.text}),
@@ -107,9 +112,10 @@ _EVENTS: dict[type[r.Record], tuple[type[e.BaseEvent], _Fields]] = {
 def event_of(run_id: str, seq: int, record: r.Record) -> e.Event | None:
     """The event that a record stands for, if any. For the end of a stream, pass an `Ended` with the whole outcome."""
     reading = _EVENTS.get(type(record))
-    if reading is None or (own := reading[1](record)) is None:
+    if reading is None or (fields := reading[1](record)) is None:
         return None
-    fields = {"run_id": run_id, "seq": seq, "task_id": record.step, "actor": record.actor, "time": record.time, **own}
+    fields["run_id"], fields["seq"] = run_id, seq
+    fields["task_id"], fields["actor"], fields["time"] = record.step, record.actor, record.time
     return reading[0].assembled(fields)  # type: ignore[return-value]
 
 

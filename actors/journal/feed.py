@@ -153,7 +153,7 @@ def items_after(seq: int, stored: Sequence[Record], end: int, live: list[Item]) 
         return live
     items = live.copy()
     for position in range(start, end):
-        record, own = stored[position], seq_at(position + 1)
+        record, own = stored[position], (position + 1) * SEQ_STEP
         if type(record) is r.ModelReplied:
             items += _call_after(seq, record, own, record.model, "" if record.is_quiet else text_of(record.content))
         elif type(record) is r.TextRelayed:
@@ -164,6 +164,8 @@ def items_after(seq: int, stored: Sequence[Record], end: int, live: list[Item]) 
             speaker, text = record.released
             items.append((own - 1, r.TextStreamed(record.step, speaker, record.time, text)))
         items.append((own, record))
+    if len(items) == end - start:
+        return items  # They are the records alone.
     items.sort(key=_seq_of)
     return joined(items)
 
@@ -196,7 +198,8 @@ def _call_after(seq: int, reply: r.ModelReplied | r.TextRelayed, own: int, model
         return [*items, (own - 1, r.TextStreamed(step, actor, reply.time, text))] if text and own - 1 > seq else items
     tries, spans = reply.sent
     items, end, taken = _tries_after(seq, step, actor, tries), tries[-1][0], 0
-    for gap, length in zip(spans[::2], spans[1::2], strict=True):
+    for place in range(0, len(spans), 2):
+        gap, length = spans[place : place + 2]
         end, taken = end + gap + length, taken + length
         if end > seq:
             items.append((end, r.TextStreamed(step, actor, reply.time, text[taken - min(length, end - seq) : taken])))

@@ -20,7 +20,8 @@ def fingerprint_of(inputs: Any) -> bytes:
     if type(inputs) is str:
         return _digest(inputs.encode(errors="surrogatepass"))
     form = _canonical().CanonicalForm(None)
-    return _digest(form.bytes_of(inputs)) + b"".join(sorted(form.marks))
+    digest = _digest(form.bytes_of(inputs))
+    return digest + b"".join(sorted(form.marks)) if form.marks else digest
 
 
 def fits(recorded: Fingerprint, today: bytes, inputs: Any) -> bool:

@@ -28,6 +28,8 @@ from collections.abc import Iterable
 
 START = "d"
 """The timer of a run that is to start later."""
+APPROVAL = ".a"
+"""After a tool call's id, that of its approval."""
 TYPED = ".typed~"
 """After a step's id, that of the record of its answer: a list of the text, and the value that this was made of."""
 HIDDEN = ".hidden~"

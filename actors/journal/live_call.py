@@ -45,10 +45,12 @@ class LiveCall(CallSoFar):
         if not text.startswith(so_far := "".join(self.pieces)):
             self.begin(self.tries[-1][2])
             so_far = ""
-        self.send(text[len(so_far) :])
-        spans, before = list[int](), self.tries[-1][0]
-        for end, piece in zip(self.ends, self.pieces, strict=True):
-            if (gap := end - len(piece) - before) or not spans:
+        if len(text) > len(so_far):
+            self.send(text[len(so_far) :])
+        spans: list[int] = []
+        before = self.tries[-1][0]
+        for place, piece in enumerate(self.pieces):
+            if (gap := (end := self.ends[place]) - len(piece) - before) or not spans:
                 spans += gap, len(piece)
             else:
                 spans[-1] += len(piece)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, Protocol, TypeVar
 
 from remit.actors.journal import records as r
-from remit.actors.journal.ids import is_key, paths_above
+from remit.actors.journal.ids import APPROVAL, is_key, paths_above
 from remit.actors.journal.records import Record
 
 
@@ -35,7 +36,7 @@ class Past(Generic[S]):
         """By the id of the numbered step that would come next in their scope."""
         self.number_before: dict[str, int] = {}
         """For each keyed question, how far the numbering had gone in its scope."""
-        self.model_records_under: dict[str, list[Record]] = {}
+        self.model_records_under: defaultdict[str, list[Record]] = defaultdict(list)
         self.questions_under: dict[str, list[r.Asked]] = {}
         self.unfinished_under: dict[str, list[S]] = {}
         """The contracts that were opened and not closed, oldest first. The empty path has all of them."""
@@ -64,13 +65,19 @@ class Past(Generic[S]):
             step = self.steps[id] = self._new_step(sort, id, record.actor, record)
             if self._note_number(step) or sort == r.QUESTION:
                 self.unvisited.add(id)
+            if ".g." in id:
+                self.hooked.update(path.removesuffix(".g") for path in paths_above(id) if path.endswith(".g"))
         step.records.append(record)
-        if ".g." in id:
-            self.hooked.update(path.removesuffix(".g") for path in paths_above(id) if path.endswith(".g"))
         if sort == r.MODEL_CALL:
-            for path in paths_above(_parent_of(id)):
-                self.model_records_under.setdefault(path, []).append(record)
-        elif type(record) is r.Asked:
+            path = id
+            while path := path.rpartition(".")[0]:
+                self.model_records_under[path].append(record)
+        elif sort != r.EFFECT:
+            self._note(record, step)
+
+    def _note(self, record: Record, step: S) -> None:
+        id = record.step
+        if type(record) is r.Asked:
             self._note_question(record)
         elif type(record) is r.ValueNoted:
             self.noted_by[_parent_of(id), record.site] = id
@@ -98,7 +105,7 @@ class Past(Generic[S]):
         if parent and parent not in self.steps:
             # Branches have no record of their own, and nor has a tool call that still waits for approval.
             sort = r.BRANCHES if is_numbered or step.sort == r.FINISHING_ORDER else None
-            if sort is None and step.sort == r.QUESTION and last == "a":
+            if sort is None and step.sort == r.QUESTION and step.id.endswith(APPROVAL):
                 sort = r.EFFECT
             if sort is not None:
                 self.steps[parent] = self._new_step(sort, parent, step.actor, None)

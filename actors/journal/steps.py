@@ -111,6 +111,8 @@ class StepLog:
         "_failure",
         "_held",
         "_is_sealed",
+        "_last_digest",
+        "_last_text",
         "_past",
         "_renamed",
         "_steps",
@@ -129,6 +131,8 @@ class StepLog:
         self.is_replay = self._is_sealed = False
         self._held: list[Record] | None = None
         self._failure: JournalError | None = None
+        self._last_text: str | None = None
+        self._last_digest = b""
         # Only a replay has a past. Until a step is kept, all logs share one empty dict of steps.
         self._past, self._steps = _NO_PAST, _NO_PAST.steps
 
@@ -143,7 +147,7 @@ class StepLog:
         `inputs` are what the user's code decided, and never Remit's own wording. A `keyed` step has an id that this
         attempt may ask for again, and then gives what this attempt wrote.
         """
-        today = None if inputs is None else fingerprint_of(inputs)
+        today = None if inputs is None else self._last_digest if inputs is self._last_text else self._digest(inputs)
         if self.is_replay and id in self._past.keyed_questions_before and (passed_over := self._passed_over(id)):
             self.refuse(passed_over)
         if id not in self._steps:
@@ -158,7 +162,7 @@ class StepLog:
         if step.actor != actor and step.records and step.actor != (actor := self._renamed.get(actor, actor)):
             how = f"step {id} was recorded for {step.actor!r} and is now asked for with {actor!r}"
             self.refuse(how, f"If that is its new name, give it was={step.actor!r}. {_RESTORE}")
-        if not _fits(step, today, inputs):
+        if today is not None and not _fits(step, today, inputs):
             how = f"step {id} was recorded for {actor!r} and is now asked for with other input"
             self.refuse(how + change(name_of(step.records), name_in(sort, inputs)))
         step.actor, step.fingerprint = actor, today
@@ -167,6 +171,13 @@ class StepLog:
             if not unvisited:
                 self._user.call_driver()
         return step
+
+    def _digest(self, inputs: Any) -> bytes:
+        """A fan-out sends one goal many times, and that may be long."""
+        digest = fingerprint_of(inputs)
+        if type(inputs) is str:
+            self._last_text, self._last_digest = inputs, digest
+        return digest
 
     def _keep(self, step: Step) -> Step:
         if self._steps is _NO_PAST.steps:

@@ -1,6 +1,5 @@
 """Adding up what model calls used."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import add, attrgetter
@@ -30,20 +29,21 @@ def paid_in(records: Iterable[Record]) -> list[Paid]:
 
 def usage_of(replies: Sequence[Paid], before: Usage | None = None) -> Usage:
     """What these calls used, whole and by actor, on top of what was used `before`."""
-    of_actor: defaultdict[str, list[Paid]] = defaultdict(list)
+    of_actor: dict[str, list[Paid]] = {}
     for reply in replies:
-        of_actor[reply.actor].append(reply)
+        of_actor.setdefault(reply.actor, []).append(reply)
     by_actor = dict(before.by_actor) if before else {}
-    for actor, own in of_actor.items():
-        by_actor[actor] = _usage(_sum(own, amounts_of(by_actor[actor]) if actor in by_actor else NOTHING_SPENT), {})
+    for actor in of_actor:
+        by_actor[actor] = _added_up(of_actor[actor], by_actor.get(actor), {})
     if len(by_actor) == 1:
-        return _usage(amounts_of(*by_actor.values()), by_actor)
+        [only] = by_actor.values()
+        return Usage.assembled(only.__dict__ | {"by_actor": by_actor})
     # In the order of the calls, as stored outcomes have it. Another order would round the cost otherwise.
-    return _usage(_sum(replies, amounts_of(before) if before else NOTHING_SPENT), by_actor)
+    return _added_up(replies, before, by_actor)
 
 
-def _sum(replies: Sequence[Paid], before: Spent) -> Spent:
-    calls, read, written, cache_read, cache_written, cost, unpriced = before
+def _added_up(replies: Sequence[Paid], before: Usage | None, by_actor: dict[str, Usage]) -> Usage:
+    calls, read, written, cache_read, cache_written, cost, unpriced = amounts_of(before) if before else NOTHING_SPENT
     for reply in replies:
         count = reply.calls if type(reply) is ModelBilled else 1
         calls += count
@@ -55,11 +55,6 @@ def _sum(replies: Sequence[Paid], before: Spent) -> Spent:
             unpriced += count
         else:
             cost += reply.cost
-    return calls, read, written, cache_read, cache_written, cost, unpriced
-
-
-def _usage(spent: Spent, by_actor: dict[str, Usage]) -> Usage:
-    calls, read, written, cache_read, cache_written, cost, unpriced = spent
     fields = {
         "model_calls": calls,
         "input_tokens": read,

@@ -102,7 +102,8 @@ class DriverState:
 
     async def stored(self) -> None:
         """Return once all that is in its log so far is on disk. Raises only if that failed."""
-        await self.opened()
+        if self.stage is not OPEN:
+            await self.opened()
         if self.stage is OPEN:
             if self.conversation is not None:
                 await self.conversation.log.flush()
@@ -126,6 +127,8 @@ class DriverState:
         follower: asyncio.Future[None] = self.services.loop.create_future()
         if self.stage is CLOSED:
             follower.set_result(None)
+        elif not self._followers:
+            self._followers = (follower,)
         else:
             self._followers = (*[each for each in self._followers if not each.done()], follower)
         return follower

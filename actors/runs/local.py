@@ -174,7 +174,7 @@ class LocalRuns:
             self._require_room(submission, even_if_closing)
         driver = self.live[run_id] = RunDriver(self, run_id, submission, deps)
         self.services.pacer.count(len(self.live))
-        driver.runner = asyncio.Task(self._drive(driver), loop=self.services.loop)
+        driver.runner = asyncio.Task(self._drive(driver), loop=self.services.loop, name=run_id)
         return driver
 
     def _require_room(self, submission: Submission | None, even_if_closing: bool) -> None:

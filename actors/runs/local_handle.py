@@ -69,7 +69,7 @@ class LocalRun(Run):
             if is_over:
                 batch = [item for item in batch if item[0] <= seq_at(end)]
             if has_new_records:
-                batch = [item for item in batch if not isinstance(item[1], _RESTS)]
+                batch = [item for item in batch if type(item[1]) not in _RESTS]
             if batch:
                 try:
                     if end > on_disk:

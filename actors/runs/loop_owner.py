@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
+from queue import SimpleQueue
 from typing import Self, TypeVar
 
 from remit.actors.core.mailbox import on_loop
@@ -33,10 +34,6 @@ class LoopOwner:
 
     def wait(self, work: Awaitable[T]) -> T:
         """Block for any of the async calls, as in `system.wait(system.answer(id, approve=True))`."""
-
-        async def awaited() -> T:
-            return await work
-
         try:
             loop = self._open(own_thread=True).services.loop
             if problem := _cannot_block_for(loop):
@@ -44,12 +41,7 @@ class LoopOwner:
         except RemitError:
             getattr(work, "close", lambda: None)()
             raise
-        future = asyncio.run_coroutine_threadsafe(awaited(), loop)
-        try:
-            return future.result()
-        except KeyboardInterrupt:
-            future.cancel()
-            raise
+        return _blocking_for(work, loop)
 
     def _open(self, own_thread: bool = False) -> OpenSystem:
         opened = self._opened
@@ -179,3 +171,31 @@ def _cannot_block_for(loop: asyncio.AbstractEventLoop) -> str | None:
 
 async def _close(opened: OpenSystem, drain: float) -> None:
     await opened.close(drain)
+
+
+def _blocking_for(work: Awaitable[T], loop: asyncio.AbstractEventLoop) -> T:
+    """`run_coroutine_threadsafe` would add an eighth to a short run, for a future that others could share."""
+    finished: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+    begun: list[asyncio.Task[T]] = []
+
+    async def awaited() -> T:
+        return await work
+
+    def begin() -> None:
+        begun.append(task := loop.create_task(awaited()))
+        task.add_done_callback(finished.put)
+
+    def cancel() -> None:
+        for task in begun:
+            task.cancel()
+
+    try:
+        loop.call_soon_threadsafe(begin)
+        done = finished.get()
+    except KeyboardInterrupt:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(cancel)
+        raise
+    if done.cancelled():
+        raise concurrent.futures.CancelledError  # That of asyncio would pass a caller's `except Exception`.
+    return done.result()

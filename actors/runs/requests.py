@@ -25,7 +25,7 @@ from remit.actors.journal.records import (
 )
 from remit.actors.journal.summary import resting_record
 from remit.protocol.errors import AlreadyAnswered, Closed, Conflict, DefinitionError, NotFound, RemitError
-from remit.protocol.messages import Answer, Failure, Question, Status, Submission, step_in
+from remit.protocol.messages import Answer, Failure, Question, Status, Submission, run_in, step_in
 from remit.protocol.schemas import without_unknown_keys
 
 REQUESTS: dict[str, type[RunRequest]] = {}
@@ -252,7 +252,7 @@ def expired_in(attempt: RunState) -> list[str]:
 
 
 def run_of(question_id: str) -> str:
-    if not (run_id := question_id.rpartition(":")[0]):
+    if not (run_id := run_in(question_id)):
         raise NotFound(f"{question_id!r} is not the id of a question. Those are in `outcome.waiting`.")
     return run_id
 

@@ -41,7 +41,9 @@ def submit_through_hooks(
     variables, methods, vetting = copy_context(), hooks.on_submit, None
     if not (opened.in_submit_hooks and _line_of(submission) in opened.services.shared[__name__]):
         start = eager_task if hooks.awaits_on_submit else task_if_it_pauses
-        vetting = start(_vetted(methods, submission), loop=opened.services.loop, context=variables)
+        vetting = start(
+            _vetted(methods, submission), loop=opened.services.loop, context=variables, name=submission.run_id
+        )
         if vetting.done() and vetting.exception() is None:
             return variables.run(opened.dispatcher.submit, vetting.result(), deps, is_id_new)
     return _submit_later(opened, methods, submission, deps, variables, vetting)
@@ -104,12 +106,13 @@ async def _is_retry(opened: OpenSystem, sent: Submission) -> bool:
 
 
 async def _vetted(methods: Sequence[HookMethod], submission: Submission) -> Submission:
-    sent, principal = submission.goal if submission.input is None else submission.input, submission.principal
+    text, value, principal = submission.goal, submission.input, submission.principal
+    sent = text if value is None else value
     if type(sent) in _PLAIN_DATA:
         goal = await _vetted_data(sent, partial(through_submit_hooks, methods, principal=principal))
     else:
         goal = await through_submit_hooks(methods, sent, principal)
-    if goal is submission.goal and not submission.history:
+    if goal is text and not submission.history:
         return submission
     changes = {"input": None} | goal_fields(goal)
     if submission.history:

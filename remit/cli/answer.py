@@ -12,6 +12,7 @@ from remit.actors.tools.documents import read_text
 from remit.cli import ids, one_run, targets
 from remit.console.answers import for_a_person, os_user, parse_arguments
 from remit.protocol.errors import AlreadyAnswered, DefinitionError
+from remit.protocol.messages import run_in
 from remit.target import Target
 
 _FLAGS = {"approve=True": "--approve", "approve=False": "--deny", "text=": "--text", "arguments=": "--arguments"}
@@ -41,8 +42,8 @@ def run(args: argparse.Namespace) -> int:
         try:
             return await system.start_answer(args.id, approve=args.approve, text=args.text, by=by, arguments=arguments)
         except AlreadyAnswered as error:
-            run_id = args.id.rpartition(":")[0]
-            raise AlreadyAnswered(f"{error} `remit resume TARGET {run_id}` gives the run's outcome.") from error
+            advice = f"`remit resume TARGET {run_in(args.id)}` gives the run's outcome."
+            raise AlreadyAnswered(f"{error} {advice}") from error
         except DefinitionError as error:
             raise DefinitionError(re.sub("|".join(_FLAGS), lambda found: _FLAGS[found[0]], str(error))) from error
 

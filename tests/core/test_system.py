@@ -1,4 +1,6 @@
 import asyncio
+import concurrent.futures
+import signal
 import subprocess
 import sys
 import threading
@@ -24,6 +26,40 @@ from remit import (
 from tests.core.helpers import Gate, until
 
 SHOUT = Worker("shout", lambda contract: contract.goal.upper())
+
+
+def test_ctrl_c_in_plain_code_cancels_the_run():
+    cancelled = threading.Event()
+
+    def interrupt_once(*_):
+        signal.signal(signal.SIGINT, lambda *_: None)
+        raise KeyboardInterrupt
+
+    @workflow
+    async def endless(ctx, contract):
+        try:
+            while True:  # Python misses a signal that comes just as it begins to block.
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                await asyncio.sleep(0.01)
+        finally:
+            cancelled.set()
+
+    usual = signal.signal(signal.SIGINT, interrupt_once)
+    try:
+        with System(endless) as system:
+            with pytest.raises(KeyboardInterrupt):
+                system.run_sync("go")
+            assert cancelled.wait(10)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
+def test_plain_code_can_catch_the_cancellation_of_what_it_waits_for():
+    async def give_up():
+        raise asyncio.CancelledError
+
+    with System(SHOUT) as system, pytest.raises(concurrent.futures.CancelledError):
+        system.wait(give_up())
 
 
 def test_plain_code_and_several_threads():
