@@ -36,8 +36,12 @@ class Plan(BaseModel):
         yield from (f"Two steps have the id {id!r}." for id, count in ids.items() if count > 1)
         if not self.steps:
             yield "The plan has no steps."
+        earlier, is_in_order = set[str](), len(ids) == len(self.steps)
         for step in self.steps:
-            yield from (unknown("step", id, sorted(known)) for id in step.depends_on if id not in known)
+            if not earlier.issuperset(step.depends_on):
+                is_in_order = False
+                yield from (unknown("step", id, sorted(known)) for id in step.depends_on if id not in known)
+            earlier.add(step.id)
             if step.executor not in executors:
                 yield unknown("executor", step.executor, executors)
             if not step.objective.strip():
@@ -45,6 +49,10 @@ class Plan(BaseModel):
             before = finished.get(step.id, step)
             if (before.executor, before.objective) != (step.executor, step.objective):
                 yield f"Step {step.id!r} is finished, and cannot be changed. Use a new id."
+        if not is_in_order:
+            yield from self._cycles()
+
+    def _cycles(self) -> Iterator[str]:
         try:
             TopologicalSorter({step.id: step.depends_on for step in self.steps}).prepare()
         except CycleError as error:

@@ -90,7 +90,10 @@ class Loop:
                 if times_woken != run.times_woken:
                     times_woken = run.times_woken
                     self._use_offer(await runner.offer_after_wait(self.ctx, self.usual_offer, id))
-                is_tight = log.is_replay or overflowed or transcript.most_tokens(self.offer.size) > full
+                if step.records and step.last(r.ModelReplied):
+                    is_tight = log.has_parts(id)
+                else:
+                    is_tight = log.is_replay or overflowed or transcript.most_tokens(self.offer.size) > full
                 squeezes = await self._make_room(step, full, forced=overflowed) if is_tight else 0
                 try:
                     reply = await call_model(

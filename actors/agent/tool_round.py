@@ -38,7 +38,7 @@ class ToolRound:
 
     def __init__(self, ctx: Context, offer: AgentOffer, reply_id: str, calls: list[Block], exits: Exits | None) -> None:
         task = ctx.task
-        if task.hooks.before_model or task.step.records:
+        if task.hooks.before_model or (task.step.records and task.run.log.has_parts(reply_id)):
             noted = task.run.log.recorded(reply_id + HIDDEN)
             self._hidden = kept.value if noted and (kept := noted.last(r.ValueKept)) else ()
         if renamed := task.run.services.renamed:

@@ -105,7 +105,8 @@ class Branches:
             self._failed += isinstance(error, Exception)
             if inspect.iscoroutine(work):
                 work.close()
-        branch.refuse_if_left_out()
+        if self._log.is_replay:
+            branch.refuse_if_left_out()
         self._finished[branch.index] = self._running.pop(branch.index)
         if not self._running and self._started >= MANY:
             space_collections(id(self), USUAL)

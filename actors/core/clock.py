@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 from collections.abc import Callable, Iterable
+from math import inf
 
 from remit.actors.journal.records import Parked, Record, Resumed
 
@@ -44,10 +45,11 @@ class RunClock:
 
 def seconds_worked(records: Iterable[Record]) -> float:
     """The time between the handlers' own records, less the gaps before a resume and after a parking."""
-    seconds, last = 0.0, None
+    seconds, last = 0.0, inf
     for record in records:
         if not record.from_outside:
-            if last is not None and record.time > last and type(record) is not Resumed:
-                seconds += record.time - last
-            last = None if type(record) is Parked else record.time
+            kind, time = type(record), record.time
+            if time > last and kind is not Resumed:
+                seconds += time - last
+            last = inf if kind is Parked else time
     return seconds

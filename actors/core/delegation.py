@@ -81,7 +81,11 @@ async def delegate(
         finally:
             caller.end_call()
         if task.status == "completed":
-            return task.output if gives == "output" else task.outcome() if gives == "outcome" else task
+            if gives != "output":
+                return task.outcome() if gives == "outcome" else task
+            if task.keeps_history and terms.get("history") is False:
+                run.histories.pop(task.history_key, None)  # Only its outcome could have led to it.
+            return task.output
         if run.phase is DROPPED:
             raise asyncio.CancelledError  # It was only interrupted, which is no outcome to act on.
         if not caller.only_replays():

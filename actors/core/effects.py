@@ -153,7 +153,8 @@ class Effect(Scope):
             return await fn(*args)
         finally:
             self._leave(token)
-            self.refuse_if_left_out()
+            if self.run.log.is_replay:
+                self.refuse_if_left_out()
             if self.run.phase is DROPPED:
                 raise asyncio.CancelledError
 

@@ -91,9 +91,8 @@ class Scope:
 
     def refuse_if_left_out(self) -> None:
         """Call when its code has ended. A replay that ends early would pass over steps, such as a denied question."""
-        log = self.run.log
-        if log.is_replay and not self.only_replays() and (left_out := log.left_out(self.path, self.count)):
-            self.run.abort(log.refusal(left_out))
+        if not self.only_replays() and (left_out := self.run.log.left_out(self.path, self.count)):
+            self.run.abort(self.run.log.refusal(left_out))
 
     def is_past(self, ahead: int = 0) -> bool:
         """Whether an earlier attempt got beyond the place that its code has reached, or one so many steps `ahead`."""

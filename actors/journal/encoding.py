@@ -107,7 +107,10 @@ class LogCodec:
                 first, *items = self._unpack(block)
                 if first == _FORMAT_ITEM:
                     for data in items:
-                        records.append(_record_of(decoder.decode(data)))
+                        fields = decoder.decode(data)
+                        if (kind := fields.pop(0)) not in KINDS:
+                            raise JournalError(f"it has a record of the unknown kind {kind!r}. Upgrade Remit.")
+                        records.append(KINDS[kind](*fields))
                         if decoder.misfits:
                             _note_misfits(records, decoder)
                 elif first[0] > FORMAT:
@@ -127,12 +130,6 @@ class LogCodec:
             records = reader.upgrade(*decoder.decode(data))
             _note_misfits(records, decoder)
             yield from records
-
-
-def _record_of(fields: list[Any]) -> Record:
-    if (kind := fields.pop(0)) not in KINDS:
-        raise JournalError(f"it has a record of the unknown kind {kind!r}. Upgrade Remit.")
-    return KINDS[kind](*fields)
 
 
 def _note_misfits(records: list[Record], decoder: codec.Decoder) -> None:

@@ -52,8 +52,8 @@ class Past(Generic[S]):
         """The paths of the branches that were taken from their groups."""
         self._unfinished: dict[str, S] = {}
         for record in records:
-            if record.sort is not None:
-                self._take(record, record.sort)
+            if (sort := record.sort) is not None:
+                self._take(record, sort)
         for id, step in self._unfinished.items():
             for path in [*paths_above(_parent_of(id)), ""]:
                 self.unfinished_under.setdefault(path, []).append(step)

@@ -52,10 +52,11 @@ class Step:
 
     def last(self, kind: type[R]) -> R | None:
         """The newest of its records of this kind."""
-        for record in reversed(self.records):
-            if isinstance(record, kind):
-                return record
-        return None
+        found = None
+        for record in self.records:
+            if type(record) is kind:
+                found = record
+        return found
 
     def write(self, kind: Callable[[str, str, float, *Fields], R], *fields: *Fields) -> R:
         """Make a record about this step, and add it. The steps of every turn make their own, which is quicker."""

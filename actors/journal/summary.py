@@ -44,7 +44,7 @@ class RunSummary:
         self._new_replies: list[Paid] = []
         for record in records:
             if type(record) in SUMMED:
-                self.take(record)
+                SUMMED[type(record)](self, record)
 
     def take(self, record: Record) -> None:
         if type(record) in SUMMED:

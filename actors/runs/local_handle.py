@@ -72,7 +72,7 @@ class LocalRun(Run):
                 batch = [item for item in batch if type(item[1]) not in _RESTS]
             if batch:
                 try:
-                    if end > on_disk:
+                    if end > on_disk and driver.log.is_slow:
                         await driver.stored()  # Nothing is reported before it is on disk.
                 except RemitError:
                     await driver.finished()
