@@ -110,10 +110,7 @@ class AgentOffer:
     def withholding(self, name: str) -> AgentOffer:
         """For a call that is to be refused: the same without that tool."""
         narrower = copy.copy(self)
-        others = [spec for spec in self.sent.tools if spec.get("name") != name]
-        is_unsought = self.search is not None and len(others) == len(self.sent.tools)
-        narrower.tools, narrower.withheld = {}, set() if is_unsought else {name}
-        narrower.sent = self.sent.changed(tools=others)
+        narrower.tools, narrower.withheld = {}, {name}
         return narrower
 
     def loading(self, names: Sequence[str]) -> AgentOffer:

@@ -37,10 +37,13 @@ def prompt_of(run: RunState, id: str, transcript: Transcript, offer: Offer) -> r
 
 def note_change(run: RunState, step: Step, before: Sequence[Turn], sent: Sequence[Turn]) -> None:
     """The call that has just been recorded is sent other turns than `before`."""
-    places = {id(turn): place for place, turn in enumerate(before)}
+    places: dict[bytes, int] = {}
     pieces: list[Any] = []
     for index, turn in enumerate(sent):
-        place = index if index < len(before) and turn == before[index] else places.get(id(turn))
+        place = pieces[-1][1] if pieces and type(pieces[-1]) is list else index
+        if place >= len(before) or turn != before[place]:
+            places = places or {as_json(each): number for number, each in enumerate(before)}
+            place = places.get(as_json(turn))
         if place is None:
             pieces.append(_part(run, (as_json(turn),)))
         elif pieces and type(pieces[-1]) is list and pieces[-1][1] == place:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import is_
 from typing import Any
 
 from remit.actors.agent.offer import AgentOffer
@@ -31,42 +32,48 @@ class _Copies:
     A copy is made when it is first read. Unless it is changed, it serves the transcript's next call too.
     """
 
-    __slots__ = ("_earlier", "lent", "unchanged")
+    __slots__ = ("_earlier", "_lent", "lists", "unchanged")
 
     def __init__(self, earlier: dict[int, _Pair]) -> None:
         self._earlier = earlier
         # Each has an original and its copy, by the original's `id`.
-        self.lent: dict[int, _Pair] = {}
+        self._lent: dict[int, _Pair] = {}
         self.unchanged: dict[int, _Pair] = {}
+        self.lists: dict[int, tuple[Sequence[_Item], list[_Item]]] = {}
 
-    def of(self, originals: Sequence[_Item]) -> list[_Item]:
-        return [(self.lent.get(id(original)) or self._lend(original))[1] for original in originals]
+    def of(self, originals: Sequence[_Item], length: int) -> list[_Item]:
+        """The same list for as long as one hook runs."""
+        if id(originals) not in self.lists:
+            shown = [(self._lent.get(id(each)) or self._lend(each))[1] for each in originals[:length]]
+            self.lists[id(originals)] = originals, shown
+        return self.lists[id(originals)][1]
 
     def _lend(self, original: _Item) -> _Pair:
         pair = self.unchanged.get(key := id(original)) or self._earlier.get(key)
         if pair is None or pair[1] != original:
             pair = original, copy_of_data(original, {})
-        self.lent[key] = pair
+        self._lent[key] = pair
         return pair
 
     def taken_back(self, request: Request) -> Request:
         """The request with each copy that was changed in the place of its original, and the original of any other."""
         settled: dict[int, _Item] = {}
-        for key, pair in self.lent.items():
+        for key, pair in self._lent.items():
             original, shown = pair
             if shown == original:
                 settled[id(shown)], self.unchanged[key] = original, pair
             else:
                 settled[key] = shown
-        self.lent = {}
-        messages = _with(settled, request.transcript[: request.length])
-        tools = _with(settled, request.offer.tools)
+        messages = self._changed(request.transcript, request.length, settled)
+        tools = self._changed(request.offer.tools, len(request.offer.tools), settled)
+        self._lent, self.lists = {}, {}
         return request if messages is None and tools is None else request.replace(messages=messages, tools=tools)
 
-
-def _with(replacements: dict[int, _Item], items: Sequence[_Item]) -> list[_Item] | None:
-    """`None` if no item has a replacement."""
-    return None if replacements.keys().isdisjoint(map(id, items)) else [replacements.get(id(x), x) for x in items]
+    def _changed(self, originals: Sequence[_Item], length: int, settled: dict[int, _Item]) -> list[_Item] | None:
+        """What the hook has made of this list, or `None` if that is the same."""
+        items = self.lists[id(originals)][1] if id(originals) in self.lists else originals[:length]
+        items = [settled.get(id(item), item) for item in items]
+        return None if len(items) == length and all(map(is_, items, originals)) else items
 
 
 @dataclass(slots=True, eq=False)
@@ -75,11 +82,11 @@ class _ShownRequest(Request):
 
     @property
     def messages(self) -> list[Turn]:
-        return self.copies.of(self.transcript[: self.length])
+        return self.copies.of(self.transcript, self.length)
 
     @property
     def tools(self) -> list[Block]:
-        return self.copies.of(self.offer.tools)
+        return self.copies.of(self.offer.tools, len(self.offer.tools))
 
 
 async def before_model(
@@ -100,7 +107,7 @@ async def before_model(
             if not isinstance(given, Request):
                 raise wrong_value(method, given, "a Request, as from request.replace(...)")
             request = given
-        if copies.lent:
+        if copies.lists:
             request = copies.taken_back(request)
     if copies.unchanged:
         transcript.memo[_Copies] = copies.unchanged
@@ -130,5 +137,5 @@ def _names_in(specs: Sequence[Block]) -> frozenset[str]:
 
 def note_hidden_calls(log: StepLog, call: Step, reply: Reply, hidden: frozenset[str]) -> None:
     """A model may call a tool that a hook took out of its request, as when its history has such calls."""
-    if ids := [block["id"] for block in reply.content if block["type"] == "tool_use" and block["name"] in hidden]:
-        log.step(VALUE, call.id + HIDDEN, call.actor, keyed=True).write(ValueKept, ids)
+    if names := hidden.intersection(block["name"] for block in reply.content if block["type"] == "tool_use"):
+        log.step(VALUE, call.id + HIDDEN, call.actor, keyed=True).write(ValueKept, sorted(names))

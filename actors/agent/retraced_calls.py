@@ -5,16 +5,15 @@ from collections.abc import Mapping
 from remit.actors.agent.offer import AgentOffer
 from remit.actors.core.task import Task
 from remit.actors.journal.records import BRANCHES
-from remit.protocol.content import TRANSFER, Block
+from remit.protocol.content import TRANSFER
 
 
-def under_new_name(call: Block, offer: AgentOffer, renamed: Mapping[str, str]) -> Block:
+def under_new_name(tool: str, offer: AgentOffer, renamed: Mapping[str, str]) -> str:
     """A call that names an actor which has been renamed is for that actor."""
-    name = call["name"]
-    for prefix in () if name in offer.tools else (TRANSFER, "agent__"):
-        if name.startswith(prefix) and (today := renamed.get(name.removeprefix(prefix))):
-            return call | {"name": prefix + today}
-    return call
+    for prefix in () if tool in offer.tools else (TRANSFER, "agent__"):
+        if tool.startswith(prefix) and (today := renamed.get(tool.removeprefix(prefix))):
+            return prefix + today
+    return tool
 
 
 def batches_on_record(task: Task, batches: list[list[int]]) -> list[list[int]]:

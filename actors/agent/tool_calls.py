@@ -6,11 +6,11 @@ import asyncio
 import logging
 from functools import partial
 from time import time
-from typing import Any
+from typing import Any, NoReturn
 
 from remit.actors.agent.answers import as_typed_answer, keep_typed_answer
 from remit.actors.agent.approvals import approval_for, is_edit, refuse_other_meaning
-from remit.actors.agent.offer import AgentOffer
+from remit.actors.agent.offer import SEARCH, AgentOffer
 from remit.actors.agent.repeats import has_timed_out_itself, is_repeat, may_repeat, note_in_doubt
 from remit.actors.agent.tool_hooks import after_tool, before_approved_call, before_tool, round_tool, withheld
 from remit.actors.core.context import Context, keep_product
@@ -167,6 +167,9 @@ async def _result_of(
         if is_replay:
             gone = (() if hooks.after_tool else ("after_",)) + (() if is_vetted else ("before_",))
             run.log.require_asked(f"{effect.path}.g", *gone)
+        if tool is None and (begun := effect.step.last(EffectBegun)) and begun.attempt and effect.was_under_way:
+            # It may have been renamed, and then the model could repeat it under its new name.
+            return ToolResult(await effect.perform(_refuse_repeat, (effect.name,), idempotent=False))
         if tool is None or tool.native:
             raise _not_offered(effect, offer)
         if is_replay:
@@ -222,8 +225,15 @@ def _not_offered(effect: Effect, offer: AgentOffer) -> ToolError:
     if effect.step.last(EffectBegun):
         return ResultUnknown(f"{name} was interrupted and is no longer on offer. Its result is unknown.")
     known = [spec["name"] for spec in offer.sent.tools if "name" in spec]
+    if offer.search and name in offer.search.specs and name not in known:
+        return ToolError(f"The tool {name!r} is not loaded. Only one that {SEARCH} has found can be called.")
     problem = "You may not use the tool" if name in offer.withheld else "There is no tool"
-    return ToolError(f"{problem} {name!r}. {suggest(name, known)}")
+    # A suggestion could name a tool that a hook keeps from the model.
+    return ToolError(f"{problem} {name!r}." + ("" if effect.hooks.before_model else f" {suggest(name, known)}"))
+
+
+async def _refuse_repeat(name: str) -> NoReturn:
+    raise ToolError(f"{name} was interrupted, and was not run again, since it is no longer on offer.")
 
 
 def _error_result(ctx: Context, effect: Effect, tool: Tool | None, error: BaseException) -> ToolResult:

@@ -33,7 +33,7 @@ class ToolRound:
     """`ids` and `results` are in the order of `calls`. However the round ends, each call has a result."""
 
     _hidden: Sequence[str] = ()
-    """The model's ids of its calls of tools that a hook had taken out of its request."""
+    """The tools that the reply calls, though the hooks had not let them into its request."""
     _final_calls: tuple[Effect, ...] = ()
 
     def __init__(self, ctx: Context, offer: AgentOffer, reply_id: str, calls: list[Block], exits: Exits | None) -> None:
@@ -42,7 +42,8 @@ class ToolRound:
             noted = task.run.log.recorded(reply_id + HIDDEN)
             self._hidden = kept.value if noted and (kept := noted.last(r.ValueKept)) else ()
         if renamed := task.run.services.renamed:
-            calls = [under_new_name(call, offer, renamed) for call in calls]
+            calls = [call | {"name": under_new_name(call["name"], offer, renamed)} for call in calls]
+            self._hidden = [under_new_name(name, offer, renamed) for name in self._hidden]
         self._ctx, self._exits = ctx, exits
         self.offer, self.calls = offer, calls
         self.ids: list[str] = []
@@ -63,7 +64,7 @@ class ToolRound:
                 step = task.run.log.step(r.EFFECT, id, task.actor_name)
                 step.once(r.ToolReturned, call["name"], _NOT_JSON, True, [], False, call["id"])
             elif exits and call["name"] not in self.offer.tools and exits.is_one(call["name"], id):
-                (making if call["id"] in self._hidden else leaving).append(index)
+                (making if call["name"] in self._hidden else leaving).append(index)
             else:
                 making.append(index)
         for batch in self._batches(making) if len(self.calls) > 1 else (making,):
@@ -75,7 +76,7 @@ class ToolRound:
         if leaving and exits and (handoff := await exits.take(self.calls, leaving, self.ids, self.results)) is not None:
             return handoff
         if self.offer.final or task.step.records:
-            return final_result(task, self.offer, self.calls, self.ids, self.results)
+            return final_result(task, self.offer.final.difference(self._hidden), self.calls, self.ids, self.results)
         return None
 
     def _batches(self, making: list[int]) -> list[list[int]]:
@@ -92,7 +93,7 @@ class ToolRound:
         call = self.calls[index]
         effect = Effect(SCOPE.get(), self.ids[index], call["name"], call["input"])
         offer = self.offer
-        if self._hidden and call["id"] in self._hidden:
+        if self._hidden and call["name"] in self._hidden:
             offer = offer.withholding(call["name"])
         elif offer.final and call["name"] in offer.final:
             self._final_calls += (effect,)

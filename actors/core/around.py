@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
+from traceback import walk_tb
 from typing import Any, NoReturn
 
-from remit.actors.core.hook_calls import HookFailed, HookScope
+from remit.actors.core.endings import first_of
+from remit.actors.core.hook_calls import HookFailed, HookScope, raised_by
 from remit.actors.core.hooks import Hook, HookMethod
 from remit.actors.core.scope import SCOPE, Scope
+from remit.protocol.errors import RemitError
 
 Work = Callable[[], Awaitable[Any]]
 
@@ -59,14 +62,25 @@ async def round_step(
             SCOPE.reset(token)
 
     own = _AroundScope()
-    own.made_of = caller, id, method
+    own.made_of, own.shown, own.has_returned = (caller, id, method), None, False
     token = SCOPE.set(own)
     try:
         if not isinstance(result := await method.call(*arguments, proceed), gives):
             raise _not_passed_on(method, result)
         return result
+    except Exception as error:
+        _blame_if_own(method, error, proceed)
+        raise
     finally:
         SCOPE.reset(token)
+
+
+def _blame_if_own(method: HookMethod, error: Exception, proceed: Work) -> None:
+    """Name the hook for an exception that did not come out of `proceed`. Remit's own errors keep their meaning."""
+    cause = first_of(error)
+    frames = (frame for frame, _ in walk_tb(cause.__traceback__))
+    if not isinstance(cause, RemitError) and all(frame.f_code is not proceed.__code__ for frame in frames):
+        raise raised_by(method, error) from error
 
 
 def _not_passed_on(method: HookMethod, result: Any) -> HookFailed:
@@ -95,5 +109,8 @@ async def round_contract(task: Scope, seam: Sequence[HookMethod], work: Work, *a
         if (output := await seam[0].call(*arguments, proceed)) is None and given is not None:
             raise _not_passed_on(seam[0], None)
         return output
+    except Exception as error:
+        _blame_if_own(seam[0], error, proceed)
+        raise
     finally:
         ROUND_CONTRACT.reset(token)

@@ -33,7 +33,7 @@ def wrong_value(method: HookMethod, value: Any, wanted: str) -> HookFailed:
     return HookFailed(f"{method.label} must return None or {wanted}, not a {type(value).__name__}.")
 
 
-def _raised_by(method: HookMethod, error: BaseException) -> HookFailed:
+def raised_by(method: HookMethod, error: BaseException) -> HookFailed:
     return HookFailed(f"{method.label} raised {failure_of(error).message}")
 
 
@@ -44,7 +44,7 @@ class HookScope(Scope):
     """
 
     __slots__ = ("has_returned", "made_of", "shown")
-    __init__ = object.__init__  # Its maker sets the three fields, which takes half as long as a call.
+    __init__ = object.__init__  # Each call of a hook makes one, and to set its fields there takes half as long.
     above: Scope
     made_of: tuple[Scope, str, HookMethod] | None
     """The caller, the id of its step and the hook. It is `None` once the scope has been set up."""
@@ -113,7 +113,7 @@ async def call_hook(
     except (Exception, asyncio.CancelledError) as error:
         if isinstance(error, asyncio.CancelledError) and caller.is_being_cancelled():
             raise
-        raise _raised_by(method, error) from error
+        raise raised_by(method, error) from error
     finally:
         own.has_returned = True
         if own.made_of is None:
@@ -228,7 +228,7 @@ async def through_submit_hooks(methods: Sequence[HookMethod], goal: Any, princip
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and (runner := asyncio.current_task()) and runner.cancelling():
                 raise
-            raise _raised_by(method, error) from error
+            raise raised_by(method, error) from error
         if isinstance(goal, str) and not (isinstance(given, str) and given.strip()):
             raise HookFailed(f"{method.label} must return None or a text that is not empty, not {given!r:.40}.")
         if isinstance(given, bool):

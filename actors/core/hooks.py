@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from itertools import combinations
 from typing import TYPE_CHECKING, Any, Literal
 
 from remit.protocol.errors import DefinitionError
@@ -177,12 +176,11 @@ def check_hooks(subject: object, hooks: Iterable[Hook]) -> None:
 
 
 def _check_parameters(where: str, method: Any, wanted: list[str]) -> None:
-    """They are passed by their places, so their names are free. But two that have each other's are a slip."""
+    """They are passed by their places, so their names are free. But `ctx` out of its place, or a swap, is a slip."""
     try:
         given = inspect.signature(method).bind(*wanted).arguments
     except TypeError:
         given = None
-    if given is None or any(
-        given.get(one) == other and given.get(other) == one for one, other in combinations(wanted, 2)
-    ):
+    moved = {(name, got) for name, got in (given or {}).items() if name in ("ctx", *wanted) and got in wanted}
+    if given is None or any(name != got and ("ctx" in (name, got) or (got, name) in moved) for name, got in moved):
         raise DefinitionError(f"{where} must take (self, {', '.join(wanted)}).")

@@ -59,11 +59,23 @@ async def test_an_unknown_effect_waits_for_a_person(left, answer, told):
         assert told in (await system.answer(question.id, **answer)).output
 
 
-async def test_an_interrupted_call_whose_tool_is_gone_has_an_unknown_result(left):
-    async with System(Agent("clerk", model=payer.clerk(key).model), journal=left) as system:
-        assert (await system.resume("r")).ok
+@pytest.mark.parametrize(
+    ("answer", "told", "is_unknown"),
+    [
+        ({"approve": True}, "no longer on offer", False),
+        ({"approve": False}, "chose not to repeat", True),
+        ({"text": "It was paid."}, "It was paid.", False),
+    ],
+)
+async def test_a_person_is_asked_about_an_interrupted_call_whose_tool_is_gone(left, answer, told, is_unknown):
+    clerk = Agent("clerk", model=payer.clerk(key).model)
+    async with System(clerk, journal=left) as system:
+        [question] = (await system.resume("r")).waiting
+        assert (question.kind, question.tool) == ("unknown_effect", "pay")
+    async with System(clerk, journal=left) as system:
+        assert (await system.answer(question.id, **answer)).ok
         [result] = [record for record in await system.journal.records("r") if record.kind == "tool"]
-    assert result.unknown and "no longer on offer" in result.text
+    assert told in result.text and result.unknown == is_unknown
 
 
 async def test_a_run_whose_actor_is_gone_is_refused_and_can_be_cancelled(left):

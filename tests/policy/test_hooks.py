@@ -296,6 +296,8 @@ async def test_a_hook_may_change_a_goal_but_not_a_grant():
         ([hook(onsubmit=lambda goal, principal: None)], "Did you mean 'on_submit'"),
         ([hook(after_tool=lambda ctx, result: None)], r"Policy.after_tool must take \(self, ctx, call, result\)"),
         ([hook(on_submit=lambda principal, goal: None)], r"Policy.on_submit must take \(self, goal, principal\)"),
+        ([hook(on_submit=lambda ctx, goal: None)], r"Policy.on_submit must take \(self, goal, principal\)"),
+        ([hook(after_tool=lambda call, result, ctx: None)], r"Policy.after_tool must take \(self, ctx, call"),
         ([hook(hold_stream=False)], "Did you mean 'holds_stream'"),
         ([Hook], "not an instance of a Hook subclass"),
         (Hook(), "hooks must be a list"),
@@ -305,6 +307,24 @@ def test_a_slip_in_a_hook_is_refused_by_name(hooks, problem):
     for build in (lambda: Agent("a", hooks=hooks), lambda: System(Agent("a"), hooks=hooks)):
         with pytest.raises(DefinitionError, match=problem):
             build()
+
+
+@pytest.mark.parametrize("seam", ["around_contract", "around_model", "around_tool"])
+@pytest.mark.parametrize("is_its_own", [True, False])
+async def test_an_around_hook_is_named_for_its_own_exceptions_alone(seam, is_its_own):
+    async def around(*shown):
+        result = await shown[-1]()
+        if is_its_own:
+            raise OSError("disk full")
+        return result
+
+    async def look():
+        """Look."""
+
+    model = ScriptedModel(a=[ToolCall("look"), "Done." if is_its_own else OSError("disk full")])
+    async with System(Agent("a", tools=[look]), model=model, hooks=[hook(**{seam: around})]) as system:
+        outcome = await system.run("Go.")
+    assert outcome.failure.message == (f"Policy.{seam} raised " if is_its_own else "") + "OSError: disk full"
 
 
 def test_a_misspelt_option_on_an_instance_is_refused_too():

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from remit import Agent, System, ToolSearch
+from remit import Agent, System, ToolResult, ToolSearch, tool
 from remit.testing import ScriptedModel, ToolCall
 from remit.topologies import Peers
 from tests.policy.helpers import hook
@@ -74,7 +74,7 @@ async def test_a_tool_that_was_taken_out_is_not_run_if_the_model_calls_it(site, 
     system = await site.deploy(Peers("desk", [paying(paid), Agent("b")]), model=model, hooks=[policy])
     outcome = await approve_all(system, await system.run("Go."))
     assert (outcome.output, outcome.final_owner, paid) == ("Done.", "a", [])
-    assert model.requests[1].last_text.startswith(f"You may not use the tool {call.name!r}.")
+    assert model.requests[1].last_text == f"You may not use the tool {call.name!r}."
     assert audited == [call.name]
 
 
@@ -97,4 +97,68 @@ async def test_a_tool_that_was_not_searched_for_does_not_get_past_a_filter(barre
     agent = Agent("a", tools=[*paying(paid).tools, ToolSearch()])
     async with System(agent, model=model, hooks=[hook(before_model=before_model)]) as system:
         assert ((await system.run("Go.")).output, paid) == ("Done.", cents)
-    assert "There is no tool 'pay'" in model.requests[1].last_text and "search_for_tools" in model.requests[1].last_text
+    assert "'pay' is not loaded" in model.requests[1].last_text and "search_for_tools" in model.requests[1].last_text
+
+
+def _clear_tools(ctx, request):
+    request.tools.clear()
+
+
+def _empty_tools_and_return(ctx, request):
+    request.tools[:] = []
+    return request.replace(system="Other.")
+
+
+@pytest.mark.parametrize("before_model", [_clear_tools, _empty_tools_and_return])
+async def test_a_tool_that_is_taken_out_of_the_list_in_place_is_not_run(before_model):
+    paid, model = [], ScriptedModel(a=[ToolCall("pay", {"cents": 5}), "Done."])
+    async with System(paying(paid), model=model, hooks=[hook(before_model=before_model)]) as system:
+        assert ((await system.run("Go.")).output, paid, [*model.requests[0].tools]) == ("Done.", [], [])
+
+
+async def test_a_message_that_is_put_in_place_of_another_is_sent_once_and_not_remembered():
+    def redact(ctx, request):
+        request.messages[0] = {"role": "user", "content": "Redacted."}
+
+    def remind(ctx, request):
+        (messages := request.messages).append({"role": "user", "content": "Be brief."})
+        return request.replace(messages=messages)
+
+    model = ScriptedModel(a=["One."])
+    async with System(Agent("a"), model=model, hooks=[hook(before_model=redact), hook(before_model=remind)]) as system:
+        await system.run("Secret.", conversation="c")
+        assert "Redacted" not in str(await system.journal.histories("c"))
+    assert [turn["content"][0]["text"] for turn in model.requests[0].messages] == ["Redacted.", "Be brief."]
+
+
+async def test_a_hidden_call_is_refused_under_another_id_and_no_refusal_names_a_hidden_tool():
+    def after_model(ctx, reply):
+        return reply._replace(content=[block | {"id": "x"} if "id" in block else block for block in reply.content])
+
+    paid, model = [], ScriptedModel(a=[ToolCall("pay", {"cents": 5}), ToolCall("pya"), "Done."])
+    policy = hook(before_model=_clear_tools, after_model=after_model)
+    async with System(paying(paid), model=model, hooks=[policy]) as system:
+        assert ((await system.run("Go.")).output, paid) == ("Done.", [])
+    assert model.requests[2].last_text == "There is no tool 'pya'."
+
+
+async def test_the_refusal_of_a_hidden_final_tool_is_no_answer():
+    @tool(final=True)
+    async def submit():
+        """Submit."""
+
+    policy = hook(before_model=_clear_tools, after_tool=lambda ctx, call, result: ToolResult(result.text))
+    model = ScriptedModel(a=[ToolCall("submit"), "Done."])
+    async with System(Agent("a", tools=[submit]), model=model, hooks=[policy]) as system:
+        assert (await system.run("Go.")).output == "Done."
+
+
+async def test_turns_that_a_hook_has_rebuilt_unchanged_are_not_stored_again():
+    def window(ctx, request):
+        return request.replace(messages=[dict(turn) for turn in request.messages[-3:]])
+
+    model = ScriptedModel(a=["One.", "Two.", "Three."])
+    async with System(Agent("a"), model=model, hooks=[hook(before_model=window)]) as system:
+        outcomes = [await system.run(text, conversation="c") for text in ("1", "2", "3")]
+        records = await system.journal.records(outcomes[-1].run_id)
+    assert [record.pieces for record in records if hasattr(record, "pieces")] == [[[2, 5]]]
