@@ -20,7 +20,6 @@ from remit.topologies.terms import (
     Calls,
     carried,
     demanded,
-    empty_list,
     essential,
     goal_of,
     keep,
@@ -39,7 +38,7 @@ _REFINE = "Write a better draft that deals with the feedback. Give the whole dra
 class Evaluation(BaseModel):
     rating: Rating
     feedback: str = ""
-    focus_areas: list[str] = empty_list()
+    focus_areas: list[str] = Field(default_factory=list)
     needs_improvement: bool = Field(default=True, description="False if another draft would be no better.")
 
 

@@ -105,8 +105,8 @@ class Maker(Workflow[Out]):
                 if key is not None:
                     own = votes[key] = votes.get(key, 0) + 1
                     outputs.setdefault(key, output)
-                    if own > most:
-                        leader, most, next_most = key, own, next_most if key == leader else most
+                    if own > most:  # It led already, or has broken a tie. Either way the runner-up's count stands.
+                        leader, most = key, own
                     elif own > next_most:
                         next_most = own
                 elif output is not None:

@@ -31,7 +31,7 @@ from remit.topologies.decisions import (
     unknown,
 )
 from remit.topologies.lineups import has_got_past, member_named
-from remit.topologies.terms import Calls, carried, demanded, empty_list, excerpt, keep, may_see, note, request_of
+from remit.topologies.terms import Calls, carried, demanded, excerpt, keep, may_see, note, request_of
 
 SUMMARY = 500
 RECENT = 40
@@ -52,9 +52,11 @@ _CHECK = "Check the answer against the request, its acceptance criteria and the 
 class Assignment(BaseModel):
     worker: str
     objective: str
-    acceptance: list[str] = empty_list()
+    acceptance: list[str] = Field(default_factory=list)
     context: str = ""
-    inputs: list[str] = empty_list("Ids of results and artifacts that the worker gets in full.")
+    inputs: list[str] = Field(
+        default_factory=list, description="Ids of results and artifacts that the worker gets in full."
+    )
     tools: list[str] | None = Field(default=None, description="Which of its listed tools it may use. Null for all.")
     budget_share: float | None = Field(default=None, gt=0, le=1, description="Of what is left. Null for an even one.")
     subject: str = Field(default="", description="Give two tasks one subject to be told if their results differ.")
@@ -62,8 +64,8 @@ class Assignment(BaseModel):
 
 # What an `Orchestrator`'s planner gives in each round. The tasks of one step run together.
 class Decision(BaseModel):
-    steps: list[list[Assignment]] = empty_list()
-    open: list[str] = empty_list()
+    steps: list[list[Assignment]] = Field(default_factory=list)
+    open: list[str] = Field(default_factory=list)
     is_complete: bool = False
     memo: str = Field(default="", description="What to remember, as old summaries are dropped. Replaces the last memo.")
 
@@ -263,10 +265,12 @@ class Orchestrator(Workflow[Out]):
         board.tasks += 1
         id, asked = f"r{board.tasks}", excerpt(task.objective)
         if not outcome.ok:
-            if (worker := self.workers.get(ctx.current_name(task.worker))) and worker.may_have_taken_effect(outcome):
-                board.in_doubt[worker.name] = f"{outcome.status}: {outcome.error}"
-            ctx.caveat(f"task {id} for {task.worker} gave no result: {outcome.error}")
-            board.notes.append(note(self.name, f"{id} ({asked}) is {outcome.status}: {outcome.error}", "missing"))
+            done, has_written = ctx.effects_of(outcome)
+            worker, trouble = self.workers.get(ctx.current_name(task.worker)), f"{outcome.error}{done}"
+            if worker and (has_written or worker.may_have_taken_effect(outcome)):
+                board.in_doubt[worker.name] = f"{outcome.status}: {trouble}"
+            ctx.caveat(f"task {id} for {task.worker} gave no result: {trouble}")
+            board.notes.append(note(self.name, f"{id} ({asked}) is {outcome.status}: {trouble}", "missing"))
             return
         result = board.items[id] = Artifact(id=id, kind="result", author=task.worker, content=outcome.output)
         lines = [f"{id} ({asked}): {excerpt(outcome.output, SUMMARY)}", *(f"Caveat: {c}" for c in outcome.caveats)]

@@ -168,8 +168,9 @@ class PlannerExecutor(Workflow[Out]):
         outcome = await ctx.attempt(executor, step.objective, budget=self.step_budget, history=False, **terms)
         output = outcome.output
         if not outcome.ok:
-            trouble = f"{outcome.status}: {outcome.error}"
-            return _Result(step, None, trouble=trouble, is_in_doubt=executor.may_have_taken_effect(outcome))
+            done, has_written = ctx.effects_of(outcome)
+            is_in_doubt = has_written or executor.may_have_taken_effect(outcome)
+            return _Result(step, None, trouble=f"{outcome.status}: {outcome.error}{done}", is_in_doubt=is_in_doubt)
         if isinstance(output, StepReport):
             if trouble := _trouble(output):
                 return _Result(step, None, trouble=trouble, stale=output.changed_dependencies)

@@ -7,7 +7,6 @@ from graphlib import CycleError, TopologicalSorter
 from pydantic import BaseModel, Field
 
 from remit.topologies.decisions import unknown
-from remit.topologies.terms import empty_list
 
 
 # One step of a `Plan`, and the executor that is to do it.
@@ -15,13 +14,13 @@ class PlanStep(BaseModel):
     id: str
     executor: str
     objective: str
-    depends_on: list[str] = empty_list("Ids of the steps whose results this one needs.")
-    acceptance: list[str] = empty_list()
+    depends_on: list[str] = Field(default_factory=list, description="Ids of the steps whose results this one needs.")
+    acceptance: list[str] = Field(default_factory=list)
 
 
 # What the planner of a `PlannerExecutor` gives.
 class Plan(BaseModel):
-    steps: list[PlanStep] = empty_list()
+    steps: list[PlanStep] = Field(default_factory=list)
     impossible: str = Field(default="", description="Only if no plan can meet the request: why not.")
 
     def ends(self) -> list[str]:
@@ -63,5 +62,9 @@ class Plan(BaseModel):
 class StepReport(BaseModel):
     observations: str = Field(default="", description="The result of the step.")
     blocker: str = Field(default="", description="Only if the step cannot be done: what is in the way.")
-    unmet_criteria: list[str] = empty_list("Acceptance criteria that the result does not meet.")
-    changed_dependencies: list[str] = empty_list("Ids of steps whose results no longer hold.")
+    unmet_criteria: list[str] = Field(
+        default_factory=list, description="Acceptance criteria that the result does not meet."
+    )
+    changed_dependencies: list[str] = Field(
+        default_factory=list, description="Ids of steps whose results no longer hold."
+    )

@@ -4,8 +4,6 @@ from asyncio import CancelledError
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from pydantic import Field
-
 from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition
 from remit.actors.core.exceptions import TaskFailed
@@ -16,11 +14,6 @@ from remit.protocol.roles import PatternKind
 
 Calls = Callable[[Definition], float]
 """The most model calls that one contract to a member can make."""
-
-
-def empty_list(description: str | None = None) -> Any:
-    """A field whose default is `[]`. Given that as a value, pydantic would make a deep copy of it for each instance."""
-    return Field(default_factory=list, description=description, json_schema_extra={"default": []})
 
 
 def goal_of(contract: Contract) -> Any:

@@ -110,9 +110,10 @@ class AgentTools(Toolset):
             child, goal, context=context, attachments=files, timeout=self._timeout, history=False, fingerprint=None
         )
         if not outcome.ok:
-            ctx.caveat(f"went on without {child.name}: {outcome.error}")
-            problem = f"{child.name} did not complete ({outcome.status}): {outcome.error}"
-            if child.may_have_taken_effect(outcome):
+            done, has_written = ctx.effects_of(outcome)
+            ctx.caveat(f"went on without {child.name}: {outcome.error}{done}")
+            problem = f"{child.name} did not complete ({outcome.status}): {outcome.error}{done}"
+            if has_written or child.may_have_taken_effect(outcome):
                 raise ResultUnknown(f"{problem.rstrip('.')}. Its result is unknown: it may have taken effect.")
             raise ToolError(problem)
         if self._target == "none":

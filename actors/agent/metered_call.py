@@ -28,7 +28,7 @@ class MeteredCall(NewCall):
     """That of the model `_troubled`. It outlasts a request, so that to ask for room again gives no new attempts."""
 
     def get_reply(self, quiet: bool) -> Coroutine[Any, Any, Reply]:
-        return self._reply_with_hosted_tools(quiet) if self.offer.sent.hosted else NewCall.get_reply(self, quiet)
+        return self._reply_with_hosted_tools(quiet) if self.offer.sent.hosted else super().get_reply(quiet)
 
     async def _reply_with_hosted_tools(self, quiet: bool) -> Reply:
         from remit.actors.agent.hosted_budget import capped
@@ -92,7 +92,7 @@ class MeteredCall(NewCall):
             self._troubled, self._trouble = model, Trouble()
         request.trouble = self._trouble
         unreported = UnreportedUsage(self, model, request)
-        return NewCall._send(self, partial(self._with_usage, complete, unreported), model, request)
+        return super()._send(partial(self._with_usage, complete, unreported), model, request)
 
     async def _with_usage(
         self, complete: Complete, unreported: UnreportedUsage, model: Model, request: Request
@@ -106,7 +106,7 @@ class MeteredCall(NewCall):
         return unreported.filled_in(reply)
 
     def _accept(self, reply: Reply, held: Reservation) -> Reply:
-        reply = NewCall._accept(self, reply, held)
+        reply = super()._accept(reply, held)
         tokens, cost = reply.input_tokens + reply.output_tokens, reply.cost or 0.0
         if tokens > held.tokens or cost > held.cost:
             self.bills.note_overdraft(tokens - held.tokens, cost - held.cost)

@@ -49,7 +49,7 @@ class NewCall:
         self.ctx, self.step, self.transcript = ctx, step, transcript
         self.task = ctx.task
         self.hooks_id = step.id
-        """The hooks before a call are shown each request that is made for it, so a second request has another."""
+        """The hooks before a call are shown each request that is made for it, so each has an id of its own."""
         self.offer, self.models, self.settings = offer, models, settings
         self.remembered = transcript
         """The agent's own, while `transcript` may be a hook's changed copy."""

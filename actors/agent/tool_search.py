@@ -38,10 +38,20 @@ class ToolSearch(Toolset):
 
     @checked_except()
     def __init__(self, *, keep: Sequence[str] = (), results: PositiveCount = 5) -> None:
-        limit = min(results, MOST_LOADED)
-        self._wanted = (_Wanted(name=SEARCH, description="", parameters={}, run=_none, keep=tuple(keep), limit=limit),)
+        self._wanted = (
+            _Wanted(
+                name=SEARCH,
+                description="Find and load tools.",
+                parameters=_PARAMETERS,
+                run=_none,
+                idempotent=True,
+                writes=(),
+                keep=tuple(keep),
+                limit=min(results, MOST_LOADED),
+            ),
+        )
 
-    async def tools(self, ctx: Context) -> Sequence[Tool]:
+    def declared(self) -> Sequence[Tool]:
         return self._wanted
 
 

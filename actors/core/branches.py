@@ -170,16 +170,15 @@ class Branches:
     async def gather(self, work: Iterable[Awaitable[Any]]) -> list[Any]:
         """All results in the order given. The first failure is raised; only then does order need a record."""
         self._fail_fast = True
-        async with self:
-            for awaitable in work:
-                self.start(awaitable)
-            self._refuse_if_fewer()
-            if (failed := await self._take(self._first_failed)) is None:
-                return [self._finished[index].result() for index in range(self._started)]
+        for awaitable in work:
+            self.start(awaitable)
+        self._refuse_if_fewer()
+        if (failed := await self._take(self._first_failed)) is not None:
             failed.result()
             if self._owner.only_replays():
                 raise asyncio.CancelledError
             self._log.refuse(f"branch {failed.index} of step {self._path} was taken first, and all are now gathered")
+        return [self._finished[index].result() for index in range(self._started)]
 
     def _first_failed(self) -> int | None:
         if not self._failed:

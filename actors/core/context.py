@@ -254,6 +254,14 @@ class Context(ScopeCalls, Generic[Deps]):
         """Like `delegate`, but gives the `Outcome`, unless a budget of this task or above it has run out."""
         return delegate(self.task, SCOPE.get().next_step(), to, goal, terms, gives="outcome")
 
+    def effects_of(self, outcome: Outcome) -> tuple[str, bool]:
+        """For a contract that did not complete: words to add to its error, if it had made calls that may have
+        changed the world; and whether the tool of one says that it does, by `writes` or `approval`."""
+        from remit.actors.core.aftermath import effects_under
+
+        run = self.task.run
+        return effects_under(outcome.task_id, run.log.stored.records, self.definitions, run.services.renamed)
+
     def spawn(
         self, to: Definition | str, goal: Any, *, after: float | timedelta | None = None, budget: Budget | None = None
     ) -> Coroutine[Any, Any, str]:

@@ -71,7 +71,7 @@ class ScopeCalls:
         awaitables: Iterable[Awaitable[Any]] = work
         if len(work) == 1 and (type(work[0]) in (list, map) or not inspect.isawaitable(work[0])):
             awaitables = work[0]
-        return self.branches(limit=limit).gather(list(awaitables))
+        return _gather_in(self.branches(limit=limit), list(awaitables))
 
     def branches(self, *, limit: int | None = None) -> Branches:
         """For work that is started and taken bit by bit, with at most `limit` branches working."""
@@ -164,6 +164,11 @@ def _branches_class() -> type[Branches]:
     from remit.actors.core.branches import Branches
 
     return Branches
+
+
+async def _gather_in(branches: Branches, work: list[Awaitable[Any]]) -> list[Any]:
+    async with branches:
+        return await branches.gather(work)
 
 
 async def _wait(scope: Scope, id: str, inputs: Any, reenter: bool, **shown: Any) -> Answer:

@@ -148,7 +148,7 @@ class StepLog:
         `inputs` are what the user's code decided, and never Remit's own wording. A `keyed` step has an id that this
         attempt may ask for again, and then gives what this attempt wrote.
         """
-        today = None if inputs is None else self._last_digest if inputs is self._last_text else self._digest(inputs)
+        today = None if inputs is None else self._fingerprint_of(inputs)
         if self.is_replay and id in self._past.keyed_questions_before and (passed_over := self._passed_over(id)):
             self.refuse(passed_over)
         if id not in self._steps:
@@ -173,12 +173,13 @@ class StepLog:
                 self._user.call_driver()
         return step
 
-    def _digest(self, inputs: Any) -> bytes:
-        """A fan-out sends one goal many times, and that may be long."""
-        digest = fingerprint_of(inputs)
-        if type(inputs) is str:
-            self._last_text, self._last_digest = inputs, digest
-        return digest
+    def _fingerprint_of(self, inputs: Any) -> bytes:
+        """That of the last text is kept, since a fan-out sends one goal many times, and that may be long."""
+        if type(inputs) is not str:
+            return fingerprint_of(inputs)
+        if inputs is not self._last_text:
+            self._last_text, self._last_digest = inputs, fingerprint_of(inputs)
+        return self._last_digest
 
     def _keep(self, step: Step) -> Step:
         if self._steps is _NO_PAST.steps:

@@ -9,13 +9,14 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
+from inspect import isawaitable
 from queue import SimpleQueue
 from typing import Self, TypeVar
 
 from remit.actors.core.mailbox import on_loop
 from remit.actors.journal.forks import inherited_loops, refuse_if_inherited
 from remit.actors.runs.open_system import OpenSystem
-from remit.protocol.errors import Closed, RemitError
+from remit.protocol.errors import Closed, DefinitionError, RemitError
 
 T = TypeVar("T")
 
@@ -34,6 +35,9 @@ class LoopOwner:
 
     def wait(self, work: Awaitable[T]) -> T:
         """Block for any of the async calls, as in `system.wait(system.answer(id, approve=True))`."""
+        if not isawaitable(work):
+            advice = "Give it the call of an async method, or of an async function of your own that reads events."
+            raise DefinitionError(f"wait needs something to await, not {work!r:.60}. {advice}")
         try:
             loop = self._open(own_thread=True).services.loop
             if problem := _cannot_block_for(loop):

@@ -256,3 +256,25 @@ async def test_a_synchronous_function_records_on_the_loop(tmp_path):
     worker = Worker("worker", lambda contract, ctx: ctx.record(7))
     async with System(worker, journal=tmp_path / "j.db") as system:
         assert (await system.run("x")).output == 7
+
+
+async def test_a_group_of_branches_goes_on_after_its_gather_has_failed():
+    may_finish = asyncio.Event()
+
+    async def slow():
+        await may_finish.wait()
+        return "slow"
+
+    async def broken():
+        raise ValueError
+
+    @workflow
+    async def patient(ctx, contract):
+        async with ctx.branches() as branches:
+            with pytest.raises(ValueError):
+                await branches.gather([slow(), broken()])
+            may_finish.set()
+            return (await branches.next()).result()
+
+    async with System(patient) as system:
+        assert (await system.run("go")).output == "slow"

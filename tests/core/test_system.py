@@ -62,6 +62,11 @@ def test_plain_code_can_catch_the_cancellation_of_what_it_waits_for():
         system.wait(give_up())
 
 
+def test_waiting_for_what_cannot_be_awaited_names_the_way_out():
+    with System(SHOUT) as system, pytest.raises(DefinitionError, match="an async function of your own"):
+        system.wait(system.journal.runs)
+
+
 def test_plain_code_and_several_threads():
     before = set(threading.enumerate())
     with System(SHOUT) as system, ThreadPoolExecutor(8) as pool:

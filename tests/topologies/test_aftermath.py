@@ -1,0 +1,73 @@
+"""Whoever decides what follows a failed contract hears what it had done. No declared write is repeated unasked."""
+
+import pytest
+
+from remit import Agent, ModelError, System, ToolSearch, Worker, tool
+from remit.testing import ScriptedModel, ToolCall, replay
+from remit.topologies import Assignment, Chain, Decision, Maker, Orchestrator, Plan, PlannerExecutor, PlanStep
+
+PAY, DOWN = ToolCall("pay"), ModelError("The model is down.")
+NOT_UNDONE = "(it had called pay, and that is not undone)"
+
+
+def above(kind, clerk):
+    """The root, the name of whoever decides in it, and that one's request for work."""
+    if kind is Agent:
+        return Agent("t", agents=[clerk]), "t", ToolCall("agent__clerk", {"message": "Pay."})
+    if kind is Orchestrator:
+        return kind("t", [clerk]), "t-planner", Decision(steps=[[Assignment(worker="clerk", objective="Pay.")]])
+    return kind("t", [clerk]), "t-planner", Plan(steps=[PlanStep(id="s", executor="clerk", objective="Pay.")])
+
+
+@pytest.mark.parametrize("kind", [Agent, Orchestrator, PlannerExecutor])
+async def test_work_that_failed_after_a_declared_write_is_not_repeated_without_a_persons_word(tmp_path, kind):
+    paid = []
+    pay = tool(lambda: paid.append(1), name="pay", description="Pay.", writes=("ledger",))
+    root, decider, order = above(kind, Agent("clerk", tools=[pay]))
+    model = ScriptedModel({decider: [order, order, "Not paid again."], "clerk": [PAY, DOWN]})
+    options = {"model": model, "journal": tmp_path / "j.db"}
+    async with System(root, **options) as system:
+        [question] = (await system.run("Go.")).waiting
+    async with System(root, **options) as system:
+        outcome = await system.answer(question.id, approve=False)
+    assert paid == [1] and NOT_UNDONE in outcome.caveats[0]
+    assert (await replay(root, options["journal"], outcome.run_id)).status == outcome.status
+
+
+def refuse():
+    raise ValueError("No such account.")
+
+
+@pytest.mark.parametrize("kind", [Agent, Orchestrator, PlannerExecutor])
+@pytest.mark.parametrize(
+    ("fn", "options", "is_told"),
+    [
+        (lambda: "Paid.", {}, True),
+        (lambda: "Paid.", {"idempotent": True, "writes": ("ledger",)}, False),
+        (lambda: "Paid.", {"writes": ()}, False),
+        (refuse, {"writes": ("ledger",)}, False),
+    ],
+    ids=["undeclared", "idempotent", "reads", "failed"],
+)
+async def test_the_decider_is_told_of_calls_that_may_have_changed_the_world(kind, fn, options, is_told):
+    root, decider, order = above(kind, Agent("clerk", tools=[tool(fn, name="pay", description="Pay.", **options)]))
+    model = ScriptedModel({decider: [order, order, DOWN], "clerk": [PAY, DOWN, DOWN]})
+    async with System(root, model=model) as system:
+        assert not (await system.run("Go.")).waiting
+    second = [request for request in model.requests if request.agent == decider][1]
+    assert (NOT_UNDONE in second.last_text) == is_told
+
+
+async def test_a_worker_that_had_finished_inside_the_failed_step_is_named():
+    root, decider, order = above(Agent, Chain("clerk", [Worker("pay", lambda contract: "Paid."), Agent("mail")]))
+    model = ScriptedModel({decider: [order, "Sorry."], "mail": [DOWN]})
+    async with System(root, model=model) as system:
+        await system.run("Go.")
+    assert NOT_UNDONE in model.requests[-1].last_text
+
+
+async def test_a_voter_may_search_among_tools_that_only_read():
+    look = tool(lambda: "Seen.", name="look", description="Look.", writes=())
+    vote = Maker("vote", Agent("a", tools=[ToolSearch(), look]), k=1)
+    async with System(vote, model=ScriptedModel(a=["yes"])) as system:
+        assert (await system.run("Go.")).output == "yes"
