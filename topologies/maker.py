@@ -172,5 +172,11 @@ def _effects(root: Definition) -> Iterator[str]:
                 if not (tool.idempotent or tool.replayed or tool.writes == ()):
                     yield f"the tool {tool.name!r} of {actor.name!r}"
             for toolset in actor.toolsets:
-                if not toolset.declared():
+                if not (toolset.declared() or _is_search(toolset)):
                     yield f"the tools of {type(toolset).__name__} in {actor.name!r}, which are not known in advance"
+
+
+def _is_search(toolset: object) -> bool:
+    from remit.actors.agent.tool_search import ToolSearch
+
+    return isinstance(toolset, ToolSearch)

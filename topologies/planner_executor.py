@@ -15,7 +15,7 @@ from remit.actors.models.base import Model, Settings
 from remit.protocol.budget import Budget
 from remit.protocol.framing import as_text
 from remit.protocol.generics import Out
-from remit.protocol.messages import Artifact, Contract, Note
+from remit.protocol.messages import Artifact, Contract, Note, Outcome
 from remit.protocol.options import Count, PositiveCount, checked
 from remit.topologies.decisions import TRIES, Roster, adviser, brief, by_name, confirm_repeats, decide
 from remit.topologies.lineups import has_got_past, member_named
@@ -166,11 +166,17 @@ class PlannerExecutor(Workflow[Out]):
         terms["fingerprint"] = compared
         terms["acceptance"] = [*step.acceptance, *(contract.acceptance if is_last else ())]
         outcome = await ctx.attempt(executor, step.objective, budget=self.step_budget, history=False, **terms)
+        result = await self._judge(ctx, step, outcome, is_last)
+        if not result.trouble:
+            return result
+        done, has_written = ctx.effects_of(outcome)
+        is_in_doubt = has_written or executor.may_have_taken_effect(outcome)
+        return result._replace(trouble=result.trouble + done, is_in_doubt=is_in_doubt)
+
+    async def _judge(self, ctx: Context, step: PlanStep, outcome: Outcome, is_last: bool) -> _Result:
         output = outcome.output
         if not outcome.ok:
-            done, has_written = ctx.effects_of(outcome)
-            is_in_doubt = has_written or executor.may_have_taken_effect(outcome)
-            return _Result(step, None, trouble=f"{outcome.status}: {outcome.error}{done}", is_in_doubt=is_in_doubt)
+            return _Result(step, None, trouble=f"{outcome.status}: {outcome.error}")
         if isinstance(output, StepReport):
             if trouble := _trouble(output):
                 return _Result(step, None, trouble=trouble, stale=output.changed_dependencies)

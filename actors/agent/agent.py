@@ -166,12 +166,6 @@ class Agent(Definition[Out]):
         """Its tools, as far as they are known without a run."""
         return [*self.tools, *(declared for toolset in self.toolsets for declared in toolset.declared())]
 
-    def _changes_by(self, effect: str) -> bool | None:
-        tool = next((tool for tool in self.declared_tools() if tool.name == effect), None)
-        if tool is not None and (tool.idempotent or tool.writes == ()):
-            return False
-        return True if tool is not None and (tool.writes or tool.approval) else None
-
     def members(self) -> Sequence[Definition]:
         return [member for toolset in self.toolsets for member in toolset.members()]
 

@@ -18,6 +18,7 @@ from remit.actors.journal.ids import IN_DOUBT
 from remit.actors.tools.base import Tool
 from remit.protocol.framing import as_json
 
+_ANY_TOOL = ""
 _AS_PLAIN = SchemaSerializer({"type": "any"})
 
 
@@ -35,13 +36,24 @@ def is_repeat(effect: Effect, tool: Tool) -> bool:
     # A call is noted as it was sent away, and the hooks of its own run may have changed its arguments since.
     if sent.origin is not None and sent.origin.tool == effect.name:
         checksums |= _checksums(effect.name, sent.input, tool)
+    checksums |= {_of_any_call(effect), *_checksums(_ANY_TOOL, effect.arguments, None)}
     return not checksums.isdisjoint(doubts_of(run))
 
 
 def note_in_doubt(effect: Effect, tool: Tool | None, until_told_by: str | None = None) -> None:
     """`until_told_by` is the id of the run that makes the call in the background."""
-    for checksum in sorted(_checksums(effect.name, effect.arguments, tool)):
+    name = _ANY_TOOL if tool is None else effect.name  # One that is gone may have been renamed.
+    for checksum in sorted(_checksums(name, effect.arguments, tool)):
         add_doubt(effect.run, checksum, until_told_by)
+
+
+def doubt_any_call(effect: Effect) -> None:
+    """For the rest of the run. A model words its task for an agent anew each time."""
+    add_doubt(effect.run, _of_any_call(effect), None)
+
+
+def _of_any_call(effect: Effect) -> int:
+    return zlib.crc32(as_json([effect.name, effect.run.id]))
 
 
 def has_timed_out_itself(tool: Tool | None, error: BaseException) -> bool:

@@ -13,7 +13,7 @@ from remit.actors.agent.transcript import Transcript
 from remit.actors.core.context import Context
 from remit.actors.core.copying import copy_of_data
 from remit.actors.core.history import History
-from remit.actors.core.hook_calls import call_hook, wait_to_call_hooks, wrong_value
+from remit.actors.core.hook_calls import HookFailed, call_hook, wait_to_call_hooks, wrong_value
 from remit.actors.journal.ids import HIDDEN
 from remit.actors.journal.records import VALUE, ValueKept
 from remit.actors.journal.steps import Step, StepLog
@@ -108,7 +108,10 @@ async def before_model(
                 raise wrong_value(method, given, "a Request, as from request.replace(...)")
             request = given
         if copies.lists:
-            request = copies.taken_back(request)
+            try:
+                request = copies.taken_back(request)
+            except (TypeError, KeyError) as error:
+                raise HookFailed(f"{method.label} left a message or a tool that is malformed: {error!r}") from error
     if copies.unchanged:
         transcript.memo[_Copies] = copies.unchanged
     if request.transcript is not turns or request.length != len(turns):

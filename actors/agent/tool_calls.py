@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from remit.actors.agent.answers import as_typed_answer, keep_typed_answer
 from remit.actors.agent.approvals import approval_for, is_edit, refuse_other_meaning
 from remit.actors.agent.offer import SEARCH, AgentOffer
-from remit.actors.agent.repeats import has_timed_out_itself, is_repeat, may_repeat, note_in_doubt
+from remit.actors.agent.repeats import doubt_any_call, has_timed_out_itself, is_repeat, may_repeat, note_in_doubt
 from remit.actors.agent.tool_hooks import after_tool, before_approved_call, before_tool, round_tool, withheld
 from remit.actors.core.context import Context, keep_product
 from remit.actors.core.edits import with_notice_of_edit
@@ -190,6 +190,7 @@ async def _result_of(
         if tool.replayed:
             value = await effect.replay(tool.run, (ctx, parsed))
         else:
+            effect.changes = tool.changes
             value = await effect.perform(tool.run, (ctx, parsed), tool.idempotent, tool.timeout, tool.needs_thread)
         if type(value) is str:
             return ToolResult(value)
@@ -239,6 +240,8 @@ async def _refuse_repeat(name: str) -> NoReturn:
 def _error_result(ctx: Context, effect: Effect, tool: Tool | None, error: BaseException) -> ToolResult:
     text, raised, is_late = str(error), type(error).__name__, isinstance(error, EffectTimedOut)
     if isinstance(error, ResultUnknown | NotRepeated):
+        if tool is not None and tool.replayed:
+            doubt_any_call(effect)
         is_unknown = error.is_in_doubt if isinstance(error, NotRepeated) else not (tool and tool.idempotent)
         return ToolResult(text, is_error=True, unknown=is_unknown, raised=raised)
     if not isinstance(error, ToolError | Blocked | Revise | EffectTimedOut):

@@ -38,20 +38,10 @@ class ToolSearch(Toolset):
 
     @checked_except()
     def __init__(self, *, keep: Sequence[str] = (), results: PositiveCount = 5) -> None:
-        self._wanted = (
-            _Wanted(
-                name=SEARCH,
-                description="Find and load tools.",
-                parameters=_PARAMETERS,
-                run=_none,
-                idempotent=True,
-                writes=(),
-                keep=tuple(keep),
-                limit=min(results, MOST_LOADED),
-            ),
-        )
+        limit = min(results, MOST_LOADED)
+        self._wanted = (_Wanted(name=SEARCH, description="", parameters={}, run=_none, keep=tuple(keep), limit=limit),)
 
-    def declared(self) -> Sequence[Tool]:
+    async def tools(self, ctx: Context) -> Sequence[Tool]:
         return self._wanted
 
 

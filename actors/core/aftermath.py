@@ -1,31 +1,41 @@
-"""What a contract that did not complete had done for good. Whoever decides what comes next must know of that."""
+"""What a contract that fell short had done for good. Whoever decides what comes next must know of that."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from remit.actors.journal import records as r
+from remit.actors.journal.ids import paths_above
 
 
-def effects_under(
-    task_id: str, records: Sequence[r.Record], definitions: Mapping[str, Any], renamed: Mapping[str, str]
-) -> tuple[str, bool]:
-    """As for `Context.effects_of`."""
-    first_try = re.sub(r"\.r\d+$", "", task_id)
-    under, succeeded, is_declared = f"{first_try}.", set[str](), False
-    names: list[str] = []
-    for record in reversed(records):
-        if type(record) is r.TaskOpened and record.step == first_try:
-            break
-        if not record.step.startswith(under):
-            continue
-        if type(record) is r.StepReturned or (type(record) is r.ToolReturned and not record.is_error):
-            succeeded.add(record.step)
-        elif type(record) is r.EffectBegun and record.attempt and record.step in succeeded:
-            actor = definitions.get(renamed.get(record.actor, record.actor))
-            if (changes := actor and actor._changes_by(record.name)) is not False:
-                names.append(record.name)
-                is_declared |= bool(changes)
-    if not names:
-        return "", False
-    return f" (it had called {', '.join(dict.fromkeys(reversed(names)))}, and that is not undone)", is_declared
+class Aftermath:
+    """A run's effects that may have changed the world. It reads each record once, and only when it is asked."""
+
+    def __init__(self) -> None:
+        self._read = 0
+        self._steps_under: dict[str, list[str]] = {}
+        self._standing: dict[str, r.EffectBegun] = {}
+
+    def of(self, task_id: str, records: Sequence[r.Record]) -> tuple[str, bool]:
+        """As for `Context.effects_of`."""
+        for record in records[self._read :]:
+            self._take(record)
+        self._read = len(records)
+        steps = self._steps_under.get(re.sub(r"\.r\d+$", "", task_id), ())  # A retry lies under the first try.
+        if not (effects := [self._standing[step] for step in steps if step in self._standing]):
+            return "", False
+        names = ", ".join(dict.fromkeys(effect.name for effect in effects))
+        return f" (it had called {names}, and that is not undone)", any(each.changes == "yes" for each in effects)
+
+    def _take(self, record: r.Record) -> None:
+        if type(record) is r.EffectBegun and record.attempt and record.changes != "no":
+            self._standing[record.step] = record
+            for path in paths_above(record.step):
+                self._steps_under.setdefault(path, []).append(record.step)
+        elif _had_no_effect(record):
+            self._standing.pop(record.step, None)
+
+
+def _had_no_effect(record: r.Record) -> bool:
+    if type(record) is r.ToolReturned:
+        return record.is_error and not record.unknown
+    return type(record) in (r.EffectPaused, r.StepRaised)

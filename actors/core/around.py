@@ -109,8 +109,5 @@ async def round_contract(task: Scope, seam: Sequence[HookMethod], work: Work, *a
         if (output := await seam[0].call(*arguments, proceed)) is None and given is not None:
             raise _not_passed_on(seam[0], None)
         return output
-    except Exception as error:
-        _blame_if_own(seam[0], error, proceed)
-        raise
     finally:
         ROUND_CONTRACT.reset(token)

@@ -255,12 +255,15 @@ class Context(ScopeCalls, Generic[Deps]):
         return delegate(self.task, SCOPE.get().next_step(), to, goal, terms, gives="outcome")
 
     def effects_of(self, outcome: Outcome) -> tuple[str, bool]:
-        """For a contract that did not complete: words to add to its error, if it had made calls that may have
-        changed the world; and whether the tool of one says that it does, by `writes` or `approval`."""
-        from remit.actors.core.aftermath import effects_under
+        """Words to add to the report of a contract that fell short, if its calls may have changed the world.
+
+        And whether the tool of one of them says that it does, by `writes` or `approval`.
+        """
+        from remit.actors.core.aftermath import Aftermath
 
         run = self.task.run
-        return effects_under(outcome.task_id, run.log.stored.records, self.definitions, run.services.renamed)
+        run.aftermath = run.aftermath or Aftermath()
+        return run.aftermath.of(outcome.task_id, run.log.stored.records)
 
     def spawn(
         self, to: Definition | str, goal: Any, *, after: float | timedelta | None = None, budget: Budget | None = None

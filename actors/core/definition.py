@@ -158,10 +158,6 @@ class Definition(Generic[Out]):
         kind = outcome.failure.kind if outcome.failure else ""
         return kind == "ResultUnknown" or (kind in ("timeout", "deadline") and self.is_unrepeatable)
 
-    def _changes_by(self, effect: str) -> bool | None:
-        """Whether its tool or step of this name changes the world each time. `None` if it may, and does not say."""
-        return None if self.is_unrepeatable else False
-
     def most_calls(self, calls: Callable[[Definition], float]) -> float:
         """The most model calls that one contract can make, given the same of each member. Infinite if unknown."""
         return float("inf")

@@ -49,7 +49,7 @@ class Effect(Scope):
 
     __slots__ = (
         *("arguments", "attempt", "call_id", "caller", "inputs", "is_edited", "name", "step", "timeout"),
-        *("result_schema", "typed"),
+        *("changes", "result_schema", "typed"),
         *("_is_paused", "_place", "_seconds_left"),
     )
 
@@ -61,6 +61,7 @@ class Effect(Scope):
         """Which try has been entered, from 1. It is 0 if the effect has not been entered."""
         self.call_id = ""
         """The model's name for it, if it is a tool call."""
+        self.changes: r.Changes = ""
         self.is_edited = False
         """Whether a person changed its arguments."""
         self.typed: Any = None
@@ -216,8 +217,8 @@ class Effect(Scope):
         step, attempt = self.step, self.attempt + 1
         if step.records and (earlier := step.last(r.EffectBegun)):
             attempt = max(attempt, earlier.attempt + 1)
-        name, arguments = self.name, self.arguments
-        step.add(r.EffectBegun(step.id, step.actor, time(), step.fingerprint, name, arguments, attempt, self.call_id))
+        name, given, call = self.name, self.arguments, self.call_id
+        step.add(r.EffectBegun(step.id, step.actor, time(), step.fingerprint, name, given, attempt, call, self.changes))
         return attempt
 
     async def _until_intent_stands(self, scope: Scope) -> None:
@@ -307,6 +308,7 @@ async def run_step(
     if caller.run.log.is_replay and caller.reads_the_world:
         id = caller.run.log.free_id(r.EFFECT, id, caller.actor_name, inputs)
     effect = Effect(caller, id, name, None, inputs)
+    effect.changes = "no" if idempotent else ""
     if effect.step.records:
         effect.result_schema = result_schema
         if returned := effect.step.last(r.StepReturned):

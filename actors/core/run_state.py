@@ -22,6 +22,7 @@ from remit.protocol.lifecycle import DROPPED, HALTING, PARKED, PHASES, READY, WO
 from remit.protocol.messages import Contract, Failure, Status
 
 if TYPE_CHECKING:
+    from remit.actors.core.aftermath import Aftermath
     from remit.actors.core.scope import Wait
 
 _INTERRUPTED = Failure.model_construct(kind="interrupted", message="interrupted")
@@ -41,6 +42,7 @@ class RunState:
 
     ledger: Ledger
     clock: RunClock
+    aftermath: Aftermath | None = None
     outer_contract: Contract | None = None
     """Set by the root of a run that does one contract for another run."""
 

@@ -53,6 +53,8 @@ Sent = tuple[Sequence[Try], Sequence[int]]
 """A call's tries, and how the text of the last went out: seqs that others took, then a length, and so on by turns."""
 Part = tuple[Any, ...] | int
 """A value the first time that a log has it. From then on its number, counted over all parts in the log."""
+Changes = Literal["yes", "no", ""]
+"""Whether an effect changes the world each time that it is entered. It is empty if its code does not say."""
 Prompt = tuple[Any, ...] | Literal[True]
 """What a model call is sent: `(after, offer, entries)`, and a checksum of the turns if the call before was replayed.
 
@@ -409,6 +411,7 @@ class EffectBegun(Record):
     arguments: dict[str, Any] | None
     attempt: int
     call_id: str = ""
+    changes: Changes = ""
 
 
 @record("paused", EFFECT)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from remit.actors.journal.records import Changes
 from remit.protocol.content import Block
 from remit.protocol.errors import DefinitionError, RemitError
 from remit.protocol.framing import as_text
@@ -88,12 +89,16 @@ class Tool:
     needs_thread: bool = False
     real_names: dict[str, str] = field(init=False, repr=False)
     """The parameters, at any depth, that a model knows by a stand-in, by that stand-in."""
+    changes: Changes = field(init=False, repr=False)
+    """Whether each call changes the world: `"yes"`, `"no"`, or empty if the tool does not say."""
 
     def __post_init__(self) -> None:
         from remit.protocol.property_names import stand_ins
 
         real_names = {stand_in: real for real, stand_in in stand_ins(fields_in(self.parameters)).items()}
         object.__setattr__(self, "real_names", real_names)
+        is_harmless, is_declared = self.idempotent or self.writes == (), self.writes or self.approval
+        object.__setattr__(self, "changes", "no" if is_harmless else "yes" if is_declared else "")
         if self.native and self.approval:
             raise DefinitionError(
                 f"tool {self.name!r}: the provider runs it inside a model call, so it cannot wait for approval. "

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from remit import Agent, Busy, DefinitionError, ReplayError, System
+from remit import Agent, Busy, DefinitionError, ReplayError, System, tool
+from remit.testing import ScriptedModel, ToolCall
 from tests.durability import payer
 
 
@@ -57,6 +58,14 @@ async def test_an_unknown_effect_waits_for_a_person(left, answer, told):
             with pytest.raises(DefinitionError, match="needs one of"):
                 await system.answer(question.id, **unclear)
         assert told in (await system.answer(question.id, **answer)).output
+
+
+async def test_a_call_that_a_person_would_not_have_repeated_needs_approval_under_its_tools_new_name(left):
+    model = ScriptedModel(clerk=[ToolCall("settle")])
+    async with System(Agent("clerk", model=model, tools=[tool(key, name="settle")]), journal=left) as system:
+        [question] = (await system.resume("r")).waiting
+        [again] = (await system.answer(question.id, approve=False)).waiting
+    assert (again.kind, again.tool) == ("approval", "settle")
 
 
 @pytest.mark.parametrize(

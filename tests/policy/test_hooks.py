@@ -309,7 +309,7 @@ def test_a_slip_in_a_hook_is_refused_by_name(hooks, problem):
             build()
 
 
-@pytest.mark.parametrize("seam", ["around_contract", "around_model", "around_tool"])
+@pytest.mark.parametrize("seam", ["around_model", "around_tool"])
 @pytest.mark.parametrize("is_its_own", [True, False])
 async def test_an_around_hook_is_named_for_its_own_exceptions_alone(seam, is_its_own):
     async def around(*shown):

@@ -131,6 +131,12 @@ async def test_a_message_that_is_put_in_place_of_another_is_sent_once_and_not_re
     assert [turn["content"][0]["text"] for turn in model.requests[0].messages] == ["Redacted.", "Be brief."]
 
 
+async def test_a_malformed_message_that_is_added_in_place_names_the_hook():
+    policy = hook(before_model=lambda ctx, request: request.messages.append("Hi."))
+    async with System(Agent("a"), model=ScriptedModel(), hooks=[policy]) as system:
+        assert "Policy.before_model left a message" in (await system.run("Go.")).error
+
+
 async def test_a_hidden_call_is_refused_under_another_id_and_no_refusal_names_a_hidden_tool():
     def after_model(ctx, reply):
         return reply._replace(content=[block | {"id": "x"} if "id" in block else block for block in reply.content])

@@ -2,9 +2,19 @@
 
 import pytest
 
-from remit import Agent, ModelError, System, ToolSearch, Worker, tool
+from remit import Agent, ModelError, ResultUnknown, System, ToolSearch, Toolset, Worker, tool
 from remit.testing import ScriptedModel, ToolCall, replay
-from remit.topologies import Assignment, Chain, Decision, Maker, Orchestrator, Plan, PlannerExecutor, PlanStep
+from remit.topologies import (
+    Assignment,
+    Chain,
+    Decision,
+    Maker,
+    Orchestrator,
+    Plan,
+    PlannerExecutor,
+    PlanStep,
+    StepReport,
+)
 
 PAY, DOWN = ToolCall("pay"), ModelError("The model is down.")
 NOT_UNDONE = "(it had called pay, and that is not undone)"
@@ -56,6 +66,40 @@ async def test_the_decider_is_told_of_calls_that_may_have_changed_the_world(kind
         assert not (await system.run("Go.")).waiting
     second = [request for request in model.requests if request.agent == decider][1]
     assert (NOT_UNDONE in second.last_text) == is_told
+
+
+class Ledger(Toolset):
+    def __init__(self, fn):
+        self._tools = [tool(fn, name="pay", description="Pay.", writes=("ledger",))]
+
+    async def tools(self, ctx):
+        return self._tools
+
+
+def hang_up():
+    raise ResultUnknown("The bank hung up.")
+
+
+@pytest.mark.parametrize(
+    ("fn", "ending"),
+    [(lambda: "Paid.", StepReport(blocker="No receipt.")), (lambda: "Paid.", DOWN), (hang_up, DOWN)],
+    ids=["blocker", "failure", "unknown"],
+)
+async def test_a_plan_waits_however_the_step_broke_and_wherever_its_tool_came_from(fn, ending):
+    root, decider, order = above(PlannerExecutor, Agent("clerk", tools=[Ledger(fn)]))
+    async with System(root, model=ScriptedModel({decider: [order, order], "clerk": [PAY, ending]})) as system:
+        [question] = (await system.run("Go.")).waiting
+    assert NOT_UNDONE in question.prompt
+
+
+async def test_rewording_a_sub_agents_task_does_not_spare_the_approval_but_the_next_turn_does():
+    root, _, order = above(Agent, Agent("clerk", tools=[Ledger(lambda: "Paid.")]))
+    reworded = ToolCall("agent__clerk", {"message": "Try again."})
+    model = ScriptedModel(t=[order, reworded, "Sorry.", reworded, "Done."], clerk=[PAY, DOWN, "Fine."])
+    async with System(root, model=model) as system:
+        [question] = (await system.run("Go.", conversation="c")).waiting
+        assert (await system.answer(question.id, approve=False)).output == "Sorry."
+        assert (await system.run("Now do.", conversation="c")).output == "Done."
 
 
 async def test_a_worker_that_had_finished_inside_the_failed_step_is_named():
