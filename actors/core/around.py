@@ -20,7 +20,10 @@ Work = Callable[[], Awaitable[Any]]
 class _AroundScope(HookScope):
     """Such a hook stands in the middle of a recorded step, from where a replay could not go on. So it may not wait."""
 
-    __slots__ = ()
+    __slots__ = ("inside", "method")
+    method: HookMethod
+    inside: tuple[Scope, Work, Callable[[Any], None] | None] | None
+    """The scope of the work, the work, and who is told its result. It is `None` once the hook has proceeded."""
 
     def _tell_caller(self) -> None:
         """It does not count as a call. If it did, the work inside it could never park the run."""
@@ -29,6 +32,20 @@ class _AroundScope(HookScope):
         seam = self.path.rpartition(".")[2].partition("-")[0]
         others = " or ".join(seam.replace("around", side) for side in ("before", "after"))
         raise HookFailed(f"{seam} may not delegate, ask, wait or take a step. Do that in {others}.")
+
+    async def proceed(self) -> Any:
+        if self.inside is None:
+            advice = "To have the model try again, raise Revise in after_model or after_tool."
+            raise HookFailed(f"{self.method.label} may call `proceed` only once. {advice}")
+        (caller, work, take), self.inside = self.inside, None
+        token = SCOPE.set(caller)
+        try:
+            result = await work()
+            if take is not None:
+                take(result)
+            return result
+        finally:
+            SCOPE.reset(token)
 
 
 async def round_step(
@@ -43,43 +60,28 @@ async def round_step(
 
     It `gives` a result of that type, of which `take` is told before any hook.
     """
-    caller, method, has_proceeded = SCOPE.get(), seam[0], False
+    own, caller, method = _AroundScope(), SCOPE.get(), seam[0]
     if len(seam) > 1:
         work, take = partial(round_step, id, seam[1:], work, arguments, gives, take), None
-
-    async def proceed() -> Any:
-        nonlocal has_proceeded
-        if has_proceeded:
-            advice = "To have the model try again, raise Revise in after_model or after_tool."
-            raise HookFailed(f"{method.label} may call `proceed` only once. {advice}")
-        token, has_proceeded = SCOPE.set(caller), True
-        try:
-            result = await work()
-            if take is not None:
-                take(result)
-            return result
-        finally:
-            SCOPE.reset(token)
-
-    own = _AroundScope()
     own.made_of, own.shown, own.has_returned = (caller, id, method), None, False
+    own.method, own.inside = method, (caller, work, take)
     token = SCOPE.set(own)
     try:
-        if not isinstance(result := await method.call(*arguments, proceed), gives):
+        if not isinstance(result := await method.call(*arguments, own.proceed), gives):
             raise _not_passed_on(method, result)
         return result
     except Exception as error:
-        _blame_if_own(method, error, proceed)
+        _blame_if_own(method, error)
         raise
     finally:
         SCOPE.reset(token)
 
 
-def _blame_if_own(method: HookMethod, error: Exception, proceed: Work) -> None:
+def _blame_if_own(method: HookMethod, error: Exception) -> None:
     """Name the hook for an exception that did not come out of `proceed`. Remit's own errors keep their meaning."""
     cause = first_of(error)
     frames = (frame for frame, _ in walk_tb(cause.__traceback__))
-    if not isinstance(cause, RemitError) and all(frame.f_code is not proceed.__code__ for frame in frames):
+    if not isinstance(cause, RemitError) and all(frame.f_code is not _AroundScope.proceed.__code__ for frame in frames):
         raise raised_by(method, error) from error
 
 
