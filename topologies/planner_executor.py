@@ -170,7 +170,8 @@ class PlannerExecutor(Workflow[Out]):
         if not result.trouble:
             return result
         done, has_written = ctx.effects_of(outcome)
-        is_in_doubt = has_written or executor.may_have_taken_effect(outcome)
+        # An executor that completed has given its own account, from which the planner can go on.
+        is_in_doubt = not outcome.ok and (has_written or executor.may_have_taken_effect(outcome))
         return result._replace(trouble=result.trouble + done, is_in_doubt=is_in_doubt)
 
     async def _judge(self, ctx: Context, step: PlanStep, outcome: Outcome, is_last: bool) -> _Result:

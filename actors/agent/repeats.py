@@ -14,6 +14,7 @@ from pydantic_core import SchemaSerializer, to_jsonable_python
 
 from remit.actors.core.doubts import add_doubt, doubts_of
 from remit.actors.core.effects import Effect
+from remit.actors.core.task import Task
 from remit.actors.journal.ids import IN_DOUBT
 from remit.actors.tools.base import Tool
 from remit.protocol.framing import as_json
@@ -26,7 +27,7 @@ def may_repeat(tool: Tool | None) -> bool:
     return tool is not None and (tool.idempotent or tool.replayed)
 
 
-def is_repeat(effect: Effect, tool: Tool) -> bool:
+def is_repeat(task: Task, effect: Effect, tool: Tool) -> bool:
     run = effect.run
     if (run.conversation is None and IN_DOUBT not in run.histories) or tool.idempotent:
         return False
@@ -36,7 +37,10 @@ def is_repeat(effect: Effect, tool: Tool) -> bool:
     # A call is noted as it was sent away, and the hooks of its own run may have changed its arguments since.
     if sent.origin is not None and sent.origin.tool == effect.name:
         checksums |= _checksums(effect.name, sent.input, tool)
-    checksums |= {_of_any_call(effect), *_checksums(_ANY_TOOL, effect.arguments, None)}
+    if tool.replayed:
+        checksums.add(_of_any_call(task, tool))
+    elif tool.writes != ():
+        checksums |= _checksums(_ANY_TOOL, effect.arguments, None)
     return not checksums.isdisjoint(doubts_of(run))
 
 
@@ -47,13 +51,13 @@ def note_in_doubt(effect: Effect, tool: Tool | None, until_told_by: str | None =
         add_doubt(effect.run, checksum, until_told_by)
 
 
-def doubt_any_call(effect: Effect) -> None:
-    """For the rest of the run. A model words its task for an agent anew each time."""
-    add_doubt(effect.run, _of_any_call(effect), None)
+def doubt_any_call(task: Task, tool: Tool) -> None:
+    """For the rest of the caller's contract. A model words its task for an agent anew each time."""
+    add_doubt(task.run, _of_any_call(task, tool), None)
 
 
-def _of_any_call(effect: Effect) -> int:
-    return zlib.crc32(as_json([effect.name, effect.run.id]))
+def _of_any_call(task: Task, tool: Tool) -> int:
+    return zlib.crc32(as_json([tool.name, task.run.id, task.path]))
 
 
 def has_timed_out_itself(tool: Tool | None, error: BaseException) -> bool:

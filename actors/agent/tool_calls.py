@@ -175,7 +175,7 @@ async def _result_of(
         if is_replay:
             refuse_other_meaning(effect, tool)
         parsed = tool.parse(effect.arguments or {})
-        if tool.approval or is_replay or is_repeat(effect, tool):
+        if tool.approval or is_replay or is_repeat(ctx.task, effect, tool):
             times_woken, answer = run.times_woken, await approval_for(ctx, effect, tool, call_id, parsed)
             if run.times_woken != times_woken:
                 offer = await ctx.resource.offer_after_wait(ctx, offer, effect.path)
@@ -241,7 +241,7 @@ def _error_result(ctx: Context, effect: Effect, tool: Tool | None, error: BaseEx
     text, raised, is_late = str(error), type(error).__name__, isinstance(error, EffectTimedOut)
     if isinstance(error, ResultUnknown | NotRepeated):
         if tool is not None and tool.replayed:
-            doubt_any_call(effect)
+            doubt_any_call(ctx.task, tool)
         is_unknown = error.is_in_doubt if isinstance(error, NotRepeated) else not (tool and tool.idempotent)
         return ToolResult(text, is_error=True, unknown=is_unknown, raised=raised)
     if not isinstance(error, ToolError | Blocked | Revise | EffectTimedOut):

@@ -38,4 +38,6 @@ class Aftermath:
 def _had_no_effect(record: r.Record) -> bool:
     if type(record) is r.ToolReturned:
         return record.is_error and not record.unknown
-    return type(record) in (r.EffectPaused, r.StepRaised)
+    if type(record) is r.StepRaised:
+        return record.failure.kind != "ResultUnknown"
+    return type(record) is r.EffectPaused

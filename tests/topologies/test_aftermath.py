@@ -80,16 +80,29 @@ def hang_up():
     raise ResultUnknown("The bank hung up.")
 
 
-@pytest.mark.parametrize(
-    ("fn", "ending"),
-    [(lambda: "Paid.", StepReport(blocker="No receipt.")), (lambda: "Paid.", DOWN), (hang_up, DOWN)],
-    ids=["blocker", "failure", "unknown"],
-)
-async def test_a_plan_waits_however_the_step_broke_and_wherever_its_tool_came_from(fn, ending):
+@pytest.mark.parametrize("fn", [lambda: "Paid.", hang_up], ids=["paid", "unknown"])
+async def test_a_plan_waits_whether_or_not_the_result_is_known_and_wherever_the_tool_came_from(fn):
     root, decider, order = above(PlannerExecutor, Agent("clerk", tools=[Ledger(fn)]))
-    async with System(root, model=ScriptedModel({decider: [order, order], "clerk": [PAY, ending]})) as system:
+    async with System(root, model=ScriptedModel({decider: [order, order], "clerk": [PAY, DOWN]})) as system:
         [question] = (await system.run("Go.")).waiting
     assert NOT_UNDONE in question.prompt
+
+
+async def test_after_a_blocker_the_planner_is_told_and_decides():
+    root, decider, order = above(PlannerExecutor, Agent("clerk", tools=[Ledger(lambda: "Paid.")]))
+    reports = [PAY, StepReport(blocker="No receipt."), StepReport(observations="Sent.")]
+    model = ScriptedModel({decider: [order, order], "clerk": reports})
+    async with System(root, model=model) as system:
+        assert (await system.run("Go.")).output == "Sent."
+    assert f"No receipt. {NOT_UNDONE}" in model.requests[-2].last_text
+
+
+async def test_a_sub_agents_failure_asks_nothing_of_another_contract():
+    agent, _, order = above(Agent, Agent("clerk", tools=[Ledger(lambda: "Paid.")]))
+    again = ToolCall("agent__clerk", {"message": "Pay the next."})
+    model = ScriptedModel(t=[order, "Failed.", again, "Done."], clerk=[PAY, DOWN, "Fine."])
+    async with System(Chain("both", [agent, agent]), model=model) as system:
+        assert (await system.run("Go.")).output == "Done."
 
 
 async def test_rewording_a_sub_agents_task_does_not_spare_the_approval_but_the_next_turn_does():
