@@ -16,16 +16,7 @@ from remit.protocol.options import Count, checked
 from remit.protocol.roles import PatternKind
 from remit.topologies.decisions import brief
 from remit.topologies.lineups import as_recorded, next_is
-from remit.topologies.terms import (
-    Calls,
-    carried,
-    demanded,
-    essential,
-    goal_of,
-    keep,
-    note,
-    require_received,
-)
+from remit.topologies.terms import Calls, carried, demanded, essential, goal_of, keep, note, require_received
 
 Rating = Literal["POOR", "FAIR", "GOOD", "EXCELLENT"]
 RATINGS: tuple[str, ...] = get_args(Rating)
