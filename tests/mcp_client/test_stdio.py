@@ -258,11 +258,13 @@ async def test_a_call_lost_while_it_waited_has_an_unknown_result(tmp_path):
     assert log(tmp_path).count("call ask") == 1
 
 
-async def test_a_call_whose_server_is_gone_at_resume_has_an_unknown_result(tmp_path):
+async def test_a_person_is_asked_about_a_call_whose_server_is_gone_at_resume(tmp_path):
     async with system_with(raw(tmp_path), journal=tmp_path / "j.db") as system:
         [question] = (await system.run(calls("raw__ask", who="Ann"))).waiting
     async with system_with(raw(tmp_path, "fail"), journal=tmp_path / "j.db") as system:
-        assert "result is unknown" in (await system.answer(question.id, text="2")).output
+        [doubt] = (await system.answer(question.id, text="2")).waiting
+        assert (doubt.kind, doubt.tool) == ("unknown_effect", "raw__ask")
+        assert "no longer on offer" in (await system.answer(doubt.id, approve=True)).output
 
 
 async def test_a_question_never_goes_to_another_run(tmp_path):
