@@ -70,12 +70,6 @@ class Eraser:
                 await draft.save()
             if not others_first:
                 await self.logs(runs)
-            elif drafts:
-                await self.leftovers()
-
-    async def leftovers(self) -> None:
-        """What the files still have of logs that were rewritten, or of an erasure that was cut short."""
-        await self._store.erase({})
 
     async def principal(self, principal: str | None) -> int:
         runs = await self._store.entries("run", principal=principal)

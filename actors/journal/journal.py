@@ -239,9 +239,8 @@ class Journal:
                 await draft.refuse_if_unfinished()
                 draft.keep_first(turns, "rewind")
                 await draft.save()
-            await self._eraser.leftovers()
 
-        await self._do(rewind())
+        await self._erasing(rewind())
 
     # Erasure.
 
@@ -251,7 +250,7 @@ class Journal:
 
         Name a `conversation` to reach the turn of a run that was pruned, or its copy in a fork.
         """
-        await self._do(self._delete_run(run_id, conversation))
+        await self._erasing(self._delete_run(run_id, conversation))
 
     async def _delete_run(self, run_id: str, conversation: str | None) -> None:
         await self._refuse_if_arriving(lambda sent: sent.run_id == run_id)
@@ -277,7 +276,7 @@ class Journal:
         await self._do(self._refuse_if_arriving(lambda sent: sent.conversation == conversation))
         await self._do(self._read_to_delete("conversation", conversation))
         runs = [entry.id for entry in await self.runs(conversation=conversation)]
-        await self._do(self._eraser.logs(runs, [conversation]))
+        await self._erasing(self._eraser.logs(runs, [conversation]))
 
     @checked
     async def forget(self, principal: str | None) -> int:
@@ -285,9 +284,12 @@ class Journal:
         await self._do(self._refuse_if_arriving(lambda sent: sent.principal == principal))
         if not self._may_see(principal):
             return 0
-        erased = await self._do(self._eraser.principal(principal))
+        return await self._erasing(self._forget(principal))
+
+    async def _forget(self, principal: str | None) -> int:
+        erased = await self._eraser.principal(principal)
         if self._owner is not None:
-            await self._do(self._owner.forget(principal))
+            await self._owner.forget(principal)
         return erased
 
     @checked
@@ -299,7 +301,14 @@ class Journal:
         from remit.actors.journal.pruning import Pruning
 
         seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
-        return await self._do(Pruning(self._store, self._eraser, time() - seconds).run(self._principal, conversations))
+        pruning = Pruning(self._store, self._eraser, time() - seconds)
+        return await self._erasing(pruning.run(self._principal, conversations))
+
+    async def _erasing(self, work: Coroutine[Any, Any, T]) -> T:
+        """Do work that removes text from the journal, and then take that text out of the files."""
+        result = await self._do(work)
+        await self._do(self._store.scrub())
+        return result
 
     async def _refuse_if_arriving(self, is_meant: Callable[[Submission], bool]) -> None:
         """Such a run is live, though the store may not know it. It would be stored just after the erasure."""

@@ -33,8 +33,6 @@ class Pruning:
             ids = [entry.id for entry in old if entry.conversation not in spared]
             pinned = await self._unused("run", [id for id in ids if PINNED in id])
             count += await self._erase("run", [*(id for id in ids if PINNED not in id), *pinned])
-        if not count:
-            await self._eraser.leftovers()
         return count
 
     async def _old(self, shelf: Shelf, query: Query) -> AsyncIterator[list[LogEntry]]:

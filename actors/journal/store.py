@@ -181,7 +181,7 @@ class Log(ABC):
     async def rewrite(self, records: Sequence[Record], entry: LogEntry) -> None:
         """Replace all that the log holds in one step. After that it can only be released.
 
-        What it held may stay in the store's files until this node's next `erase`, which can be of no logs.
+        What it held may stay in the store's files until the next `scrub`.
         """
         raise JournalError(f"a {type(self).__name__} cannot be rewritten. Give that class a `rewrite` method.")
 
@@ -296,7 +296,7 @@ class Store(ABC):
         A store may keep the run from the other nodes as well.
         """
 
-    # Mail. It may be lost, repeated or late, and none of it outlasts an `erase` in any file.
+    # Mail. It may be lost, repeated or late, and none of it outlasts a `scrub` in any file.
 
     @abstractmethod
     async def send(self, node: str, mail: bytes) -> bool:
@@ -322,14 +322,22 @@ class Store(ABC):
         return await self.inner_logs("conversation", [id])
 
     async def delete(self, shelf: Shelf, ids: Collection[str]) -> None:
+        """Remove logs, leaving nothing of them in any file."""
         await self.erase({shelf: ids})
+        await self.scrub()
 
     @abstractmethod
     async def erase(self, ids: Mapping[Shelf, Collection[str]], check: Check | None = None) -> None:
-        """Remove logs, leaving nothing of them in any file. Raises `Held`, and removes none, if one is held.
+        """Remove logs, so that no call finds them. Raises `Held`, and removes none, if one is held.
 
         `check` is awaited once nobody else can claim them. It may read the store, and if it raises, none is removed.
         If a crash can cut it short, the logs with `PINNED` in their ids go first, so the rest still lead to all.
+        """
+
+    async def scrub(self) -> None:  # noqa: B027
+        """Take out of the files whatever they still have of logs that were erased or rewritten.
+
+        It follows any number of those calls, or none, to complete an erasure that was cut short.
         """
 
     def forget_spending(self, principal: str | None) -> None:  # noqa: B027

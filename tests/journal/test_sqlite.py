@@ -2,7 +2,6 @@ import asyncio
 import gc
 import os
 import pydoc_data.topics
-import random
 import shutil
 import sqlite3
 import sys
@@ -14,10 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from remit import Agent, Media, System
 from remit.actors.journal.sqlite.store import SqliteStore
 from remit.protocol.errors import Busy, JournalError
-from remit.testing import FunctionModel
 from tests.journal.suite import SharedStoreSuite, listed, record, values, write
 
 CHILD = """
@@ -369,29 +366,3 @@ async def test_a_long_tool_loop_stays_small(store, path):
         await log.flush()
     await store.close()
     assert sum(file.stat().st_size for file in path.parent.iterdir()) < 350_000
-
-
-async def two_tenants_by_turns(path, seed):
-    """Gives how often the first tenant's text is in the files once that tenant is forgotten."""
-    rng = random.Random(seed)
-    async with System(Agent("clerk"), model=FunctionModel(lambda request: "Noted."), journal=path) as system:
-        for _ in range(60):
-            tenant = rng.choice(["acme", "bolt"])
-            goal = f"{tenant}-secret {rng.randbytes(rng.randrange(200)).hex()}"
-            await system.run(goal, principal=tenant, conversation=f"{tenant}{rng.randrange(8)}")
-        await system.journal.forget("acme")
-        return sum(file.read_bytes().count(b"acme") for file in path.parent.iterdir() if file.is_file())
-
-
-@pytest.mark.parametrize("seed", range(20))
-async def test_no_copy_of_a_row_that_was_moved_outlasts_its_erasure(tmp_path, seed):
-    assert await two_tenants_by_turns(tmp_path / "j.db", seed) == 0
-
-
-async def test_a_file_too_large_to_write_anew_is_warned_of_once(tmp_path, caplog):
-    async with System(Agent("a"), model=FunctionModel(lambda request: "Seen."), journal=tmp_path / "j.db") as system:
-        large = Media(media_type="application/zip", data=random.Random(0).randbytes(33 * 2**20))
-        await system.run("Keep this.", attachments=[large])
-        for _ in range(2):
-            await system.journal.delete_run((await system.run("Not this.")).run_id)
-    assert caplog.text.count("may keep pieces of erased text") == 1

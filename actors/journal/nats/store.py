@@ -210,6 +210,8 @@ class NatsStore(Store):
             await in_groups(NatsLog.erase, [log for log in logs if PINNED not in log.subject.id])
         finally:
             await asyncio.gather(*(log.release() for log in logs), return_exceptions=True)
+
+    async def scrub(self) -> None:
         await self._compactor.compact()
 
 

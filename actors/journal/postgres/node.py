@@ -23,7 +23,7 @@ class PostgresNode:
     def __init__(self, server: Endpoint, receive: Callable[[bytes], None]) -> None:
         self._address, self.links, self.lease = server.address, LinkPool(server, _READERS), PostgresLease(server)
         self.writer, self.post = PostgresWriter(server, self.lease), PostgresMail(server, self.lease, receive)
-        self._scrubber = Scrubber(server.address, self.links)
+        self.scrubber = Scrubber(server.address, self.links)
         self.lease.on_loss = self.writer.lose_claims
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -105,5 +105,3 @@ class PostgresNode:
                 await log.settled()
         for log in logs:
             log.raise_error()
-        if logs or await self._scrubber.is_owed():
-            await self._scrubber.scrub()

@@ -22,11 +22,6 @@ class Scrubber:
         self._asked = self._served = 0
         self._blocked_mark: str | None = None
 
-    async def is_owed(self) -> bool:
-        """Whether any node has emptied a log and no scrub has followed."""
-        [(is_owed,)] = await self._links.call("is_scrub_owed")
-        return bool(is_owed)
-
     async def scrub(self) -> None:
         """Calls that wait together share one."""
         number = self._asked = self._asked + 1
@@ -37,6 +32,9 @@ class Scrubber:
                 self._served = asked
 
     async def _scrub(self) -> None:
+        [(is_owed,)] = await self._links.call("is_scrub_owed")
+        if not is_owed:
+            return
         if (obstacle := await self._write_tables_anew()) != "done":
             tables = ", ".join(f'"{self._address.schema}".{table}' for table in ("logs", "blocks", "mail"))
             way_out = f"To remove it, run: VACUUM FULL {tables}"

@@ -135,6 +135,9 @@ class PostgresStore(Store):
     async def erase(self, ids: Mapping[Shelf, Collection[str]], check: Check | None = None) -> None:
         await self._opened().erase({(shelf, id) for shelf in ids for id in ids[shelf]}, check)
 
+    async def scrub(self) -> None:
+        await self._opened().scrubber.scrub()
+
     def _opened(self) -> PostgresNode:
         if self._node is None:
             raise JournalError(f"The journal {self._address} is not open. Use it inside its System, or await open().")

@@ -83,6 +83,8 @@ class Claims:
 
             self._files = [opened(folder / str(number), os.O_RDWR | os.O_CREAT) for number in range(_FILES)]
             self._seats_file = opened(folder / "nodes", os.O_RDWR | os.O_CREAT)
+            # For the scrubber, which could not close a descriptor of its own without dropping SQLite's locks.
+            self.journal_file = opened(journal, os.O_RDWR if os.access(journal, os.W_OK) else os.O_RDONLY)
             # SQLite's own locks are classic. Without them, another process would take itself for the journal's last
             # user, and delete the WAL that this one goes on writing to. So they are doubled.
             self._doubles = []

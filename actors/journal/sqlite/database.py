@@ -1,7 +1,6 @@
 """The journal's SQLite file: its format and its statements. Everything here blocks, and runs on one thread."""
 
 import heapq
-import logging
 import os
 import sqlite3
 import time
@@ -29,8 +28,6 @@ _SLEEPING = "asleep"
 _WAL_BYTES = 5 * 2**20
 # A quarter of SQLite's default. The kernel has the same pages, and most are written once and not read again.
 _CACHE_KB = 512
-# To write a file anew holds up every commit, so an erasure does that only up to this size.
-_MOST_BYTES_WRITTEN_ANEW = 32 * 2**20
 # Every commit looks whether the WAL is there. That it is the same file is checked this often, and for each new log.
 _WAL_STAT_SECONDS = 0.02
 
@@ -70,8 +67,6 @@ _BLOCKS = """SELECT key, position, data FROM (VALUES {})
 _BLOCKS_FROM = """SELECT position, data FROM logs CROSS JOIN blocks ON log = number
     WHERE key = ? AND position >= ? ORDER BY position"""
 _DELETE_BLOCKS = "DELETE FROM blocks WHERE log IN (SELECT number FROM (VALUES {}) CROSS JOIN logs ON key = column1)"
-_BYTES_IN_USE = """SELECT (page_count - freelist_count) * page_size
-    FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
 _DELETE_LOGS = "DELETE FROM logs WHERE key IN (VALUES {})"
 
 _FOREIGN = "is not a Remit journal, and was left as it is. Choose another path"
@@ -106,12 +101,10 @@ def explain(path: Path, error: BaseException) -> JournalError:
 
 
 class Database:
-    _has_warned = False
-    _may_have_leftovers = True
     _next_wal_stat = 0.0
 
     def __init__(self, path: Path, lock_timeout: float) -> None:
-        self._path, self._lock_timeout = path, lock_timeout
+        self._path, self.lock_timeout = path, lock_timeout
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
@@ -155,7 +148,6 @@ class Database:
             if not self.format.is_current():
                 self._define((*UPGRADE_TABLES, *_ON_TOP_OF_TABLES))
             if emptied:
-                self._may_have_leftovers = True
                 self._for_rows(_DELETE_BLOCKS, [(key,) for key in emptied])
             if lines:
                 self._for_rows(_DESCRIBE, lines)
@@ -237,39 +229,24 @@ class Database:
         with self.transaction():
             self._for_rows(_DELETE_BLOCKS, rows)
             self._for_rows(_DELETE_LOGS, rows)
-        if rows or self._may_have_leftovers:
-            self._write_anew()
-        self.clear_wal()
-
-    def _write_anew(self) -> None:
-        """SQLite overwrites a deleted row, but not the copies that it left behind when it moved the row earlier."""
-        [(size,)] = self.sql.execute(_BYTES_IN_USE).fetchall()
-        problem = f"it is larger than {_MOST_BYTES_WRITTEN_ANEW // 2**20} MB"
-        if size <= _MOST_BYTES_WRITTEN_ANEW:
-            try:
-                self.sql.execute("VACUUM")
-                self._may_have_leftovers = False
-                return
-            except sqlite3.OperationalError as error:  # A deletion must work on a full disk too.
-                problem = f"it could not be written anew ({error})"
-        self._may_have_leftovers = True
-        if not self._has_warned:
-            self._has_warned = True
-            advice = "To be sure that none is left, run VACUUM on it at a quiet time, and then prune with any age."
-            logging.getLogger("remit").warning(
-                "The journal %s may keep pieces of erased text, since %s. %s", self._path, problem, advice
-            )
 
     def clear_wal(self) -> None:
         """What was deleted is still in old pages, until the WAL has been folded into the file and emptied."""
-        deadline = time.monotonic() + self._lock_timeout
+        deadline = time.monotonic() + self.lock_timeout
         while self.sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
             if time.monotonic() > deadline:
-                raise JournalError(
-                    f"The journal {self._path} is being read by another program, so what was just deleted is still "
-                    "in its files. Close that program, then call forget or prune, even with nothing to delete."
-                )
+                raise self.not_cleared("is being read by another program")
             time.sleep(0.005)  # SQLite does not wait for another process's checkpoint.
+
+    def is_wal_empty(self) -> bool:
+        self.require_in_place()
+        return not _require_same(*self._wal_file).st_size
+
+    def not_cleared(self, cause: str) -> JournalError:
+        return JournalError(
+            f"The journal {self._path} {cause}, so what was just deleted is still in its files. "
+            "Once that has ended, call forget or prune, even with nothing to delete."
+        )
 
     def _prepare(self, deadline: float) -> None:
         self.sql.execute("PRAGMA synchronous = FULL")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -180,6 +181,14 @@ class SqliteStore(Store):
         finally:
             for log in logs:
                 log.give_up()
+
+    async def scrub(self) -> None:
+        from remit.actors.journal.sqlite.scrubber import GapScrubber
+
+        writer = self._opened()
+        scrubber = await writer.call(lambda: GapScrubber(writer.database, writer.claims.journal_file))
+        for stretch in scrubber.stretches:
+            await writer.call(partial(scrubber.scrub, stretch))
 
     def _opened(self) -> Writer:
         if self._writer is None:

@@ -102,7 +102,7 @@ class SqliteLog(Log):
 
     async def rewrite(self, records: Sequence[Record], entry: LogEntry) -> None:
         parts = _in_blocks(list(map(LogCodec().encode, records)))
-        database, is_new, line = self.writer.database, not self.records, (self.key, self.shelf, entry, NO_RUNNER)
+        database, line = self.writer.database, (self.key, self.shelf, entry, NO_RUNNER)
         self._join()  # Held until that batch is done, even if the caller is cancelled.
         self.raise_error()
 
@@ -110,8 +110,6 @@ class SqliteLog(Log):
             database.commit([(self.key, place, pack(part)) for place, part in enumerate(parts)], [line], [self.key])
 
         await self.writer.call(commit)
-        if not is_new:
-            await self.writer.call(database.clear_wal)
 
     async def release(self) -> None:
         self.give_up()
