@@ -168,6 +168,7 @@ class _Form:
             self.type = origin
         # A class may say how errors speak of it, where its name would mean little to a user.
         self.described_as: str | None = vars(self.type).get("described_as")
+        self.argument_count = len(inner[0]) if origin is Callable and inner and isinstance(inner[0], list) else None
         self.items: _Rule | None = None
         if inner and origin in (*_LISTS, list, tuple):
             self.items = _Rule(inner[0])
@@ -189,6 +190,9 @@ class _Form:
         for comparison, limit in self.limits.items():
             if not getattr(operator, comparison)(value, limit):
                 return f"{option} must be {self._range()}, not {value!r}."
+        if self.argument_count is not None and not can_take(value, self.argument_count):
+            wanted = "one argument" if self.argument_count == 1 else f"{self.argument_count} arguments"
+            return f"{option} must be a function of {wanted}, not one of {inspect.signature(cast(Any, value))}."
         # Any other iterable might be used up by reading it.
         if self.items is not None and isinstance(value, list | tuple | set | frozenset | dict):
             for item in value.values() if isinstance(value, dict) and self.type not in _LISTS else value:
@@ -212,6 +216,18 @@ class _Form:
         if limits.keys() == {"ge", "le"}:
             return f"from {limits['ge']} to {limits['le']}"
         return " and ".join(f"{_COMPARISONS[key]} {limit}" for key, limit in limits.items())
+
+
+def can_take(function: Any, count: int) -> bool:
+    """Whether it is a function that can be called with so many arguments."""
+    try:
+        # A decorator may supply some of the arguments of the function that it wraps.
+        inspect.signature(function, follow_wrapped=False).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # Some built-in functions have no signature.
+    return True
 
 
 def checked_name(what: str, name: str) -> str:

@@ -2,12 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import KW_ONLY, dataclass, field
-from inspect import signature
 from typing import Any
 
 from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition
 from remit.protocol.errors import DefinitionError
+from remit.protocol.options import check_options
 from remit.protocol.ownership import Guard
 
 
@@ -29,8 +29,7 @@ class Edge:
     def __post_init__(self) -> None:
         if not isinstance(self.reason, str):
             raise DefinitionError(f"Edge: reason must be text, not {self.reason!r:.80}. A condition goes in when=.")
-        if self.when is not None and not _takes_one_argument(self.when):
-            raise DefinitionError(f"Edge: when must be a function of one argument, ctx, not {self.when!r:.80}.")
+        check_options("Edge", Edge, {"when": self.when})
         try:
             # A payload is described and checked as an output is.
             payload = None if self.input is None else Definition("edge", output=self.input).declared_output
@@ -39,13 +38,3 @@ class Edge:
             raise DefinitionError(f"Edge: {problem}.") from error
         is_plain = payload is None and self.when is None
         object.__setattr__(self, "guard", None if is_plain else Guard(payload, self.when))
-
-
-def _takes_one_argument(function: Any) -> bool:
-    try:
-        signature(function).bind(None)
-    except TypeError:
-        return False
-    except ValueError:  # Some built-in functions have no signature.
-        return True
-    return True

@@ -5,14 +5,13 @@ What a function or a toolset gives is worked out for each contract. A change is 
 
 from __future__ import annotations
 
-import inspect
 import os
 import re
 import zlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from remit.actors.core.context import Context
 from remit.actors.core.scope import numbered_apart
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
     from remit.actors.core.definition import Definition
     from remit.actors.models.base import Model
 
-Instruction = str | Callable[[Context[Any]], str | Awaitable[str]]
+Instruction = str | Annotated[Callable[[Context[Any]], str | Awaitable[str]], "A function is called with the context."]
 Parts = dict[str, str]
 """What may change from turn to turn: the function's text, and the toolsets' by placeholder name."""
 _OWN = "(own)"
@@ -44,8 +43,6 @@ class Template:
         text = given if isinstance(given, str) else ""
         self._fn = None if isinstance(given, str) else given
         self._owner, self._text = owner, text
-        if self._fn is not None and not takes_one_argument(self._fn):
-            raise owner.fault("an instruction function must take one argument, the context: `lambda ctx: ...`.")
         self._values = {name: _as_words(owner, name, value) for name, value in values.items()}
         self._found: list[tuple[str, str]] = re.findall(_PLACEHOLDER, text) if "{{" in text else []
         self.varies = bool(self._found) or self._fn is not None
@@ -175,16 +172,6 @@ def _as_words(owner: Definition, name: str, value: object) -> str:
         return as_text(plain(value))
     except NoJsonForm as error:
         raise owner.fault(f"in its placeholder {name!r}, {error}") from error
-
-
-def takes_one_argument(fn: Callable[..., Any]) -> bool:
-    try:
-        inspect.signature(fn).bind(None)
-    except TypeError:
-        return False
-    except ValueError:
-        pass  # Some built-in functions have no signature.
-    return True
 
 
 def forget_rendering(transcript: Transcript) -> None:

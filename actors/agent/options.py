@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
-from remit.actors.agent.instruction import takes_one_argument
 from remit.actors.core.context import Context
 from remit.actors.core.definition import Definition
 from remit.actors.core.options import CommonOptions
 from remit.actors.models.base import Model, Settings
 from remit.actors.tools.base import Tool, Toolset
-from remit.protocol.errors import DefinitionError
 from remit.protocol.options import PositiveSeconds, check_options
 
 if TYPE_CHECKING:
@@ -47,8 +45,6 @@ class AgentTool:
 
     def __post_init__(self) -> None:
         check_options("AgentTool", AgentTool, vars(self))
-        if self.when is not None and not takes_one_argument(self.when):
-            raise DefinitionError(f"AgentTool({self.agent.name!r}): when must take one argument, the context.")
 
 
 class AgentOptions(CommonOptions, total=False):

@@ -169,6 +169,7 @@ async def _result_of(
             run.log.require_asked(f"{effect.path}.g", *gone)
         if tool is None and (begun := effect.step.last(EffectBegun)) and begun.attempt and effect.was_under_way:
             # It may have been renamed, and then the model could repeat it under its new name.
+            effect.is_gone = True
             return ToolResult(await effect.perform(_refuse_repeat, (effect.name,), idempotent=False))
         if tool is None or tool.native:
             raise _not_offered(effect, offer)

@@ -49,7 +49,7 @@ class Effect(Scope):
 
     __slots__ = (
         *("arguments", "attempt", "call_id", "caller", "inputs", "is_edited", "name", "step", "timeout"),
-        *("changes", "result_schema", "typed"),
+        *("changes", "is_gone", "result_schema", "typed"),
         *("_is_paused", "_place", "_seconds_left"),
     )
 
@@ -64,6 +64,8 @@ class Effect(Scope):
         self.changes: r.Changes = ""
         self.is_edited = False
         """Whether a person changed its arguments."""
+        self.is_gone = False
+        """Whether today's code lacks what an earlier attempt called, so that it cannot be entered again."""
         self.typed: Any = None
         """What a final tool gave, if that is of its agent's output type."""
         self.result_schema: dict[str, Any] | None = None
@@ -278,9 +280,10 @@ class Effect(Scope):
         return summary.answers.get(next(denied, ""))
 
     async def _ask_about(self, begun: r.EffectBegun, asked: Sequence[r.Asked]) -> Answer:
+        approved = "if it did not (it is no longer on offer, so it will not run)" if self.is_gone else "to run it again"
         prompt = (
             f"{self.name} started, and was interrupted before its result was recorded. Check whether it took "
-            "effect. Approve to run it again, give its result as text, or decline to treat it as failed."
+            f"effect. Approve {approved}, give its result as text, or decline to treat it as failed."
         )
         if self.arguments is None:  # A step's are not stored, since they may hold secrets.
             prompt += f" Its ctx.key was {self.run.id}:{self.path}."

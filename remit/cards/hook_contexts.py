@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from remit.protocol.errors import DefinitionError, suggest
+from remit.protocol.options import can_take
 
 if TYPE_CHECKING:
     from remit.cards.hook_messages import HookMessage
@@ -71,10 +72,8 @@ class HookContext(AgentLifecycleContext):
 
 def require_runnable(function: Any) -> None:
     """Finds at load what the function's own body shows. What its helpers do is found when they run."""
-    try:
-        inspect.signature(function).bind(None)
-    except (TypeError, ValueError):
-        raise DefinitionError("expected a function that takes one argument, as in `async def hook(ctx)`.") from None
+    if not can_take(function, 1):
+        raise DefinitionError("expected a function that takes one argument, as in `async def hook(ctx)`.")
     try:
         tree = ast.parse(dedent(inspect.getsource(function)))
     except (OSError, TypeError, SyntaxError):

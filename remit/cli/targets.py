@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import inspect
 import os
 import re
 import sys
@@ -23,6 +22,7 @@ from remit.cli import folders
 from remit.importing import import_source, imported
 from remit.protocol.addresses import is_address
 from remit.protocol.errors import DefinitionError, NotFound, suggest
+from remit.protocol.options import can_take
 from remit.target import Target
 from remit.text import harmless
 
@@ -176,12 +176,8 @@ def load_deps(target: str) -> Any:
     source, _, name = target.rpartition(":")
     if not source or not callable(found := getattr(imported(source) or import_source(source, target), name, None)):
         raise DefinitionError(f"{target} is not a function. Write it as file.py:name or module:name.")
-    try:
-        inspect.signature(found).bind(None)
-    except TypeError:
-        raise DefinitionError(f"{target} must take one argument, the run's principal.") from None
-    except ValueError:
-        pass  # Some built-ins do not say what they take.
+    if not can_take(found, 1):
+        raise DefinitionError(f"{target} must take one argument, the run's principal.")
     return found
 
 

@@ -26,7 +26,7 @@ from remit import (
     topologies,
     workflow,
 )
-from remit.topologies import Chain, ExecutorReviewer, Maker, Map, Orchestrator, Parallel, Peers, Router
+from remit.topologies import Chain, ExecutorReviewer, Maker, Map, Orchestrator, Parallel, Peers, PlannerExecutor, Router
 
 A, B = Agent("a"), Agent("b")
 ECHO = Worker("echo", lambda contract: contract.goal)
@@ -40,7 +40,10 @@ def look_up(key: str) -> str:
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Agent("a", 3), "Agent('a'): instruction must be of type str, or a function, not 3."),
+        (
+            lambda: Agent("a", 3),
+            "Agent('a'): instruction must be of type str, or a function, not 3. A function is called with the context.",
+        ),
         (lambda: Agent(name="a", max_turns=0), "Agent('a'): max_turns must be at least 1, not 0."),
         (lambda: Agent("a", max_turns=True), "Agent('a'): max_turns must be of type int (a whole number), not True."),
         (lambda: Agent("a", model=3), "Agent('a'): model must be of type str or Model, not 3."),
@@ -88,6 +91,19 @@ def look_up(key: str) -> str:
             lambda: System(ECHO, deps={}),
             "System: deps must be a function, not {}. "
             "It is called with the run's principal. Pass a value to run(deps=).",
+        ),
+        (
+            lambda: System(ECHO, deps=lambda: "shop"),
+            "System: deps must be a function of one argument, not one of (). "
+            "It is called with the run's principal. Pass a value to run(deps=).",
+        ),
+        (
+            lambda: Router("r", [A, B], route=lambda ctx, contract: "a"),
+            "Router('r'): route must be a function of one argument, not one of (ctx, contract).",
+        ),
+        (
+            lambda: PlannerExecutor("p", [A], accept=lambda report: True),
+            "PlannerExecutor('p'): accept must be a function of 2 arguments, not one of (report).",
         ),
         (lambda: Cluster(URL, replicas=9), "Cluster: replicas must be from 1 to 5, not 9."),
     ],

@@ -264,6 +264,7 @@ async def test_a_person_is_asked_about_a_call_whose_server_is_gone_at_resume(tmp
     async with system_with(raw(tmp_path, "fail"), journal=tmp_path / "j.db") as system:
         [doubt] = (await system.answer(question.id, text="2")).waiting
         assert (doubt.kind, doubt.tool) == ("unknown_effect", "raw__ask")
+        assert "so it will not run" in doubt.prompt and "run it again" not in doubt.prompt
         assert "no longer on offer" in (await system.answer(doubt.id, approve=True)).output
 
 
