@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 import os
 from collections.abc import Callable, Collection, Coroutine
@@ -284,12 +285,9 @@ class Journal:
         await self._do(self._refuse_if_arriving(lambda sent: sent.principal == principal))
         if not self._may_see(principal):
             return 0
-        return await self._erasing(self._forget(principal))
-
-    async def _forget(self, principal: str | None) -> int:
-        erased = await self._eraser.principal(principal)
+        erased = await self._erasing(self._eraser.principal(principal))
         if self._owner is not None:
-            await self._owner.forget(principal)
+            await self._do(self._owner.forget(principal))
         return erased
 
     @checked
@@ -306,9 +304,16 @@ class Journal:
 
     async def _erasing(self, work: Coroutine[Any, Any, T]) -> T:
         """Do work that removes text from the journal, and then take that text out of the files."""
-        result = await self._do(work)
-        await self._do(self._store.scrub())
+        try:
+            result = await self._do(work)
+        except asyncio.CancelledError:
+            await self._scrub()  # The logs may have gone already, and then the same call would find nothing.
+            raise
+        await self._scrub()
         return result
+
+    async def _scrub(self) -> None:
+        await asyncio.shield(self._do(self._store.scrub()))
 
     async def _refuse_if_arriving(self, is_meant: Callable[[Submission], bool]) -> None:
         """Such a run is live, though the store may not know it. It would be stored just after the erasure."""

@@ -688,6 +688,20 @@ async def test_erased_text_leaves_the_write_ahead_log_once_the_server_is_set_up_
         await store.close()
 
 
+async def test_an_erasure_drops_the_log_itself_though_another_node_has_written_the_tables_anew(postgres, nodes):
+    with PostgresServer(wal_recycle="off", autovacuum="off") as server:
+        server.sql("GRANT pg_checkpoint TO remit")
+        store, text = await nodes.open(server.url), secret()
+        await write(store, "a", text)
+        await store.erase({"run": ["a"]})
+        mark = server.sql(f"SELECT {nodes.schema}.mark()")
+        assert server.sql(f"SELECT {nodes.schema}.scrub('{mark}', 1000000000)") == "done"
+        assert is_in_any_file(server, text)
+        await store.scrub()
+        assert not is_in_any_file(server, text)
+        await store.close()
+
+
 async def test_a_superuser_forces_no_checkpoint_on_the_server_without_the_grant(postgres, nodes):
     with PostgresServer(wal_recycle="off") as server:
         store = await nodes.open(server.url)

@@ -8,7 +8,8 @@ from contextlib import closing
 
 import pytest
 
-from remit import Agent, Media, System
+from remit import Agent, JournalError, Media, System
+from remit.actors.journal.sqlite.database import Database
 from remit.testing import FunctionModel
 from tests.journal.suite import values, write
 from tests.journal.test_sqlite import child, opened, sql
@@ -160,3 +161,61 @@ async def test_a_commit_that_slips_in_before_the_lock_is_not_overwritten(path, m
         await store.scrub()
     assert sql(path, "SELECT data FROM blocks WHERE log = 99") == [("new",)]
     assert copies_of(b"left behind", path) == 0 and is_sound(path)
+
+
+async def test_a_caller_that_is_cancelled_as_the_rows_go_leaves_no_copy(path, monkeypatch):
+    async with System(CLERK, journal=path) as system:
+        outcome, loop, delete = await system.run("acme-secret"), asyncio.get_running_loop(), Database.delete
+
+        def cancel_and_delete(database, keys):
+            loop.call_soon_threadsafe(deleting.cancel)
+            delete(database, keys)
+
+        monkeypatch.setattr(Database, "delete", cancel_and_delete)
+        await asyncio.wait([deleting := asyncio.create_task(system.journal.delete_run(outcome.run_id))])
+        assert deleting.cancelled() and copies_of(b"acme", path) == 0
+
+
+async def test_an_actor_that_fails_to_forget_keeps_nothing_in_the_journal(path):
+    class Stubborn(Agent):
+        async def forget(self, resource, principal):
+            raise RuntimeError("The tokens are still there.")
+
+    async with System(Stubborn("clerk", model=CLERK.model), journal=path) as system:
+        await system.run("acme-secret", principal="acme")
+        with pytest.raises(RuntimeError):
+            await system.journal.forget("acme")
+        assert copies_of(b"acme", path) == 0
+
+
+async def test_a_scrub_that_is_cut_off_by_closing_says_what_is_left(path):
+    async with opened(path) as store:
+        scrubbing = asyncio.create_task(store.scrub())
+        await asyncio.sleep(0)
+    with pytest.raises(JournalError, match="closed too soon, so what was just deleted is still in its files"):
+        await scrubbing
+
+
+@pytest.mark.parametrize("is_read_up_to_date", [False, True])
+async def test_commits_go_on_while_an_erasure_waits_for_a_reader(path, monkeypatch, is_read_up_to_date):
+    async with opened(path, lock_timeout=60) as store, opened(path, lock_timeout=5) as other:
+        loop, has_tried, clear = asyncio.get_running_loop(), asyncio.Event(), Database.try_to_clear_wal
+
+        def tell_and_clear(database):
+            loop.call_soon_threadsafe(has_tried.set)
+            return clear(database)
+
+        monkeypatch.setattr(Database, "try_to_clear_wal", tell_and_clear)
+        await write(store, "a", "acme-secret")
+        with closing(sqlite3.connect(path)) as reader:
+            await store.erase({"run": ["a"]})
+            reader.executescript("BEGIN; SELECT count(*) FROM logs;")
+            if not is_read_up_to_date:
+                await write(store, "later", 1)
+            scrubbing = asyncio.create_task(store.scrub())
+            await has_tried.wait()
+            await write(other, "theirs", 1)
+            await write(store, "ours", 1)
+            assert not scrubbing.done()
+        await scrubbing
+        assert copies_of(b"acme", path) == 0

@@ -103,5 +103,6 @@ class PostgresNode:
                 log.give_up()
             for log in logs:
                 await log.settled()
+        self.scrubber.has_erased |= bool(logs)
         for log in logs:
             log.raise_error()

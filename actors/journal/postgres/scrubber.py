@@ -19,8 +19,15 @@ class Scrubber:
         self._address, self._links = address, links
         self._one_at_a_time = asyncio.Lock()  # The statements of one scrub would keep another's rows alive.
         self._reported: set[str] = set()
+        self.has_erased = False
+        """Whether this node has, since its last scrub. It then relies on no other's, which might stop half way."""
         self._asked = self._served = 0
         self._blocked_mark: str | None = None
+
+    async def _is_owed(self) -> bool:
+        """Whether any node has emptied a log and no scrub has followed."""
+        [(is_owed,)] = await self._links.call("is_scrub_owed")
+        return bool(is_owed)
 
     async def scrub(self) -> None:
         """Calls that wait together share one."""
@@ -32,8 +39,8 @@ class Scrubber:
                 self._served = asked
 
     async def _scrub(self) -> None:
-        [(is_owed,)] = await self._links.call("is_scrub_owed")
-        if not is_owed:
+        has_erased, self.has_erased = self.has_erased, False
+        if not (has_erased or await self._is_owed()):
             return
         if (obstacle := await self._write_tables_anew()) != "done":
             tables = ", ".join(f'"{self._address.schema}".{table}' for table in ("logs", "blocks", "mail"))

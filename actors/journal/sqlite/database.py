@@ -28,6 +28,7 @@ _SLEEPING = "asleep"
 _WAL_BYTES = 5 * 2**20
 # A quarter of SQLite's default. The kernel has the same pages, and most are written once and not read again.
 _CACHE_KB = 512
+_CHECKPOINT_WAIT_MS = 50
 # Every commit looks whether the WAL is there. That it is the same file is checked this often, and for each new log.
 _WAL_STAT_SECONDS = 0.02
 
@@ -104,7 +105,7 @@ class Database:
     _next_wal_stat = 0.0
 
     def __init__(self, path: Path, lock_timeout: float) -> None:
-        self._path, self.lock_timeout = path, lock_timeout
+        self.path, self.lock_timeout = path, lock_timeout
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
@@ -230,23 +231,21 @@ class Database:
             self._for_rows(_DELETE_BLOCKS, rows)
             self._for_rows(_DELETE_LOGS, rows)
 
-    def clear_wal(self) -> None:
-        """What was deleted is still in old pages, until the WAL has been folded into the file and emptied."""
-        deadline = time.monotonic() + self.lock_timeout
-        while self.sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
-            if time.monotonic() > deadline:
-                raise self.not_cleared("is being read by another program")
-            time.sleep(0.005)  # SQLite does not wait for another process's checkpoint.
+    def try_to_clear_wal(self) -> bool:
+        """Fold the WAL into the file and empty it. That keeps all writers out, so it waits only briefly for readers."""
+        [(is_busy, frames, copied)] = self.sql.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        if is_busy or copied < frames:
+            return False
+        self.sql.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_WAIT_MS}")
+        try:
+            [(is_busy, _, _)] = self.sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        finally:
+            self.sql.execute(f"PRAGMA busy_timeout = {min(self.lock_timeout * 1000, 2**31 - 1):.0f}")
+        return not is_busy
 
     def is_wal_empty(self) -> bool:
         self.require_in_place()
         return not _require_same(*self._wal_file).st_size
-
-    def not_cleared(self, cause: str) -> JournalError:
-        return JournalError(
-            f"The journal {self._path} {cause}, so what was just deleted is still in its files. "
-            "Once that has ended, call forget or prune, even with nothing to delete."
-        )
 
     def _prepare(self, deadline: float) -> None:
         self.sql.execute("PRAGMA synchronous = FULL")
@@ -254,10 +253,10 @@ class Database:
         self.sql.execute(f"PRAGMA cache_size = -{_CACHE_KB}")
         self.sql.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
         self.sql.execute("SELECT count(*) FROM sqlite_master").fetchall()  # Rolls back a creation that was killed.
-        if not self._path.stat().st_size:
-            self._path.chmod(0o600)  # SQLite gives its side files the same mode.
+        if not self.path.stat().st_size:
+            self.path.chmod(0o600)  # SQLite gives its side files the same mode.
             with self.transaction():
-                if not self._path.stat().st_size:
+                if not self.path.stat().st_size:
                     self._define((*_TABLES, *_ON_TOP_OF_TABLES))
         self._check_format(self.sql)
         self.format.is_current()  # A yes is remembered, so no commit has to ask.
@@ -278,10 +277,10 @@ class Database:
     def _check_format(self, sql: sqlite3.Connection) -> None:
         [(application, version)] = sql.execute("SELECT * FROM pragma_application_id, pragma_user_version")
         if application != APPLICATION_ID:
-            raise JournalError(f"The file {self._path} {_FOREIGN}.")
+            raise JournalError(f"The file {self.path} {_FOREIGN}.")
         if version > FORMAT:
             raise JournalError(
-                f"The journal {self._path} is from a newer version: it has format {version}, "
+                f"The journal {self.path} is from a newer version: it has format {version}, "
                 f"and this Remit reads {FORMAT}. Upgrade Remit."
             )
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -185,10 +184,7 @@ class SqliteStore(Store):
     async def scrub(self) -> None:
         from remit.actors.journal.sqlite.scrubber import GapScrubber
 
-        writer = self._opened()
-        scrubber = await writer.call(lambda: GapScrubber(writer.database, writer.claims.journal_file))
-        for stretch in scrubber.stretches:
-            await writer.call(partial(scrubber.scrub, stretch))
+        await GapScrubber(self._opened()).run()
 
     def _opened(self) -> Writer:
         if self._writer is None:

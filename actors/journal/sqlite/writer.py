@@ -191,7 +191,7 @@ class Writer:
         self.next_batch: _Batch | None = None
         self._lingering: asyncio.TimerHandle | None = None
         self._working = False
-        self._connected = self._closing = self._has_stopped = False
+        self._connected = self.is_closing = self._has_stopped = False
 
     def take(self, shelf: Shelf, id: str) -> SqliteLog:
         if not self._connected:
@@ -214,7 +214,7 @@ class Writer:
             log.batch = self._leave({log.key: log.former_runner})
 
     def _leave(self, rows: dict[bytes, str]) -> _Batch | None:
-        if self._closing:
+        if self.is_closing:
             return None  # The runs of a node that has gone are due anyway.
         batch = self.gathering()
         batch.left |= rows
@@ -262,7 +262,7 @@ class Writer:
         self.gathering().calls.append(partial(_succeeds, function))
 
     async def close(self) -> None:
-        self._closing = True
+        self.is_closing = True
         unsaved = [log for log in self.logs if log.batch and not log.batch.done and not log.error]
         for log in list(self.logs):
             log.give_up()
