@@ -26,7 +26,10 @@ def run(args: argparse.Namespace) -> int:
 
     # A misspelt name must not look like an erasure.
     if not (erased := asyncio.run(forget())):
-        raise NotFound(f"the journal has nothing of {args.principal!r}. `remit runs` shows each run's principal.")
+        raise NotFound(
+            f"the journal has nothing of {args.principal!r}. `remit runs` shows each run's principal. "
+            "If an earlier erasure was cut short, this has completed it."
+        )
     what = "1 run or conversation" if erased == 1 else f"{erased:,} runs and conversations"
     print(f"Erased {what} of {one_line(args.principal)}.")
     return COMPLETED

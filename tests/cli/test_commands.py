@@ -167,6 +167,23 @@ def test_cancel_prune_and_delete(cli):
     assert listed(cli) == [] and cli("delete", "waits")[0] == 2
 
 
+@pytest.mark.parametrize(
+    "ids", [("one", "typo", "two"), ("--conversation", "c", "one"), ("--turn-of", "c", "one", "x")]
+)
+def test_delete_with_an_unknown_id_deletes_nothing(cli, ids):
+    for id in ("one", "two"):
+        cli("run", CLERK, "hi", "--run-id", id, "--conversation", "c")
+    assert cli("delete", *ids)[:2] == (2, "") and len(listed(cli)) == 2
+
+
+def test_delete_reaches_the_turn_of_a_pruned_run(cli):
+    for id in ("one", "two"):
+        cli("run", CLERK, "hi", "--run-id", id, "--conversation", "c")
+    cli("prune", "--older-than", "0s")
+    assert cli("delete", "--turn-of", "c", "one")[:2] == (0, "Deleted run one.\n")
+    assert [cli("delete", "--turn-of", "c", id)[0] for id in ("one", "two")] == [2, 0]
+
+
 def test_on_a_terminal_questions_are_asked_and_ctrl_c_cancels(cli, tmp_path):
     with Terminal(tmp_path, "run", CLERK, "ask") as terminal:
         terminal.enter("Your answer: ", "green", then="Result: green")
