@@ -222,11 +222,13 @@ def can_take(function: Any, count: int) -> bool:
     """Whether it is a function that can be called with so many arguments."""
     try:
         # A decorator may supply some of the arguments of the function that it wraps.
-        inspect.signature(function, follow_wrapped=False).bind(*range(count))
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return callable(function)  # Some, such as built-in ones, have no signature.
+    try:
+        signature.bind(*range(count))
     except TypeError:
         return False
-    except ValueError:
-        pass  # Some built-in functions have no signature.
     return True
 
 

@@ -265,7 +265,7 @@ class Orchestrator(Workflow[Out]):
         board.tasks += 1
         id, asked = f"r{board.tasks}", excerpt(task.objective)
         if not outcome.ok:
-            done, has_written = ctx.effects_of(outcome)
+            done, has_written, _ = ctx.effects_of(outcome)
             worker, trouble = self.workers.get(ctx.current_name(task.worker)), f"{outcome.error}{done}"
             if worker and (has_written or worker.may_have_taken_effect(outcome)):
                 board.in_doubt[worker.name] = f"{outcome.status}: {trouble}"

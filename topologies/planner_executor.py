@@ -169,9 +169,12 @@ class PlannerExecutor(Workflow[Out]):
         result = await self._judge(ctx, step, outcome, is_last)
         if not result.trouble:
             return result
-        done, has_written = ctx.effects_of(outcome)
-        # An executor that completed has given its own account, from which the planner can go on.
-        is_in_doubt = not outcome.ok and (has_written or executor.may_have_taken_effect(outcome))
+        done, has_written, has_unknown_result = ctx.effects_of(outcome)
+        # The planner can go on from an executor's own account of what is left to do, if that executor could know.
+        is_accounted_for = (
+            isinstance(outcome.output, StepReport) and _trouble(outcome.output) and not has_unknown_result
+        )
+        is_in_doubt = (has_written and not is_accounted_for) or executor.may_have_taken_effect(outcome)
         return result._replace(trouble=result.trouble + done, is_in_doubt=is_in_doubt)
 
     async def _judge(self, ctx: Context, step: PlanStep, outcome: Outcome, is_last: bool) -> _Result:

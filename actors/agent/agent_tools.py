@@ -110,7 +110,7 @@ class AgentTools(Toolset):
             child, goal, context=context, attachments=files, timeout=self._timeout, history=False, fingerprint=None
         )
         if not outcome.ok:
-            done, has_written = ctx.effects_of(outcome)
+            done, has_written, _ = ctx.effects_of(outcome)
             ctx.caveat(f"went on without {child.name}: {outcome.error}{done}")
             problem = f"{child.name} did not complete ({outcome.status}): {outcome.error}{done}"
             if has_written or child.may_have_taken_effect(outcome):

@@ -8,7 +8,7 @@ from inspect import isawaitable
 from math import isnan
 from typing import Any
 
-from remit.actors.agent.repeats import arguments_as_taken, is_repeat
+from remit.actors.agent.repeats import arguments_as_taken, is_repeat, was_denied
 from remit.actors.core.context import Context
 from remit.actors.core.effects import Effect, snapshot
 from remit.actors.core.endings import failure_of
@@ -35,7 +35,7 @@ async def approval_for(ctx: Context, effect: Effect, tool: Tool, call_id: str, p
     if step.last(Asked) is None:
         if effect.step.last(ToolReturned) or effect.was_under_way:
             return None
-        if not (is_again or await _is_needed(ctx, effect, tool, call_id, parsed)):
+        if not (is_again or await _is_needed(ctx, effect, tool, call_id, parsed) or was_denied(effect, tool)):
             return None
         if keys := [method.key for method in effect.hooks.before_tool]:
             _passed_step(effect).write(ValueKept, keys)

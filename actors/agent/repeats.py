@@ -1,4 +1,4 @@
-"""Whether a tool call is identical to one that may have taken effect. `core/doubts.py` keeps the list of those."""
+"""Whether a tool call is identical to one that was denied, or may have taken effect (see `core/doubts.py`)."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from pydantic_core import SchemaSerializer, to_jsonable_python
 
 from remit.actors.core.doubts import add_doubt, doubts_of
 from remit.actors.core.effects import Effect
+from remit.actors.core.history import passing_key
 from remit.actors.core.task import Task
 from remit.actors.journal.ids import IN_DOUBT
 from remit.actors.tools.base import Tool
@@ -44,6 +45,20 @@ def is_repeat(task: Task, effect: Effect, tool: Tool) -> bool:
     return not checksums.isdisjoint(doubts_of(run))
 
 
+def was_denied(effect: Effect, tool: Tool) -> bool:
+    """Whether an identical call was denied earlier in the run."""
+    if not (denied := effect.run.log.summary.denied):
+        return False
+    # Each denial is read once for each tool, since a long run may have many.
+    kept = effect.run.history(passing_key(f"denied {tool.name}"))
+    count, checksums = kept.view or (0, set())
+    for question in denied[count:]:
+        if question.tool == tool.name:
+            checksums |= _checksums(tool.name, question.arguments, tool)
+    kept.view = len(denied), checksums
+    return bool(checksums) and not checksums.isdisjoint(_checksums(tool.name, effect.arguments, tool))
+
+
 def note_in_doubt(effect: Effect, tool: Tool | None, until_told_by: str | None = None) -> None:
     """`until_told_by` is the id of the run that makes the call in the background."""
     name = _ANY_TOOL if tool is None else effect.name  # One that is gone may have been renamed.
@@ -52,12 +67,12 @@ def note_in_doubt(effect: Effect, tool: Tool | None, until_told_by: str | None =
 
 
 def doubt_any_call(task: Task, tool: Tool) -> None:
-    """For the rest of the caller's contract. A model words its task for an agent anew each time."""
+    """For as long in this run as the caller goes on with its history. A model words a task anew each time."""
     add_doubt(task.run, _of_any_call(task, tool), None)
 
 
 def _of_any_call(task: Task, tool: Tool) -> int:
-    return zlib.crc32(as_json([tool.name, task.run.id, task.path]))
+    return zlib.crc32(as_json([tool.name, task.run.id, task.history_key]))
 
 
 def has_timed_out_itself(tool: Tool | None, error: BaseException) -> bool:

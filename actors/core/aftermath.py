@@ -13,31 +13,34 @@ class Aftermath:
     def __init__(self) -> None:
         self._read = 0
         self._steps_under: dict[str, list[str]] = {}
+        self._with_unknown_result: set[str] = set()
         self._standing: dict[str, r.EffectBegun] = {}
 
-    def of(self, task_id: str, records: Sequence[r.Record]) -> tuple[str, bool]:
+    def of(self, task_id: str, records: Sequence[r.Record]) -> tuple[str, bool, bool]:
         """As for `Context.effects_of`."""
         for record in records[self._read :]:
             self._take(record)
         self._read = len(records)
-        steps = self._steps_under.get(re.sub(r"\.r\d+$", "", task_id), ())  # A retry lies under the first try.
-        if not (effects := [self._standing[step] for step in steps if step in self._standing]):
-            return "", False
+        first_try = re.sub(r"\.r\d+$", "", task_id)  # A retry lies under that.
+        effects = [self._standing[step] for step in self._steps_under.get(first_try, ()) if step in self._standing]
         names = ", ".join(dict.fromkeys(effect.name for effect in effects))
-        return f" (it had called {names}, and that is not undone)", any(each.changes == "yes" for each in effects)
+        words = f" (it had called {names}, and that is not undone)" if effects else ""
+        return words, any(each.changes == "yes" for each in effects), first_try in self._with_unknown_result
 
     def _take(self, record: r.Record) -> None:
         if type(record) is r.EffectBegun and record.attempt and record.changes != "no":
             self._standing[record.step] = record
             for path in paths_above(record.step):
                 self._steps_under.setdefault(path, []).append(record.step)
+        elif type(record) is r.ToolReturned and record.unknown:
+            self._with_unknown_result.update(paths_above(record.step))
         elif _had_no_effect(record):
             self._standing.pop(record.step, None)
 
 
 def _had_no_effect(record: r.Record) -> bool:
     if type(record) is r.ToolReturned:
-        return record.is_error and not record.unknown
+        return record.is_error
     if type(record) is r.StepRaised:
         return record.failure.kind != "ResultUnknown"
     return type(record) is r.EffectPaused

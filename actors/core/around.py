@@ -8,9 +8,11 @@ from functools import partial
 from traceback import walk_tb
 from typing import Any, NoReturn
 
+from remit.actors.core.contract_hooks import output_check
 from remit.actors.core.endings import first_of
 from remit.actors.core.hook_calls import HookFailed, HookScope, raised_by
 from remit.actors.core.hooks import Hook, HookMethod
+from remit.actors.core.output import Output
 from remit.actors.core.scope import SCOPE, Scope
 from remit.protocol.errors import RemitError
 
@@ -93,7 +95,9 @@ ROUND_CONTRACT: ContextVar[tuple[Scope, Hook] | None] = ContextVar("remit_round_
 """The task and the hook, while the code that runs is an `around_contract`'s own."""
 
 
-async def round_contract(task: Scope, seam: Sequence[HookMethod], work: Work, *arguments: Any) -> Any:
+async def round_contract(
+    task: Scope, seam: Sequence[HookMethod], work: Work, expected: Output | None, *arguments: Any
+) -> Any:
     """Like `round_step`. These hooks are replayed with the handler, so they share its scope."""
     given = None
 
@@ -101,7 +105,7 @@ async def round_contract(task: Scope, seam: Sequence[HookMethod], work: Work, *a
         nonlocal given
         token = ROUND_CONTRACT.set(None)
         try:
-            given = await (round_contract(task, seam[1:], work, *arguments) if len(seam) > 1 else work())
+            given = await (round_contract(task, seam[1:], work, expected, *arguments) if len(seam) > 1 else work())
             return given
         finally:
             ROUND_CONTRACT.reset(token)
@@ -110,6 +114,6 @@ async def round_contract(task: Scope, seam: Sequence[HookMethod], work: Work, *a
     try:
         if (output := await seam[0].call(*arguments, proceed)) is None and given is not None:
             raise _not_passed_on(seam[0], None)
-        return output
+        return output if output is given else output_check(expected)(seam[0], given, output)
     finally:
         ROUND_CONTRACT.reset(token)

@@ -254,10 +254,11 @@ class Context(ScopeCalls, Generic[Deps]):
         """Like `delegate`, but gives the `Outcome`, unless a budget of this task or above it has run out."""
         return delegate(self.task, SCOPE.get().next_step(), to, goal, terms, gives="outcome")
 
-    def effects_of(self, outcome: Outcome) -> tuple[str, bool]:
+    def effects_of(self, outcome: Outcome) -> tuple[str, bool, bool]:
         """Words to add to the report of a contract that fell short, if its calls may have changed the world.
 
-        And whether the tool of one of them says that it does, by `writes` or `approval`.
+        Then whether the tool of one of them says that it does, by `writes` or `approval`, and whether the result of
+        one is unknown.
         """
         from remit.actors.core.aftermath import Aftermath
 

@@ -240,7 +240,7 @@ class Task(Scope):
                 ctx = self.actor.tree.context_for(self)
                 if around := self.hooks.around_contract:
                     work = partial(self._handle_between_hooks, ctx)
-                    output = await round_contract(self, around, work, ctx, self.contract)
+                    output = await round_contract(self, around, work, self.expected, ctx, self.contract)
                 elif self.hooks.before_contract or (self.step.records and self.run.log.has_hook_steps(self.path)):
                     output = await self._handle_between_hooks(ctx)
                 else:

@@ -15,6 +15,7 @@ from remit.protocol.messages import Answer, Failure, Outcome, Question, Status, 
 
 Product = r.ArtifactKept | r.CaveatNoted | r.SourcesCited
 _NOTHING: Any = {}
+_NO_DENIALS: list[Question] = []
 
 
 class RunSummary:
@@ -22,7 +23,7 @@ class RunSummary:
 
     __slots__ = (
         *("answers", "depth", "open_questions", "owner", "steering", "stop", "submission", "transfers", "unreadable"),
-        *("_new_replies", "_products", "_signals", "_usage", "owner_as_stored", "retries"),
+        *("_new_replies", "_products", "_signals", "_usage", "denied", "owner_as_stored", "retries"),
     )
 
     def __init__(self, records: Sequence[Record]) -> None:
@@ -31,6 +32,8 @@ class RunSummary:
         self.owner_as_stored: str | None = None
         """Set if the owner has been renamed since. A listing keeps the stored names."""
         self.transfers: tuple[Transfer, ...] = ()
+        self.denied: list[Question] = _NO_DENIALS
+        """The approvals that were denied, or expired."""
         self.steering: tuple[str, ...] = ()
         self.stop: r.TaskStopped | None = None
         """Set once the run as a whole has been cancelled or has timed out."""
@@ -78,7 +81,7 @@ class RunSummary:
 
     def _take_question(self, record: r.Asked | r.AnswerGiven | r.AnswerReturned | r.QuestionDropped) -> None:
         if self.open_questions is _NOTHING:
-            self.open_questions, self.answers = {}, {}
+            self.open_questions, self.answers, self.denied = {}, {}, []
         assert isinstance(self.open_questions, dict) and isinstance(self.answers, dict)
         if isinstance(record, r.Asked | r.AnswerReturned):
             self.open_questions[record.step] = record.question
@@ -86,9 +89,11 @@ class RunSummary:
             if early := self._signals.get(record.question.signal or ""):
                 self._answer_with(record.step, early.popleft())
             return
-        self.open_questions.pop(record.step, None)
+        question = self.open_questions.pop(record.step, None)
         if isinstance(record, r.AnswerGiven):
             self.answers[record.step] = record.answer
+            if question is not None and question.kind == "approval" and not record.answer.approve:
+                self.denied.append(question)
 
     def _take_signal(self, signal: r.SignalSent) -> None:
         """Which wait gets it follows from the order of the records alone, so every reader of the log agrees."""

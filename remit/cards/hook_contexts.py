@@ -78,7 +78,7 @@ def require_runnable(function: Any) -> None:
         tree = ast.parse(dedent(inspect.getsource(function)))
     except (OSError, TypeError, SyntaxError):
         return
-    context = next(iter(inspect.signature(function).parameters))
+    context = next(iter(inspect.signature(function).parameters), "")
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == context and node.attr in _MISSING:
             raise _unsupported(node.attr)

@@ -173,3 +173,16 @@ async def test_a_hook_that_awaits_a_cancelled_task_of_its_own_fails_the_run_by_n
     async with System(Agent("a", tools=[look], model=calling("look")), hooks=[hook(**{seam: method})]) as system:
         outcome = await system.run("go")
     assert outcome.status == "failed" and f"Policy.{seam} raised CancelledError" in outcome.error
+
+
+@pytest.mark.parametrize("proceeds", [True, False])
+async def test_what_around_contract_gives_in_place_of_the_output_must_have_its_type(proceeds):
+    async def around_contract(ctx, contract, proceed):
+        if proceeds:
+            await proceed()
+        return "many"
+
+    counter = Worker("counter", lambda contract: 3, output=int, hooks=[hook(around_contract=around_contract)])
+    async with System(counter) as system:
+        outcome = await system.run("Count.")
+    assert outcome.status == "failed" and "around_contract returned an output that is" in outcome.error

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from remit import Agent, ReplayError, StepFailed, Worker, tool
+from remit.testing import ScriptedModel, ToolCall
 from tests.replay.helpers import calling, flow, on_every_store, only_question
 
 
@@ -239,3 +240,21 @@ async def test_answers_that_come_together_each_reach_their_own_question(site, wa
     waiting = await system.run("go")
     await asyncio.gather(*(system.answer(each.id, text=each.prompt) for each in reversed(waiting.waiting)))
     assert (await system.resume(waiting.run_id)).output == list("012345")
+
+
+@on_every_store
+@pytest.mark.parametrize("today", [False, lambda call: call.arguments["cents"] > 1_000], ids=["no rule", "looser"])
+async def test_a_denied_call_that_the_model_makes_again_asks_again_though_the_code_would_not(site, today):
+    paid = []
+
+    async def pay(cents: int):
+        paid.append(cents)
+
+    def cashier(approval, *amounts):
+        calls = [ToolCall("pay", {"cents": cents}) for cents in amounts]
+        return Agent("cashier", tools=[tool(pay, approval=approval)], model=ScriptedModel(cashier=calls))
+
+    first = only_question(await (await site.deploy(cashier(True, 900))).run("go"), "approval")
+    system = await site.deploy(cashier(today, 5, "900"))
+    again = only_question(await system.answer(first.id, approve=False), "approval")
+    assert (paid, again.arguments) == ([5], {"cents": "900"})

@@ -8,8 +8,11 @@ from remit.topologies import (
     Assignment,
     Chain,
     Decision,
+    Evaluation,
+    EvaluatorOptimizer,
     Maker,
     Orchestrator,
+    Peers,
     Plan,
     PlannerExecutor,
     PlanStep,
@@ -97,7 +100,52 @@ async def test_after_a_blocker_the_planner_is_told_and_decides():
     assert f"No receipt. {NOT_UNDONE}" in model.requests[-2].last_text
 
 
-async def test_a_sub_agents_failure_asks_nothing_of_another_contract():
+def desk_with_a_clerk(paid):
+    pay = tool(lambda: paid.append(1), name="pay", description="Pay.", writes=("ledger",))
+    return Agent("desk", agents=[Agent("clerk", tools=[pay])])
+
+
+ORDER, REWORDED = (ToolCall("agent__clerk", {"message": text}) for text in ("Pay.", "Try again."))
+PLAN = Plan(steps=[PlanStep(id="s", executor="desk", objective="Pay.")])
+
+
+@pytest.mark.parametrize(
+    ("build", "script"),
+    [
+        (
+            lambda desk: EvaluatorOptimizer("t", desk, Agent("judge")),
+            {"desk": [ORDER, "It failed.", REWORDED], "judge": [Evaluation(rating="POOR", feedback="Not paid.")]},
+        ),
+        (
+            lambda desk: Peers("t", [desk, Agent("other")]),
+            {
+                "desk": [ORDER, ToolCall("transfer_to_other", {"reason": "Help."}), REWORDED],
+                "other": [ToolCall("transfer_to_desk", {"reason": "Yours."})],
+            },
+        ),
+        (
+            lambda desk: PlannerExecutor("t", [desk]),
+            {"t-planner": [PLAN, PLAN], "desk": [ORDER, StepReport(blocker="The clerk failed.")]},
+        ),
+    ],
+    ids=["next draft", "handoff and back", "reported as a blocker"],
+)
+async def test_a_failed_sub_agents_write_is_not_repeated_unasked_in_its_callers_next_contract(build, script):
+    root = build(desk_with_a_clerk(paid := []))
+    async with System(root, model=ScriptedModel(script, clerk=[PAY, DOWN, PAY, "Paid."])) as system:
+        [question] = (await system.run("Go.")).waiting
+    assert (question.kind, paid) == ("approval", [1])
+
+
+async def test_a_step_that_wrote_and_is_not_accepted_is_not_repeated_unasked():
+    root = PlannerExecutor("t", [Agent("desk", tools=[Ledger(lambda: "Paid.")])], accept=lambda step, output: False)
+    model = ScriptedModel({"t-planner": [PLAN, PLAN], "desk": [PAY, StepReport(observations="Paid.")]})
+    async with System(root, model=model) as system:
+        [question] = (await system.run("Go.")).waiting
+    assert NOT_UNDONE in question.prompt
+
+
+async def test_a_sub_agents_failure_asks_nothing_of_another_step():
     agent, _, order = above(Agent, Agent("clerk", tools=[Ledger(lambda: "Paid.")]))
     again = ToolCall("agent__clerk", {"message": "Pay the next."})
     model = ScriptedModel(t=[order, "Failed.", again, "Done."], clerk=[PAY, DOWN, "Fine."])
