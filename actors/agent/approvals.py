@@ -31,22 +31,25 @@ async def approval_for(ctx: Context, effect: Effect, tool: Tool, call_id: str, p
     """
     run = effect.run
     step = run.log.step(QUESTION, effect.path + APPROVAL, effect.actor_name)
-    is_again = is_repeat(ctx.task, effect, tool)
+    warning = ""
+    if is_repeat(ctx.task, effect, tool):
+        warning = f" {'An earlier' if tool.replayed else 'An identical'} call may already have taken effect."
+    elif not effect.step.last(EffectBegun) and was_denied(effect, tool):
+        warning = " An identical call was denied."
     if step.last(Asked) is None:
         if effect.step.last(ToolReturned) or effect.was_under_way:
             return None
-        if not (is_again or await _is_needed(ctx, effect, tool, call_id, parsed) or was_denied(effect, tool)):
+        if not (warning or await _is_needed(ctx, effect, tool, call_id, parsed)):
             return None
         if keys := [method.key for method in effect.hooks.before_tool]:
             _passed_step(effect).write(ValueKept, keys)
-    warning = f" {'An earlier' if tool.replayed else 'An identical'} call may already have taken effect."
     seconds = tool.expires.total_seconds() if isinstance(tool.expires, timedelta) else tool.expires
     with run.checking_arguments(step.id, tool.parse):
         answer = await ask(
             effect.caller,
             step,
             kind="approval",
-            prompt=f"Run {tool.name}?" + (warning if is_again else ""),
+            prompt=f"Run {tool.name}?{warning}",
             tool=tool.name,
             call_id=call_id,
             arguments=effect.arguments,

@@ -176,7 +176,7 @@ async def _result_of(
         if is_replay:
             refuse_other_meaning(effect, tool)
         parsed = tool.parse(effect.arguments or {})
-        if tool.approval or is_replay or is_repeat(ctx.task, effect, tool):
+        if tool.approval or is_replay or run.log.summary.denied or is_repeat(ctx.task, effect, tool):
             times_woken, answer = run.times_woken, await approval_for(ctx, effect, tool, call_id, parsed)
             if run.times_woken != times_woken:
                 offer = await ctx.resource.offer_after_wait(ctx, offer, effect.path)

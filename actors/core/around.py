@@ -8,15 +8,17 @@ from functools import partial
 from traceback import walk_tb
 from typing import Any, NoReturn
 
-from remit.actors.core.contract_hooks import output_check
+from remit.actors.core.contract_hooks import accept_handoff, output_check
 from remit.actors.core.endings import first_of
 from remit.actors.core.hook_calls import HookFailed, HookScope, raised_by
 from remit.actors.core.hooks import Hook, HookMethod
 from remit.actors.core.output import Output
 from remit.actors.core.scope import SCOPE, Scope
 from remit.protocol.errors import RemitError
+from remit.protocol.messages import Handoff
 
 Work = Callable[[], Awaitable[Any]]
+_NOT_GIVEN = object()
 
 
 class _AroundScope(HookScope):
@@ -99,7 +101,7 @@ async def round_contract(
     task: Scope, seam: Sequence[HookMethod], work: Work, expected: Output | None, *arguments: Any
 ) -> Any:
     """Like `round_step`. These hooks are replayed with the handler, so they share its scope."""
-    given = None
+    given: Any = _NOT_GIVEN
 
     async def proceed() -> Any:
         nonlocal given
@@ -112,8 +114,11 @@ async def round_contract(
 
     token = ROUND_CONTRACT.set((task, seam[0].hook))
     try:
-        if (output := await seam[0].call(*arguments, proceed)) is None and given is not None:
-            raise _not_passed_on(seam[0], None)
-        return output if output is given else output_check(expected)(seam[0], given, output)
+        if (output := await seam[0].call(*arguments, proceed)) is given:
+            return output
+        if output is None or (isinstance(given, Handoff) and not isinstance(output, Handoff)):
+            raise _not_passed_on(seam[0], output)
+        accept = accept_handoff if isinstance(given, Handoff) else output_check(expected)
+        return accept(seam[0], given, output)
     finally:
         ROUND_CONTRACT.reset(token)

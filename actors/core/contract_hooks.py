@@ -93,10 +93,10 @@ def output_check(expected: Output | None) -> Callable[[HookMethod, Any, Any], An
 def vetted_handoff(ctx: Any, hooks: HookChain, id: str, handoff: Handoff, is_past: bool) -> Awaitable[Handoff]:
     """Raises `Blocked` if a hook vetoes it. The contract's end follows at once, unless a hook stands round it."""
     methods, notes_pass = hooks.before_handoff, bool(hooks.around_contract)
-    return recorded_verdict(ctx, id, "before_handoff", methods, handoff, _accept_handoff, is_past, notes_pass)
+    return recorded_verdict(ctx, id, "before_handoff", methods, handoff, accept_handoff, is_past, notes_pass)
 
 
-def _accept_handoff(method: HookMethod, before: Handoff, given: Any) -> Handoff:
+def accept_handoff(method: HookMethod, before: Handoff, given: Any) -> Handoff:
     if not isinstance(given, Handoff):
         raise wrong_value(method, given, "a Handoff")
     if given.target != before.target:

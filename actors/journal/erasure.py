@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import asyncio
+import logging
+from collections.abc import Callable, Collection, Coroutine
 from contextlib import AsyncExitStack
+from typing import Any
 
 from remit.actors.journal import caches
 from remit.actors.journal.store import PINNED, Check, LogEntry, Shelf, Store
 from remit.actors.journal.turns import Draft
 from remit.protocol.errors import Busy
+
+_unawaited: set[asyncio.Task[None]] = set()
 
 
 class Eraser:
@@ -79,6 +84,21 @@ class Eraser:
         await self.turns(elsewhere, [entry.id for entry in runs], own)
         self._store.forget_spending(principal)
         return len(runs) + len(own)
+
+
+def scrub_unawaited(scrub: Coroutine[Any, Any, None]) -> None:
+    """For a caller that was cancelled, and so can neither wait nor be told of a failure."""
+
+    def note_end(task: asyncio.Task[None]) -> None:
+        _unawaited.remove(task)
+        if task.cancelled() or task.exception():
+            logging.getLogger("remit").warning(
+                "An erasure was cancelled, and what it had deleted may still be in the journal's files. "
+                "To clear them, call prune with any age."
+            )
+
+    _unawaited.add(task := asyncio.create_task(scrub))
+    task.add_done_callback(note_end)
 
 
 def _by_conversation(runs: list[LogEntry]) -> dict[str, list[str]]:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, TypeVar, get_a
 from pydantic import Field
 
 from remit.actors.journal import forks
-from remit.actors.journal.erasure import Eraser
+from remit.actors.journal.erasure import Eraser, scrub_unawaited
 from remit.actors.journal.format_1.turns import with_messages
 from remit.actors.journal.listings import completed
 from remit.actors.journal.opening import existing_store, store_for
@@ -285,9 +285,16 @@ class Journal:
         await self._do(self._refuse_if_arriving(lambda sent: sent.principal == principal))
         if not self._may_see(principal):
             return 0
-        erased = await self._erasing(self._eraser.principal(principal))
+        return await self._erasing(self._forget(principal))
+
+    async def _forget(self, principal: str | None) -> int:
+        erased = await self._eraser.principal(principal)
         if self._owner is not None:
-            await self._do(self._owner.forget(principal))
+            try:
+                await self._owner.forget(principal)
+            except Exception:
+                await self._store.scrub()  # The logs have gone all the same.
+                raise
         return erased
 
     @checked
@@ -306,14 +313,12 @@ class Journal:
         """Do work that removes text from the journal, and then take that text out of the files."""
         try:
             result = await self._do(work)
+            await self._do(self._store.scrub())
         except asyncio.CancelledError:
-            await self._scrub()  # The logs may have gone already, and then the same call would find nothing.
+            # The logs may have gone already, and then the same call would find nothing.
+            scrub_unawaited(self._do(self._store.scrub()))
             raise
-        await self._scrub()
         return result
-
-    async def _scrub(self) -> None:
-        await asyncio.shield(self._do(self._store.scrub()))
 
     async def _refuse_if_arriving(self, is_meant: Callable[[Submission], bool]) -> None:
         """Such a run is live, though the store may not know it. It would be stored just after the erasure."""

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument(
         "--turn-of",
         metavar="CONVERSATION",
-        help="erase the runs' turns from this one too, as for a fork or pruned runs",
+        help="delete the runs, even pruned ones, and also their turns in this conversation or fork",
     )
     targets.add_journal_option(parser)
 

@@ -12,6 +12,7 @@ from remit import Agent, JournalError, Media, System
 from remit.actors.journal.sqlite.database import Database
 from remit.testing import FunctionModel
 from tests.journal.suite import values, write
+from tests.journal.test_postgres import until
 from tests.journal.test_sqlite import child, opened, sql
 
 CLERK = Agent("clerk", model=FunctionModel(lambda request: "Noted."))
@@ -173,7 +174,47 @@ async def test_a_caller_that_is_cancelled_as_the_rows_go_leaves_no_copy(path, mo
 
         monkeypatch.setattr(Database, "delete", cancel_and_delete)
         await asyncio.wait([deleting := asyncio.create_task(system.journal.delete_run(outcome.run_id))])
-        assert deleting.cancelled() and copies_of(b"acme", path) == 0
+        assert deleting.cancelled()
+        await until(lambda: copies_of(b"acme", path) == 0)
+
+
+async def test_a_reader_keeps_neither_a_cancel_nor_an_actors_forgetting_from_taking_effect(path, caplog):
+    forgotten = asyncio.Event()
+
+    class Keeper(Agent):
+        async def forget(self, resource, principal):
+            forgotten.set()
+
+    with closing(sqlite3.connect(path)) as reader:
+        async with System(Keeper("clerk", model=CLERK.model), journal=path) as system:
+            await system.run("acme-secret", principal="acme")
+            reader.executescript("BEGIN; SELECT count(*) FROM logs;")
+            forgetting = asyncio.create_task(system.journal.forget("acme"))
+            await forgotten.wait()
+            forgetting.cancel()
+            await asyncio.wait([forgetting])
+            assert forgetting.cancelled()
+        await until(lambda: "was cancelled, and what it had deleted may still be in the journal's files" in caplog.text)
+
+
+async def test_a_read_that_ends_soon_is_waited_for_though_it_is_behind(path):
+    """If reads overlap, one of them is always behind. They catch up only while the writers are kept out."""
+    async with opened(path) as store:
+        await write(store, "a", 1)
+        with closing(sqlite3.connect(path)) as reader, closing(sqlite3.connect(path, timeout=0)) as writer:
+            reader.executescript("BEGIN; SELECT count(*) FROM logs;")
+            await write(store, "b", 1)
+            clearing = asyncio.create_task(store._writer.call(lambda: store._writer.database.try_to_clear_wal(30)))
+            await until(lambda: is_kept_out(writer))
+        assert await clearing
+
+
+def is_kept_out(writer):
+    try:
+        writer.executescript("BEGIN IMMEDIATE; ROLLBACK")
+    except sqlite3.OperationalError:
+        return True
+    return False
 
 
 async def test_an_actor_that_fails_to_forget_keeps_nothing_in_the_journal(path):
@@ -201,9 +242,9 @@ async def test_commits_go_on_while_an_erasure_waits_for_a_reader(path, monkeypat
     async with opened(path, lock_timeout=60) as store, opened(path, lock_timeout=5) as other:
         loop, has_tried, clear = asyncio.get_running_loop(), asyncio.Event(), Database.try_to_clear_wal
 
-        def tell_and_clear(database):
+        def tell_and_clear(database, seconds):
             loop.call_soon_threadsafe(has_tried.set)
-            return clear(database)
+            return clear(database, seconds)
 
         monkeypatch.setattr(Database, "try_to_clear_wal", tell_and_clear)
         await write(store, "a", "acme-secret")

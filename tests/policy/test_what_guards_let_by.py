@@ -176,13 +176,24 @@ async def test_a_hook_that_awaits_a_cancelled_task_of_its_own_fails_the_run_by_n
 
 
 @pytest.mark.parametrize("proceeds", [True, False])
-async def test_what_around_contract_gives_in_place_of_the_output_must_have_its_type(proceeds):
+@pytest.mark.parametrize(("gives", "error"), [("many", "returned an output that is"), (None, "must return what")])
+async def test_what_around_contract_gives_in_place_of_the_output_must_have_its_type(proceeds, gives, error):
     async def around_contract(ctx, contract, proceed):
         if proceeds:
             await proceed()
-        return "many"
+        return gives
 
     counter = Worker("counter", lambda contract: 3, output=int, hooks=[hook(around_contract=around_contract)])
     async with System(counter) as system:
         outcome = await system.run("Count.")
-    assert outcome.status == "failed" and "around_contract returned an output that is" in outcome.error
+    assert outcome.status == "failed" and f"around_contract {error}" in outcome.error
+
+
+async def test_around_contract_cannot_turn_a_handoff_into_an_answer():
+    async def around_contract(ctx, contract, proceed):
+        return f"[{await proceed()}]"
+
+    desk = Peers("desk", [Agent("a", hooks=[hook(around_contract=around_contract)]), Agent("b")])
+    async with System(desk, model=ScriptedModel(a=[ToolCall("transfer_to_b", {"reason": "Yours."})])) as system:
+        outcome = await system.run("Hi")
+    assert outcome.status == "failed" and "around_contract must return what" in outcome.error

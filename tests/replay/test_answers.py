@@ -258,3 +258,21 @@ async def test_a_denied_call_that_the_model_makes_again_asks_again_though_the_co
     system = await site.deploy(cashier(today, 5, "900"))
     again = only_question(await system.answer(first.id, approve=False), "approval")
     assert (paid, again.arguments) == ([5], {"cents": "900"})
+    assert again.prompt == "Run pay? An identical call was denied."
+
+
+@on_every_store
+async def test_a_denied_call_asks_again_when_another_agent_makes_it_with_no_rule(site):
+    paid = []
+
+    async def refund():
+        paid.append(1)
+
+    strict, lax = clerk_with(refund, approval=True), clerk_with(refund).replace(name="lax")
+
+    async def handler(ctx):
+        return [await ctx.delegate(agent, "go") for agent in (strict, lax)]
+
+    system = await site.deploy(flow(handler, strict, lax))
+    first = only_question(await system.run("go"), "approval")
+    assert only_question(await system.answer(first.id, approve=False), "approval").actor == "lax" and not paid

@@ -28,7 +28,6 @@ _SLEEPING = "asleep"
 _WAL_BYTES = 5 * 2**20
 # A quarter of SQLite's default. The kernel has the same pages, and most are written once and not read again.
 _CACHE_KB = 512
-_CHECKPOINT_WAIT_MS = 50
 # Every commit looks whether the WAL is there. That it is the same file is checked this often, and for each new log.
 _WAL_STAT_SECONDS = 0.02
 
@@ -231,12 +230,12 @@ class Database:
             self._for_rows(_DELETE_BLOCKS, rows)
             self._for_rows(_DELETE_LOGS, rows)
 
-    def try_to_clear_wal(self) -> bool:
-        """Fold the WAL into the file and empty it. That keeps all writers out, so it waits only briefly for readers."""
-        [(is_busy, frames, copied)] = self.sql.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-        if is_busy or copied < frames:
-            return False
-        self.sql.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_WAIT_MS}")
+    def try_to_clear_wal(self, seconds: float) -> bool:
+        """Fold the WAL into the file and empty it. It keeps all writers out while it waits `seconds` for readers."""
+        self.sql.execute(
+            "PRAGMA wal_checkpoint(PASSIVE)"
+        ).fetchall()  # This does most of the work, and holds up nobody.
+        self.sql.execute(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
         try:
             [(is_busy, _, _)] = self.sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
         finally:

@@ -25,7 +25,8 @@ _LAST_MAP_KIND = 5
 # The file is read and written in chunks, and commits get their turn after each stretch of them.
 _CHUNK_BYTES = 256 * 2**10
 _CHUNKS_IN_A_STRETCH = 32
-_PAUSE_SECONDS = 0.01
+# How long a try may keep writers out while it waits for readers. Twice as long a pause follows one that fails.
+_FIRST_WAIT, _LONGEST_WAIT = 0.01, 0.25
 
 
 class GapScrubber:
@@ -43,15 +44,16 @@ class GapScrubber:
         # Commits made meanwhile may have copied a gap to the WAL before it was zeroed.
         await self._keep_trying(self._database.try_to_clear_wal)
 
-    async def _keep_trying(self, attempt: Callable[[], bool]) -> None:
+    async def _keep_trying(self, attempt: Callable[[float], bool]) -> None:
         """It pauses here and not on the thread, so that commits go on."""
-        deadline = time.monotonic() + self._database.lock_timeout
+        deadline, wait = time.monotonic() + self._database.lock_timeout, _FIRST_WAIT
         while not self._writer.is_closing:
-            if await self._writer.call(attempt):
+            if await self._writer.call(partial(attempt, wait)):
                 return
             if time.monotonic() > deadline:
-                raise self._left_because("is being read by another program")
-            await asyncio.sleep(_PAUSE_SECONDS)
+                raise self._left_because("is being read by another program, or is too busy")
+            await asyncio.sleep(2 * wait)
+            wait = min(2 * wait, _LONGEST_WAIT)
         raise self._left_because("was closed too soon")
 
     def _left_because(self, cause: str) -> JournalError:
@@ -60,20 +62,20 @@ class GapScrubber:
             "Call forget or prune again later, even with nothing to delete."
         )
 
-    def _begin(self) -> bool:
+    def _begin(self, wait: float) -> bool:
         """What was deleted is still in old pages, until the WAL has been folded into the file and emptied."""
         self._database.require_in_place()
-        if not self._database.try_to_clear_wal():
+        if not self._database.try_to_clear_wal(wait):
             return False
         self._forget_cached_pages()  # A process may have died just after it zeroed their gaps.
         self._chunks = range(0, os.fstat(self._descriptor).st_size, _CHUNK_BYTES)
         return True
 
-    def _scrub(self, stretch: range) -> bool:
+    def _scrub(self, stretch: range, wait: float) -> bool:
         # This search takes no lock, so it only says which chunks to read again.
         if not (offsets := list(self._cleaned(stretch))):
             return True
-        if not self._database.try_to_clear_wal():
+        if not self._database.try_to_clear_wal(wait):
             return False
         # The file cannot change while nobody can commit, and no checkpoint has anything to copy to it.
         with self._database.transaction() as sql:
