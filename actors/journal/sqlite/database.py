@@ -232,9 +232,8 @@ class Database:
 
     def try_to_clear_wal(self, seconds: float) -> bool:
         """Fold the WAL into the file and empty it. It keeps all writers out while it waits `seconds` for readers."""
-        self.sql.execute(
-            "PRAGMA wal_checkpoint(PASSIVE)"
-        ).fetchall()  # This does most of the work, and holds up nobody.
+        # This does most of the work, and holds up nobody.
+        self.sql.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         self.sql.execute(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
         try:
             [(is_busy, _, _)] = self.sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()

@@ -3,7 +3,7 @@
 SQLite overwrites a row that it deletes. But when it moved that row to another page earlier, a copy may have stayed in
 the *gap* of the old page: the unused space between the page's cell pointers and its cells. SQLite never reads a gap.
 No statement clears one except VACUUM, which holds up all commits while it writes the whole file anew. So the gaps
-are zeroed here. The layout of a page is in section 1.6 of https://sqlite.org/fileformat2.html.
+are zeroed here. The layout of a page is part of SQLite's file format.
 """
 
 import asyncio
