@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import re
+import sys
 from collections import Counter
 
 import aiohttp
@@ -61,6 +62,8 @@ class Customers:
             else:
                 await asyncio.sleep(0.2)
         self.faults["runs that did not complete"] += outcome["status"] != "completed"
+        if outcome["status"] != "completed":
+            print(f"A customer was shown {outcome}", file=sys.stderr)
         if spawned := re.search(r"pending, as the background work (\w+)", outcome["output"] or ""):
             await self._see_through(spawned[1])
             await self._see_through(f"{spawned[1]}-result")
