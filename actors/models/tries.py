@@ -45,6 +45,7 @@ class Tries:
                     return
                 if limiter.window == 0:
                     self._refuse_long_pause()
+                    self._announce_pause()
                 if await limiter.wait(self._request.run_id):
                     if self._probed is not None or self._health_if_down() is None:
                         return
@@ -65,6 +66,11 @@ class Tries:
         # Only its own model's trouble uses up a call's patience.
         if (health := self._ailing.get(id(self._model))) is not None and until > self._patience_ends():
             raise _given_up(ModelError(health.error, overloaded=True), self._out_of_patience)
+
+    def _announce_pause(self) -> None:
+        """For a call that another's failure holds up. One that failed itself has announced its wait already."""
+        if not self._trouble.attempts and (health := self._ailing.get(id(self._model))) is not None:
+            self._announce(health.error, max(0, self._limiter.paused_until - self._loop.time()))
 
     async def _wait_while_down(self, health: Health) -> None:
         """Return when the model is well, or this call is to probe it. A probe that fails is an attempt for all."""

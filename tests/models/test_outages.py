@@ -175,3 +175,15 @@ async def test_retries_and_fallbacks_are_events(clock):
     assert kinds == ["started", "retrying", "started", "fell_back", "started", "finished"]
     assert (events[1].model, events[1].error) == ("down", "It is busy.") and 0.25 <= events[1].seconds <= 0.375
     assert (events[3].model, events[3].to) == ("down", "spare") and events[3] in stored
+
+
+async def test_a_call_that_waits_out_the_pause_after_anothers_failure_says_so(clock):
+    """That is also what keeps its run from being set aside if deploys kill its process meanwhile."""
+    busy = Provider("busy", until=5, overloaded=True, retry_after=20)
+    async with System(Agent("a"), model=busy) as system:
+        first = system.start("hi")
+        await asyncio.sleep(2)
+        events = [event async for event in system.start("ho").events() if event.kind.startswith("model_")]
+        assert (await first).ok
+    assert [event.kind for event in events] == ["model_retrying", "model_started", "model_finished"]
+    assert (events[0].error, events[0].seconds) == ("It is busy.", pytest.approx(19))
