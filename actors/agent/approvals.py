@@ -31,16 +31,16 @@ async def approval_for(ctx: Context, effect: Effect, tool: Tool, call_id: str, p
     """
     run = effect.run
     step = run.log.step(QUESTION, effect.path + APPROVAL, effect.actor_name)
-    warning = ""
-    if is_repeat(ctx.task, effect, tool):
-        warning = f" {'An earlier' if tool.replayed else 'An identical'} call may already have taken effect."
-    elif not effect.step.last(EffectBegun) and was_denied(effect, tool):
-        warning = " An identical call was denied."
+    warning = _warning(ctx, effect, tool)
     if step.last(Asked) is None:
         if effect.step.last(ToolReturned) or effect.was_under_way:
             return None
-        if not (warning or await _is_needed(ctx, effect, tool, call_id, parsed)):
-            return None
+        if not warning:
+            is_needed = await _is_needed(ctx, effect, tool, call_id, parsed)
+            # An identical call may have been denied or cut off while the condition ran.
+            warning = _warning(ctx, effect, tool)
+            if not (is_needed or warning):
+                return None
         if keys := [method.key for method in effect.hooks.before_tool]:
             _passed_step(effect).write(ValueKept, keys)
     seconds = tool.expires.total_seconds() if isinstance(tool.expires, timedelta) else tool.expires
@@ -61,6 +61,15 @@ async def approval_for(ctx: Context, effect: Effect, tool: Tool, call_id: str, p
     if not answer.approve:
         raise ToolError(f"A person denied this call, and it did not run. {answer.text or ''}".strip())
     return answer
+
+
+def _warning(ctx: Context, effect: Effect, tool: Tool) -> str:
+    """Why a person is asked whatever the tool's condition says, or "" if there is no such reason."""
+    if is_repeat(ctx.task, effect, tool):
+        return f" {'An earlier' if tool.replayed else 'An identical'} call may already have taken effect."
+    if not effect.step.last(EffectBegun) and was_denied(effect, tool):
+        return " An identical call was denied."
+    return ""
 
 
 def hooks_passed(effect: Effect) -> list[str]:

@@ -276,3 +276,31 @@ async def test_a_denied_call_asks_again_when_another_agent_makes_it_with_no_rule
     system = await site.deploy(flow(handler, strict, lax))
     first = only_question(await system.run("go"), "approval")
     assert only_question(await system.answer(first.id, approve=False), "approval").actor == "lax" and not paid
+
+
+@on_every_store
+async def test_a_denial_that_comes_while_an_identical_calls_condition_runs_holds_for_that_call_too(site):
+    paid, is_deciding, was_denied = [], asyncio.Event(), asyncio.Event()
+
+    async def refund():
+        paid.append(1)
+
+    async def slowly_no(call):
+        is_deciding.set()
+        await was_denied.wait()
+        return False
+
+    strict, lax = clerk_with(refund, approval=True), clerk_with(refund, approval=slowly_no).replace(name="lax")
+
+    async def deny_first(ctx):
+        await ctx.delegate(strict, "go")
+        was_denied.set()
+
+    async def handler(ctx):
+        await asyncio.gather(deny_first(ctx), ctx.delegate(lax, "go"))
+
+    system = await site.deploy(flow(handler, strict, lax))
+    asked = await anext(event async for event in system.start("go").events() if event.kind == "question_asked")
+    await is_deciding.wait()
+    again = only_question(await system.answer(asked.question.id, approve=False), "approval")
+    assert (again.actor, again.prompt, paid) == ("lax", "Run act? An identical call was denied.", [])
