@@ -10,6 +10,7 @@ import pytest
 
 from remit import Agent, JournalError, Media, System
 from remit.actors.journal.sqlite.database import Database
+from remit.actors.journal.sqlite.scrubber import GapScrubber
 from remit.testing import FunctionModel
 from tests.journal.suite import values, write
 from tests.journal.test_postgres import until
@@ -260,3 +261,29 @@ async def test_commits_go_on_while_an_erasure_waits_for_a_reader(path, monkeypat
             assert not scrubbing.done()
         await scrubbing
         assert copies_of(b"acme", path) == 0
+
+
+async def test_erasures_behind_one_reader_share_their_tries_and_their_failure(path, monkeypatch):
+    """Each try keeps the writers out for a while, so a try for each erasure would stall all runs."""
+    passes, run = [], GapScrubber.run
+    monkeypatch.setattr(GapScrubber, "run", lambda scrubber: passes.append(1) or run(scrubber))
+    async with opened(path, lock_timeout=0.05) as store:
+        await write(store, "a", "acme-secret")
+        await store.erase({"run": ["a"]})
+        with closing(sqlite3.connect(path)) as reader:
+            reader.executescript("BEGIN; SELECT count(*) FROM logs;")
+            errors = await asyncio.gather(*(store.scrub() for _ in range(10)), return_exceptions=True)
+        assert all("is being read by another program" in str(error) for error in errors)
+        assert len(passes) == 2  # The first had begun before the other nine were asked for.
+        await asyncio.gather(*(store.scrub() for _ in range(10)))
+        assert copies_of(b"acme", path) == 0
+
+
+async def test_a_scrub_goes_on_for_the_others_when_the_caller_that_began_it_is_cancelled(path):
+    async with opened(path) as store:
+        await write(store, "a", "acme-secret")
+        await store.erase({"run": ["a"]})
+        first, second = (asyncio.create_task(store.scrub()) for _ in range(2))
+        asyncio.get_running_loop().call_soon(first.cancel)
+        await second
+        assert first.cancelled() and copies_of(b"acme", path) == 0

@@ -5,6 +5,7 @@ import logging
 
 from remit.actors.journal.postgres.address import Address
 from remit.actors.journal.postgres.link import LinkPool
+from remit.actors.journal.shared_scrubs import SharedScrubs
 
 logger = logging.getLogger("remit")
 # Up to this size, an erasure writes the tables anew.
@@ -17,11 +18,10 @@ class Scrubber:
 
     def __init__(self, address: Address, links: LinkPool) -> None:
         self._address, self._links = address, links
-        self._one_at_a_time = asyncio.Lock()  # The statements of one scrub would keep another's rows alive.
+        self._scrubs = SharedScrubs(self._scrub)
         self._reported: set[str] = set()
         self.has_erased = False
         """Whether this node has, since its last scrub. It then relies on no other's, which might stop half way."""
-        self._asked = self._served = 0
         self._blocked_mark: str | None = None
 
     async def _is_owed(self) -> bool:
@@ -30,13 +30,7 @@ class Scrubber:
         return bool(is_owed)
 
     async def scrub(self) -> None:
-        """Calls that wait together share one."""
-        number = self._asked = self._asked + 1
-        async with self._one_at_a_time:
-            if number > self._served:
-                asked = self._asked
-                await self._scrub()
-                self._served = asked
+        await self._scrubs.join()
 
     async def _scrub(self) -> None:
         has_erased, self.has_erased = self.has_erased, False

@@ -11,6 +11,7 @@ from remit.actors.journal.encoding import LogCodec
 from remit.actors.journal.format_1.sqlite_rows import entries_with_old_rows, fill_old_rows, spent_in_old_file
 from remit.actors.journal.listings import completed, spent_so_far
 from remit.actors.journal.records import Record
+from remit.actors.journal.shared_scrubs import SharedScrubs
 from remit.actors.journal.sqlite.database import key_of
 from remit.actors.journal.sqlite.mailroom import Mailroom
 from remit.actors.journal.sqlite.writer import SqliteLog, Writer
@@ -55,10 +56,12 @@ class SqliteStore(Store):
         self._writer: Writer | None = None
         self._mailroom: Mailroom | None = None
         self._offers: Offers | None = None
+        self._scrubs = SharedScrubs(self._scrub)
 
     async def open(self) -> None:
         if self._writer is None:
             self._writer = Writer(self.path, self._lock_timeout)
+            self._scrubs = SharedScrubs(self._scrub)  # The store may have been open on another loop before.
         writer = self._writer
         try:
             await writer.call(writer.connect)
@@ -182,6 +185,9 @@ class SqliteStore(Store):
                 log.give_up()
 
     async def scrub(self) -> None:
+        await self._scrubs.join()
+
+    async def _scrub(self) -> None:
         from remit.actors.journal.sqlite.scrubber import GapScrubber
 
         await GapScrubber(self._opened()).run()
