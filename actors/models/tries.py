@@ -69,8 +69,10 @@ class Tries:
 
     def _announce_pause(self) -> None:
         """For a call that another's failure holds up. One that failed itself has announced its wait already."""
-        if not self._trouble.attempts and (health := self._ailing.get(id(self._model))) is not None:
-            self._announce(health.error, max(0, self._limiter.paused_until - self._loop.time()))
+        if not self._trouble.attempts and (seconds := self._limiter.paused_until - self._loop.time()) > 0:
+            # The model may have answered another call since, or the failure was another model's.
+            health = self._ailing.get(id(self._model))
+            self._announce("Its endpoint is overloaded." if health is None else health.error, seconds)
 
     async def _wait_while_down(self, health: Health) -> None:
         """Return when the model is well, or this call is to probe it. A probe that fails is an attempt for all."""

@@ -187,3 +187,18 @@ async def test_a_call_that_waits_out_the_pause_after_anothers_failure_says_so(cl
         assert (await first).ok
     assert [event.kind for event in events] == ["model_retrying", "model_started", "model_finished"]
     assert (events[0].error, events[0].seconds) == ("It is busy.", pytest.approx(19))
+
+
+async def test_a_pause_is_announced_though_a_call_that_was_in_flight_has_succeeded_since(clock):
+    async def reply(request):
+        await asyncio.sleep(1 if request.last_text == "fails" else 2)
+        if request.last_text == "fails" and clock() < 5:
+            raise ModelError("It is busy.", overloaded=True, retry_after=20)
+        return "Done."
+
+    async with System(Agent("a"), model=FunctionModel(reply)) as system:
+        failing = system.start("fails")
+        assert (await system.run("succeeds")).ok
+        events = [event async for event in system.start("held").events() if event.kind == "model_retrying"]
+        assert (await failing).ok
+    assert [(event.error, event.seconds) for event in events] == [("Its endpoint is overloaded.", pytest.approx(19))]
