@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
+from inspect import isawaitable
 from traceback import walk_tb
 from typing import Any, NoReturn
 
@@ -116,9 +117,19 @@ async def round_contract(
     try:
         if (output := await seam[0].call(*arguments, proceed)) is given:
             return output
-        if output is None or (isinstance(given, Handoff) and not isinstance(output, Handoff)):
+        if _is_a_slip(output, given, expected):
             raise _not_passed_on(seam[0], output)
         accept = accept_handoff if isinstance(given, Handoff) else output_check(expected)
         return accept(seam[0], given, output)
     finally:
         ROUND_CONTRACT.reset(token)
+
+
+def _is_a_slip(output: Any, given: Any, expected: Output | None) -> bool:
+    """Whether the hook has lost a handoff, or left out a `return` or an `await`."""
+    if isinstance(given, Handoff):
+        return not isinstance(output, Handoff)
+    if output is None:
+        # If `proceed` gave nothing, a declared type decides. Not so `str`, which takes any value as its text.
+        return given is not _NOT_GIVEN or expected is None or expected.type is str
+    return isawaitable(output)

@@ -81,7 +81,7 @@ def output_check(expected: Output | None) -> Callable[[HookMethod, Any, Any], An
         if isinstance(given, Handoff):
             raise HookFailed(f"{method.label} returned a Handoff. A hook cannot change who owns the run.")
         if expected is None and isinstance(before, str) and not isinstance(given, str):
-            raise wrong_value(method, given, "a text")
+            raise HookFailed(f"{method.label} returned a {type(given).__name__} in place of a text.")
         try:
             return given if expected is None else expected.check(given)
         except InvalidOutput as error:

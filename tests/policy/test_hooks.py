@@ -263,7 +263,7 @@ async def test_a_handoff_is_vetoed(site, sender):
     [
         ("before_contract", 5, "must return None or a goal as text or a Contract, not a int"),
         ("after_contract", Handoff("other"), "cannot change who owns the run"),
-        ("after_contract", True, "must return None or a text, not a bool"),
+        ("after_contract", True, "returned a bool in place of a text"),
         ("before_model", "text", "must return None or a Request"),
         ("after_model", True, "must return None or a text or a Reply, not a bool"),
         ("before_tool", False, "must return None or a ToolCall, a text or a ToolResult"),

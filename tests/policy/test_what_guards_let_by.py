@@ -175,8 +175,15 @@ async def test_a_hook_that_awaits_a_cancelled_task_of_its_own_fails_the_run_by_n
     assert outcome.status == "failed" and f"Policy.{seam} raised CancelledError" in outcome.error
 
 
-@pytest.mark.parametrize("proceeds", [True, False])
-@pytest.mark.parametrize(("gives", "error"), [("many", "returned an output that is"), (None, "must return what")])
+@pytest.mark.parametrize(
+    ("proceeds", "gives", "error"),
+    [
+        (True, "many", "returned an output that is"),
+        (False, "many", "returned an output that is"),
+        (True, None, "must return what"),
+        (False, None, "returned an output that is"),
+    ],
+)
 async def test_what_around_contract_gives_in_place_of_the_output_must_have_its_type(proceeds, gives, error):
     async def around_contract(ctx, contract, proceed):
         if proceeds:
@@ -197,3 +204,27 @@ async def test_around_contract_cannot_turn_a_handoff_into_an_answer():
     async with System(desk, model=ScriptedModel(a=[ToolCall("transfer_to_b", {"reason": "Yours."})])) as system:
         outcome = await system.run("Hi")
     assert outcome.status == "failed" and "around_contract must return what" in outcome.error
+
+
+@pytest.mark.parametrize(("output", "status"), [(int | None, "completed"), (str, "failed"), (None, "failed")])
+async def test_around_contract_may_answer_none_by_itself_only_if_the_contracts_type_allows_that(output, status):
+    async def around_contract(ctx, contract, proceed):
+        return None
+
+    finder = Worker("finder", lambda contract: 3, output=output, hooks=[hook(around_contract=around_contract)])
+    async with System(finder) as system:
+        outcome = await system.run("Find it.")
+    assert (outcome.status, outcome.output) == (status, None)
+
+
+async def test_around_contract_that_does_not_await_proceed_fails_by_name():
+    unawaited = []
+
+    async def around_contract(ctx, contract, proceed):
+        unawaited.append(proceed())
+        return unawaited[0]
+
+    async with System(Worker("w", lambda contract: 3, hooks=[hook(around_contract=around_contract)])) as system:
+        outcome = await system.run("Count.")
+    unawaited[0].close()
+    assert outcome.status == "failed" and "around_contract must return what `await proceed()` gave" in outcome.error
