@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from time import time
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal
 
 from remit.actors.core.actor import Actor
 from remit.actors.core.eager import is_idle
@@ -29,9 +29,7 @@ if TYPE_CHECKING:
     from remit.actors.core.seat import Seat
 
 _TERMS = frozenset(Terms.__annotations__)
-_CARRIED = {term: {get_args(field.annotation)[0]} for term, field in Carried.model_fields.items()}
-"""The terms that go into the contract, each with the type of its items."""
-_LISTS = (tuple, list)
+_CARRIED = frozenset(Carried.model_fields)
 # A task that had timed out gets this long to replay its steps, in case it then blocks on something of its own.
 _REPLAY_SECONDS = 1.0
 
@@ -141,7 +139,7 @@ def _draw_up(
         fields["goal"] = str.__str__(goal)
     expected, budget, history = definition.declared_output, definition.budget, terms.get("history", True)
     if terms:
-        _put_carried_in(fields, terms)
+        fields |= _carried_by(terms)
         if "returns" in terms:
             expected = output_for(terms["returns"]) or expected
         if asked := terms.get("budget"):
@@ -191,20 +189,21 @@ def _draw_up(
     return task
 
 
-def _put_carried_in(fields: dict[str, Any], terms: Any) -> None:
-    for term in terms:
-        if term in _CARRIED:
-            if items := terms[term]:
-                is_exact = type(items) in _LISTS and _CARRIED[term].issuperset(map(type, items))
-                fields[term] = tuple(items) if is_exact else _converted(term, items)
-        elif term not in _TERMS:
-            raise DefinitionError(f"a contract has no term {term!r}. {suggest(term, Terms.__annotations__)}")
-
-
-def _converted(term: str, items: Any) -> Any:
-    if term == "artifacts":
-        items = [ref.ref if isinstance(ref, Artifact) else ref for ref in items]
-    return getattr(Carried(**{term: items}), term)
+def _carried_by(terms: Any) -> dict[str, Any]:
+    if not _TERMS.issuperset(terms):
+        term = next(term for term in terms if term not in _TERMS)
+        raise DefinitionError(f"a contract has no term {term!r}. {suggest(term, Terms.__annotations__)}")
+    fields = {}
+    for term, value in terms.items():
+        if term in _CARRIED and value:
+            fields[term] = value
+    if "artifacts" in fields:
+        fields["artifacts"] = [ref.ref if isinstance(ref, Artifact) else ref for ref in fields["artifacts"]]
+    if fields:
+        checked = Carried.__pydantic_validator__.validate_python(fields).__dict__
+        for term in fields:
+            fields[term] = checked[term]
+    return fields
 
 
 def _inputs_of(contract: Contract, terms: Terms, parent: Task) -> Any:

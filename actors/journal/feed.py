@@ -153,7 +153,7 @@ def items_after(seq: int, stored: Sequence[Record], end: int, live: list[Item]) 
         return live
     items = live.copy()
     for position in range(start, end):
-        record, own = stored[position], (position + 1) * SEQ_STEP
+        record, own = stored[position], seq_at(position + 1)
         if type(record) is r.ModelReplied:
             items += _call_after(seq, record, own, record.model, "" if record.is_quiet else text_of(record.content))
         elif type(record) is r.TextRelayed:
